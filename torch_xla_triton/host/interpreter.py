@@ -1,0 +1,98 @@
+"""Runs a compiled Triton kernel on host memory, one program after another."""
+
+import threading
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from triton.compiler.errors import CompilationError
+
+from .arguments import Descriptor, Leaf, Parameters
+from .builder import HostBuilder
+from .evaluator import Evaluator
+from .memory import Memory, Region
+from .semantic import HostSemantic
+from .source import Sources
+from .support import unsupported_feature
+
+__all__ = [
+    "LANGUAGE_LOCK",
+    "Descriptor",
+    "KernelError",
+    "Region",
+    "check_interpretable",
+    "interpret",
+]
+
+LANGUAGE_LOCK = threading.RLock()
+"""Held while a kernel is interpreted."""
+
+
+class KernelError(RuntimeError):
+    """A kernel failed while it ran. The message says where."""
+
+
+class _Kernel:
+    """What all launches of one compiled kernel share."""
+
+    def __init__(self, compiled: Any) -> None:
+        self.sources = Sources()
+        self.source = self.sources[compiled.src.fn]
+        self.parameters = Parameters(compiled.src)
+        self.options = SimpleNamespace(**compiled.metadata._asdict())
+        # Overflow checks end in an assertion, which only a debug build keeps.
+        self.options.sanitize_overflow = self.options.sanitize_overflow and self.options.debug
+
+
+def _prepare(compiled: Any) -> _Kernel:
+    # Kept on the compiled kernel: it refers back to it, so a weak dictionary would never let go.
+    kernel = vars(compiled).get("_host_kernel")
+    if kernel is None:
+        if feature := unsupported_feature(compiled):
+            raise NotImplementedError(
+                f"Triton kernel '{compiled.name}' {feature}, which needs the GPU back end"
+            )
+        kernel = compiled._host_kernel = _Kernel(compiled)
+    return kernel
+
+
+def check_interpretable(compiled: Any) -> None:
+    """Raises NotImplementedError if the kernel can be seen to need a GPU."""
+    _prepare(compiled)
+
+
+def interpret(
+    compiled: Any, grid: tuple[int, int, int], leaves: Sequence[Leaf], regions: Sequence[Region]
+) -> None:
+    """Runs every program of `grid`, or raises KernelError.
+
+    Args:
+        compiled: Triton's `CompiledKernel`.
+        grid: the number of programs along each axis.
+        leaves: a value for each leaf of the signature that is not a constant: an address for a
+            pointer, little-endian bytes for a scalar, or a `Descriptor`.
+        regions: all the memory that the kernel may touch.
+    """
+    kernel = _prepare(compiled)
+    builder = HostBuilder(kernel.options, Memory(regions))
+    builder.set_grid_dim(*grid)
+    semantic = HostSemantic(builder)
+    program = None
+    with LANGUAGE_LOCK, np.errstate(all="ignore"):
+        try:
+            arguments = kernel.parameters.bind(semantic, leaves)
+            # The first axis runs fastest, which is the order in which a GPU starts programs.
+            for z, y, x in np.ndindex(*grid[::-1]):
+                program = (x, y, z)
+                builder.set_grid_idx(*program)
+                Evaluator(semantic, kernel.sources, kernel.source).run(arguments)
+        except Exception as error:
+            raise KernelError(_describe(compiled.name, program, error)) from error
+
+
+def _describe(name: str, program: tuple[int, ...] | None, error: Exception) -> str:
+    calls = reversed(getattr(error, "__notes__", []))
+    cause = error.__cause__ if isinstance(error, CompilationError) and error.__cause__ else error
+    where = f" in program {program}" if program else ""
+    return "\n".join([f"Triton kernel '{name}' failed{where}: {str(cause) or repr(cause)}", *calls])
