@@ -1,0 +1,178 @@
+// torch_xla_triton._C. The same library is the PJRT plugin that torch_xla loads.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "csrc/cuda/devices.h"
+#include "csrc/cuda/kernel.h"
+#include "csrc/ffi/gpu_handlers.h"
+#include "csrc/ffi/host_handler.h"
+#include "csrc/ffi/kernel_call.h"
+#include "csrc/ffi/legacy_handler.h"
+#include "csrc/pjrt/adapter.h"
+#include "csrc/pjrt/plugin.h"
+#include "csrc/pjrt/registry.h"
+
+namespace py = pybind11;
+
+namespace torch_xla_triton {
+namespace {
+
+using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+
+struct Plugin {
+  const PJRT_Api& api;
+};
+
+// A Python object that XLA's threads call. It is never released, so that no thread needs the GIL
+// to copy or drop it.
+class Callback {
+ public:
+  explicit Callback(py::object target) : target_(target.release()) {}
+
+  template <typename Body>
+  auto With(Body body) const {
+    py::gil_scoped_acquire gil;
+    try {
+      return body(target_);
+    } catch (py::error_already_set& failure) {
+      throw std::runtime_error(
+          py::str("{}: {}").format(failure.type().attr("__name__"), failure.value()));
+    }
+  }
+
+ private:
+  py::handle target_;
+};
+
+ExecutableStore WrapStore(Callback store) {
+  using MaybeString = std::optional<std::string>;
+  return {
+      [store](std::string_view program, std::string_view options) {
+        return store.With([&](py::handle self) {
+          return self.attr("key")(py::bytes(program), py::bytes(options)).cast<MaybeString>();
+        });
+      },
+      [store](const std::string& key) {
+        return store.With(
+            [&](py::handle self) { return self.attr("load")(key).cast<MaybeString>(); });
+      },
+      [store](const std::string& key, std::string_view executable) {
+        store.With([&](py::handle self) { self.attr("save")(key, py::bytes(executable)); });
+      },
+      [store] { store.With([](py::handle self) { self.attr("count_hit")(); }); },
+  };
+}
+
+Interpreter WrapInterpreter(Callback interpreter) {
+  return [interpreter](std::string_view digest, std::array<unsigned, 3> grid,
+                       const std::vector<Parameter>& parameters,
+                       const std::vector<Buffer>& buffers) {
+    interpreter.With([&](py::handle function) {
+      py::list values, regions;
+      for (const Parameter& parameter : parameters) {
+        values.append(py::bytes(reinterpret_cast<const char*>(parameter.bytes), parameter.size));
+      }
+      for (const Buffer& buffer : buffers) {
+        regions.append(py::make_tuple(reinterpret_cast<uintptr_t>(buffer.address), buffer.size,
+                                      buffer.is_result));
+      }
+      function(digest, py::make_tuple(grid[0], grid[1], grid[2]), values, regions);
+    });
+  };
+}
+
+XLA_FFI_Handler_Bundle OnlyExecute(XLA_FFI_Handler* execute) {
+  return {nullptr, nullptr, nullptr, execute};
+}
+
+template <typename Function>
+Function* FromCapsule(const std::optional<py::capsule>& capsule) {
+  return capsule ? reinterpret_cast<Function*>(capsule->get_pointer()) : nullptr;
+}
+
+void BindPlugin(py::module_& module) {
+  using Stage = std::optional<py::capsule>;
+  py::class_<Plugin>(module, "Plugin")
+      .def(py::init([](const std::string& path) { return Plugin{OpenPlugin(path)}; }))
+      .def_property_readonly("api_version",
+                             [](const Plugin& plugin) {
+                               return std::pair(plugin.api.pjrt_api_version.major_version,
+                                                plugin.api.pjrt_api_version.minor_version);
+                             })
+      .def("adapt",
+           [](const Plugin& plugin, std::string platform_name, py::object store) {
+             AdaptPlugin(plugin.api, std::move(platform_name), WrapStore(Callback(store)));
+           })
+      .def(
+          "register_gpu_kernels",
+          [](const Plugin& plugin, bool record, bool blocking) {
+            if (record && !blocking) {
+              RegisterRecordingHandler(plugin.api, kKernelCallTarget, ExecuteOnGpu, RecordOnGpu);
+            } else {
+              RegisterHandler(plugin.api, kKernelCallTarget,
+                              OnlyExecute(blocking ? ExecuteOnGpuAndWait : ExecuteOnGpu));
+            }
+            RegisterHandler(plugin.api, kKernelTrialTarget, OnlyExecute(TimeOnGpu));
+          },
+          py::arg("record"), py::arg("blocking"))
+      .def("register_host_kernels",
+           [](const Plugin& plugin, py::function interpreter) {
+             SetInterpreter(WrapInterpreter(Callback(interpreter)));
+             RegisterHandler(plugin.api, kKernelCallTarget, OnlyExecute(ExecuteOnHost));
+           })
+      .def("register_handler",
+           [](const Plugin& plugin, const std::string& name, Stage instantiate, Stage prepare,
+              Stage initialize, Stage execute) {
+             RegisterHandler(
+                 plugin.api, name,
+                 {FromCapsule<XLA_FFI_Handler>(instantiate), FromCapsule<XLA_FFI_Handler>(prepare),
+                  FromCapsule<XLA_FFI_Handler>(initialize), FromCapsule<XLA_FFI_Handler>(execute)});
+           })
+      .def("register_legacy_function",
+           [](const Plugin& plugin, const std::string& name, py::capsule function, bool on_gpu) {
+             RegisterHandler(plugin.api, name,
+                             OnlyExecute(on_gpu ? ExecuteLegacyOnGpu : ExecuteLegacyOnHost));
+             AddLegacyFunction(name, FromCapsule<std::remove_pointer_t<LegacyFunction>>(function));
+           });
+  module.def("refuse_to_start", RefuseToStart);
+}
+
+void BindCuda(py::module_& module) {
+  using cuda::DeviceInfo;
+  py::class_<DeviceInfo>(module, "DeviceInfo")
+      .def_readonly("ordinal", &DeviceInfo::ordinal)
+      .def_readonly("name", &DeviceInfo::name)
+      .def_readonly("capability", &DeviceInfo::capability)
+      .def_readonly("multiprocessors", &DeviceInfo::multiprocessors)
+      .def_readonly("max_shared_bytes", &DeviceInfo::max_shared_bytes)
+      .def_readonly("max_registers", &DeviceInfo::max_registers)
+      .def_readonly("clock_khz", &DeviceInfo::clock_khz)
+      .def_readonly("memory_clock_khz", &DeviceInfo::memory_clock_khz)
+      .def_readonly("memory_bus_bits", &DeviceInfo::memory_bus_bits);
+  module.def("driver_version", cuda::DriverVersion, ReleaseGil());
+  module.def("list_devices", cuda::ListDevices, ReleaseGil());
+  module.def(
+      "load_kernel",
+      [](const std::string& digest, std::string symbol, std::string cubin,
+         std::vector<size_t> parameter_sizes, unsigned threads, unsigned shared_bytes,
+         cuda::Dim3 cluster, bool cooperative, const std::vector<int>& ordinals) {
+        cuda::LoadKernel(digest,
+                         {std::move(symbol), std::move(cubin), std::move(parameter_sizes), threads,
+                          shared_bytes, cluster, cooperative},
+                         ordinals);
+      },
+      ReleaseGil());
+  module.def(
+      "blocks_per_multiprocessor",
+      [](const std::string& digest) { return cuda::FindKernel(digest).BlocksPerMultiprocessor(); },
+      ReleaseGil());
+  module.def("gpu_handler_calls", GpuHandlerCalls);
+}
+
+}  // namespace
+}  // namespace torch_xla_triton
+
+PYBIND11_MODULE(_C, module) {
+  torch_xla_triton::BindPlugin(module);
+  torch_xla_triton::BindCuda(module);
+}

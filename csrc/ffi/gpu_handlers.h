@@ -1,0 +1,29 @@
+// The handlers of the GPU back end. They are thread-safe and never touch Python.
+#pragma once
+
+#include <cstdint>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace torch_xla_triton {
+
+inline constexpr char kKernelTrialTarget[] = "triton_kernel_trial";
+
+// Launches a kernel on XLA's stream, or into the stream's capture.
+XLA_FFI_Error* ExecuteOnGpu(XLA_FFI_CallFrame* frame);
+
+// The same, but kept out of command buffers and waited for, so that a fault names its kernel.
+XLA_FFI_Error* ExecuteOnGpuAndWait(XLA_FFI_CallFrame* frame);
+
+// Adds a kernel to a command buffer, or updates its addresses there. See record_abi.h.
+XLA_FFI_Error* RecordOnGpu(XLA_FFI_CallFrame* frame);
+
+// Times a kernel. Its results are the launch's, then a buffer that is written to empty the L2
+// cache, then the median in milliseconds. `restore` pairs each operand that the kernel updates
+// with the result that stands in for it, so that every run starts from the same values.
+XLA_FFI_Error* TimeOnGpu(XLA_FFI_CallFrame* frame);
+
+// How often a kernel was launched or recorded. Replaying a command buffer adds nothing.
+int64_t GpuHandlerCalls();
+
+}  // namespace torch_xla_triton

@@ -1,0 +1,60 @@
+// What every handler of a Triton custom call shares: its attributes, buffers and error reporting.
+#pragma once
+
+#include <exception>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "csrc/ffi/parameters.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace torch_xla_triton {
+
+namespace ffi = xla::ffi;
+
+using Words = ffi::Span<const int64_t>;
+
+inline constexpr char kKernelCallTarget[] = "triton_kernel_call";
+
+// Appends the signature common to all Triton custom calls to `binding`.
+template <typename Binding>
+auto BindKernelCall(Binding binding) {
+  return std::move(binding)
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<std::string_view>("name")
+      .template Attr<std::string_view>("digest")
+      .template Attr<Words>("grid")
+      .template Attr<Words>("parameters");
+}
+
+// Operands, then results.
+inline std::vector<Buffer> CollectBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(operands.size() + results.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    ffi::AnyBuffer buffer = operands.get<ffi::AnyBuffer>(i).value();
+    buffers.push_back({buffer.untyped_data(), buffer.size_bytes(), /*is_result=*/false});
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    ffi::AnyBuffer buffer = *results.get<ffi::AnyBuffer>(i).value();
+    buffers.push_back({buffer.untyped_data(), buffer.size_bytes(), /*is_result=*/true});
+  }
+  return buffers;
+}
+
+// No exception may cross into the plugin.
+template <typename Body>
+ffi::Error ReportFailure(std::string_view kernel_name, Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::exception& failure) {
+    return ffi::Error::Internal("Triton kernel '" + std::string(kernel_name) +
+                                "' failed: " + failure.what());
+  }
+}
+
+}  // namespace torch_xla_triton

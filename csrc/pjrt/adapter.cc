@@ -1,0 +1,114 @@
+#include "csrc/pjrt/adapter.h"
+
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+#include <vector>
+
+namespace torch_xla_triton {
+namespace {
+
+struct Adapter {
+  const PJRT_Api* plugin = nullptr;
+  std::string platform_name;
+  ExecutableStore store;
+  std::string refusal = "torch_xla_triton.init() has not been called";
+  // The plugin's table is longer than the PJRT_Api of our header.
+  std::vector<void*> table;
+};
+
+// Never destroyed: torch_xla calls the plugin while the process exits.
+Adapter& adapter = *new Adapter;
+
+PJRT_Error* PlatformName(PJRT_Client_PlatformName_Args* args) {
+  args->platform_name = adapter.platform_name.data();
+  args->platform_name_size = adapter.platform_name.size();
+  return nullptr;
+}
+
+// torch_xla's options are shorter than the plugins accept. Zero is each newer field's default.
+PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args* args) {
+  struct {
+    PJRT_ExecuteOptions options;
+    char newer_fields[256];
+  } padded{};
+  PJRT_ExecuteOptions* original = args->options;
+  std::memcpy(&padded, original, std::min(original->struct_size, sizeof(padded)));
+  padded.options.struct_size = sizeof(padded);
+  args->options = &padded.options;
+  PJRT_Error* error = adapter.plugin->PJRT_LoadedExecutable_Execute(args);
+  args->options = original;
+  return error;
+}
+
+PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
+  return CompileThroughStore(*adapter.plugin, adapter.store, args);
+}
+
+// A fault on the device surfaces in whatever XLA does next, with no word of the kernel.
+void ExplainError(PJRT_Error_Message_Args* args) {
+  adapter.plugin->PJRT_Error_Message(args);
+  std::string_view message(args->message, args->message_size);
+  if (message.find("Triton kernel '") != message.npos) return;
+  for (const char* fault : {"ILLEGAL_ADDRESS", "illegal memory access", "MISALIGNED_ADDRESS",
+                            "CUDA_ERROR_ASSERT", "LAUNCH_FAILED"}) {
+    if (message.find(fault) == message.npos) continue;
+    thread_local std::string explained;
+    explained = std::string(message) +
+                "\nA kernel faulted, and this process cannot use the GPU again. To find which, run "
+                "again with CUDA_LAUNCH_BLOCKING=1.";
+    args->message = explained.data();
+    args->message_size = explained.size();
+    return;
+  }
+}
+
+const PJRT_Api* RefusingApi() {
+  static const PJRT_Api api = [] {
+    PJRT_Api api{};
+    api.struct_size = PJRT_Api_STRUCT_SIZE;
+    api.pjrt_api_version = {PJRT_Api_Version_STRUCT_SIZE, nullptr, PJRT_API_MAJOR, PJRT_API_MINOR};
+    api.PJRT_Plugin_Initialize = [](PJRT_Plugin_Initialize_Args*) {
+      return reinterpret_cast<PJRT_Error*>(&adapter.refusal);
+    };
+    api.PJRT_Error_Destroy = [](PJRT_Error_Destroy_Args*) {};
+    api.PJRT_Error_Message = [](PJRT_Error_Message_Args* args) {
+      args->message = adapter.refusal.data();
+      args->message_size = adapter.refusal.size();
+    };
+    api.PJRT_Error_GetCode = [](PJRT_Error_GetCode_Args* args) -> PJRT_Error* {
+      args->code = PJRT_Error_Code_FAILED_PRECONDITION;
+      return nullptr;
+    };
+    return api;
+  }();
+  return &api;
+}
+
+}  // namespace
+
+void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, ExecutableStore store) {
+  adapter.plugin = &plugin;
+  adapter.platform_name = std::move(platform_name);
+  adapter.store = std::move(store);
+  adapter.table.assign(std::max(plugin.struct_size, sizeof(PJRT_Api)) / sizeof(void*) + 1, nullptr);
+  std::memcpy(adapter.table.data(), &plugin, plugin.struct_size);
+  auto* api = reinterpret_cast<PJRT_Api*>(adapter.table.data());
+  api->PJRT_Client_PlatformName = PlatformName;
+  api->PJRT_LoadedExecutable_Execute = Execute;
+  api->PJRT_Client_Compile = Compile;
+  api->PJRT_Error_Message = ExplainError;
+}
+
+void RefuseToStart(std::string reason) {
+  adapter.plugin = nullptr;
+  adapter.refusal = std::move(reason);
+}
+
+}  // namespace torch_xla_triton
+
+const PJRT_Api* GetPjrtApi() {
+  using torch_xla_triton::adapter;
+  return adapter.plugin ? reinterpret_cast<const PJRT_Api*>(adapter.table.data())
+                        : torch_xla_triton::RefusingApi();
+}

@@ -1,0 +1,20 @@
+// The PJRT plugin that torch_xla loads: a stock plugin's table with a few entries replaced.
+#pragma once
+
+#include <string>
+
+#include "csrc/pjrt/compile_cache.h"
+#include "pjrt_c_api.h"
+
+namespace torch_xla_triton {
+
+// Makes GetPjrtApi() serve `plugin` under `platform_name`. torch_xla aborts on the name "cuda".
+void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, ExecutableStore store);
+
+// Makes GetPjrtApi() serve a plugin that fails to start with `reason`. torch_xla raises that as an
+// exception on every use of the device, whereas an exception from Python makes it abort.
+void RefuseToStart(std::string reason);
+
+}  // namespace torch_xla_triton
+
+extern "C" __attribute__((visibility("default"))) const PJRT_Api* GetPjrtApi();
