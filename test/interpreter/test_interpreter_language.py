@@ -179,3 +179,36 @@ def test_prints(capfd):
         "pid (0, 0, 0) idx (0) value: 1.500000",
         "pid (0, 0, 0) idx (1) value: -2.000000",
     ]
+
+
+@tl.core._aggregate
+class Window:
+    base: tl.tensor
+    size: tl.constexpr
+
+    @tl.core.builtin
+    def __init__(self, base, size, _semantic=None):
+        self.base = base
+        self.size = tl.constexpr(size)
+
+    @triton.jit
+    def total(self, scale=2):
+        return tl.sum(tl.load(self.base + tl.arange(0, self.size))) * scale
+
+
+@triton.constexpr_function
+def squared(n):
+    return n * n
+
+
+def test_aggregates_constant_functions_and_comprehensions():
+    @triton.jit
+    def kernel(x, out, SIZES: tl.constexpr):
+        window = Window(x, squared(SIZES[0]))
+        first, second = [double(v) for v in (window.total(), window.total(scale=SIZES[1]))]
+        tl.store(out, first)
+        tl.store(out + 1, second)
+
+    x, out = random(4), torch.zeros(2)
+    launch(kernel, x, out, SIZES=(2, 3))
+    torch.testing.assert_close(out, x.sum() * torch.tensor([4, 6]))

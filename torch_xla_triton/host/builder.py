@@ -24,8 +24,8 @@ _ATOMICS: dict[str, Operation] = {
     "XOR": np.bitwise_xor,
     "MIN": np.fmin,
     "MAX": np.fmax,
-    "UMIN": lambda old, new: np.where(unsigned(new) < unsigned(old), new, old),
-    "UMAX": lambda old, new: np.where(unsigned(new) > unsigned(old), new, old),
+    "UMIN": lambda old, new: np.minimum(unsigned(old), unsigned(new)).view(old.dtype),
+    "UMAX": lambda old, new: np.maximum(unsigned(old), unsigned(new)).view(old.dtype),
     "XCHG": lambda old, new: new,
 }
 

@@ -9,13 +9,13 @@ no patching. Only control flow is replaced: it is followed instead of emitted.
 import ast
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, reduce
 from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
 import numpy as np
 import triton.language as tl
-from triton.compiler.code_generator import CodeGenerator
+from triton.compiler.code_generator import CodeGenerator, flatten_values_to_ir
 from triton.language import core
 from triton.runtime.interpreter import TensorHandle
 
@@ -31,12 +31,10 @@ _RETURNS_CONSTANTS = hasattr(CodeGenerator, "decide_return_type")
 _MAX_IDLE_POLLS = 10_000
 
 
-def as_kernel_value(value: Any) -> Any:
-    """A Python value as a jit function receives it. Tuples are copied, being passed by value."""
-    if isinstance(value, tl.tuple):
-        return _tuple_of(map(as_kernel_value, value), value.type.fields)
+def _as_kernel_value(value: Any) -> Any:
+    """A Python value as a jit function receives it."""
     if isinstance(value, tuple):
-        return _tuple_of(map(as_kernel_value, value), getattr(value, "_fields", None))
+        return _tuple_of(map(_as_kernel_value, value), getattr(value, "_fields", None))
     return value if isinstance(value, core.base_value) else tl.constexpr(value)
 
 
@@ -51,19 +49,10 @@ def _hidden_parameters(function: Callable) -> tuple[bool, bool]:
     return "_semantic" in parameters, "_generator" in parameters
 
 
-def _same_value(before: Any, after: Any) -> bool:
-    if before is after:
+def _same_handle(old: Any, new: Any) -> bool:
+    if old is new:
         return True
-    if isinstance(before, tl.tuple) and isinstance(after, tl.tuple):
-        return all(map(_same_value, before, after))
-    if isinstance(before, tl.constexpr) and isinstance(after, tl.constexpr):
-        return bool(before.value == after.value)
-    old, new = getattr(before, "handle", None), getattr(after, "handle", None)
-    return (
-        isinstance(old, TensorHandle)
-        and isinstance(new, TensorHandle)
-        and old.data.tobytes() == new.data.tobytes()
-    )
+    return isinstance(old, TensorHandle) and old.data.tobytes() == new.data.tobytes()
 
 
 class Evaluator(CodeGenerator):
@@ -98,7 +87,7 @@ class Evaluator(CodeGenerator):
         self._has_several_returns = False
 
     def run(self, arguments: dict[str, Any]) -> Any:
-        self.lscope = {name: as_kernel_value(value) for name, value in arguments.items()}
+        self.lscope = {name: _as_kernel_value(value) for name, value in arguments.items()}
         try:
             self.visit_compound_statement(self._source.body)
         except Exception as error:
@@ -161,7 +150,7 @@ class Evaluator(CodeGenerator):
 
     def _as_tensors(self, value: Any) -> Any:
         if isinstance(value, tl.tuple):
-            items = (as_kernel_value(self._as_tensors(item)) for item in value)
+            items = (_as_kernel_value(self._as_tensors(item)) for item in value)
             return _tuple_of(items, value.type.fields)
         is_number = isinstance(core._unwrap_if_constexpr(value), int | float)
         return self.semantic.to_tensor(value) if is_number else value
@@ -189,6 +178,18 @@ class Evaluator(CodeGenerator):
             if annotation is tl.constexpr:
                 del self.lscope[node.target.id]
         return super().visit_AnnAssign(node)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        # The base class would repeat a deprecation warning at each evaluation on blocks.
+        is_or = isinstance(node.op, ast.Or)
+        tensors = []
+        for value in map(self.visit, node.values):
+            if isinstance(value, tl.tensor):
+                tensors.append(value)
+            elif bool(value) == is_or:
+                return value
+        join = self.semantic.logical_or if is_or else self.semantic.logical_and
+        return reduce(join, tensors) if tensors else value
 
     def visit_If(self, node: ast.If) -> None:
         condition = self.visit(node.test)
@@ -240,7 +241,7 @@ class Evaluator(CodeGenerator):
         builder = self.builder
         idle_polls = 0
         while True:
-            scope, changes, poll = dict(self.lscope), builder.memory.changes, builder.last_poll
+            handles, changes, poll = self._live_handles(), builder.memory.changes, builder.last_poll
             builder.last_poll = None
             self._statement = node
             condition = self.visit(node.test)
@@ -255,7 +256,10 @@ class Evaluator(CodeGenerator):
                 continue
             polled_again = poll is not None and np.array_equal(poll, builder.last_poll)
             idle_polls = idle_polls + 1 if polled_again else 0
-            if idle_polls >= _MAX_IDLE_POLLS or all(
-                _same_value(value, self.lscope[name]) for name, value in scope.items()
-            ):
+            unchanged = all(map(_same_handle, handles, self._live_handles()))
+            if unchanged or idle_polls >= _MAX_IDLE_POLLS:
                 raise RuntimeError(f"this loop makes no progress. It may be that {WAITS_FOREVER}")
+
+    def _live_handles(self) -> list:
+        values = (value for value in self.lscope.values() if isinstance(value, core.base_value))
+        return flatten_values_to_ir(values)

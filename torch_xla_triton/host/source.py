@@ -26,7 +26,7 @@ def _for_cuda(value: Any) -> Any:
     if isinstance(value, ModuleType):
         return MODULE_MAP.get(value.__name__, value)
     module = MODULE_MAP.get(getattr(value, "__module__", ""))
-    return value if module is None else getattr(module, value.__name__)
+    return value if module is None else getattr(module, value.__name__, value)
 
 
 class Source:
