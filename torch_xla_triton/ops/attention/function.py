@@ -1,0 +1,99 @@
+"""`flash_attention`, and its place in autograd."""
+
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from torch_xla_triton.ops.attention.backward import backward
+from torch_xla_triton.ops.attention.forward import forward
+from torch_xla_triton.ops.attention.problem import Problem
+from torch_xla_triton.ops.attention.validation import check_mask, check_options, check_tensors
+
+
+def flash_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    heads_last: bool = False,
+) -> torch.Tensor:
+    """`scaled_dot_product_attention` in memory linear in the sequence length.
+
+    Args:
+        query: [batch, heads, query length, head size], in float16 or bfloat16, with a head size
+            of 64 or 128. Under autocast, it is cast first, as are `key` and `value`.
+        key: [batch, key heads, key length, head size].
+        value: The same shape as `key`.
+        attn_mask: Booleans that broadcast to [batch, heads, query length, key length], true where
+            a query may see a key. A query that sees none gives zeros. It combines with
+            `is_causal`, which is faster than a mask that is itself causal.
+        dropout_p: Must be 0.
+        is_causal: Whether query i sees keys 0 to i only, whatever the two lengths are.
+        scale: A positive factor for the scores. The default is 1 / sqrt(head size).
+        enable_gqa: Whether consecutive query heads may share a key head.
+        heads_last: A hint that the inputs are transposes of [batch, length, heads, head size]
+            tensors, and that the result will be transposed back. It changes no value or shape,
+            but saves XLA the transposing copies.
+
+    Returns:
+        A tensor with the shape and dtype of `query`.
+    """
+    device_type = query.device.type
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    check_tensors(query, key, value, enable_gqa)
+    check_options(dropout_p, scale)
+    if attn_mask is not None:
+        check_mask(attn_mask, query, key)
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
+
+    batch, heads, length, head_size = query.shape
+    scale = head_size**-0.5 if scale is None else float(scale)
+    problem = Problem(batch, heads, heads // key.shape[1], head_size, bool(is_causal), scale)
+    query, key, value = (_as_rows(tensor, heads_last) for tensor in (query, key, value))
+    output = _FlashAttention.apply(query, key, value, attn_mask, problem)
+    if heads_last:
+        return output.view(batch, length, heads, head_size).transpose(1, 2)
+    return output.view(batch, heads, length, head_size)
+
+
+def _as_rows(tensor: torch.Tensor, heads_last: bool) -> torch.Tensor:
+    rows = tensor.transpose(1, 2).flatten(2) if heads_last else tensor.flatten(0, 1)
+    return _dense(rows)
+
+
+def _dense(rows: torch.Tensor) -> torch.Tensor:
+    # contiguous() leaves any stride on a dimension of size 1, and TMA checks them all.
+    return rows.contiguous().view(-1).view(rows.shape)
+
+
+class _FlashAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None,
+        problem: Problem,
+    ) -> torch.Tensor:
+        output, log_sums = forward(problem, query, key, value, mask)
+        ctx.save_for_backward(query, key, value, mask, output, log_sums)
+        ctx.problem = problem
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        query, key, value, mask, output, log_sums = ctx.saved_tensors
+        grads = backward(
+            ctx.problem, query, key, value, mask, output, log_sums, _dense(output_grad)
+        )
+        return *grads, None, None
