@@ -10,12 +10,20 @@ import triton.language as tl
 
 from torch_xla_triton.ops.attention.configs import select_config
 from torch_xla_triton.ops.attention.forward import LOG2_E
-from torch_xla_triton.ops.attention.masking import head_mask, hide_edge, hide_masked, key_range
+from torch_xla_triton.ops.attention.masking import (
+    head_mask,
+    hide_edge,
+    hide_masked,
+    key_range,
+    narrow_to_span,
+    padding_bias,
+)
 from torch_xla_triton.ops.attention.problem import (
     UNSPECIALIZED,
     Problem,
     ceil_div,
-    common_arguments,
+    mask_arguments,
+    size_arguments,
 )
 from torch_xla_triton.ops.attention.tiles import (
     load_tile,
@@ -39,8 +47,7 @@ def flash_attention_query_gradient(
     mask: tl.tensor,
     mask_batch_stride: tl.tensor,
     mask_head_stride: tl.tensor,
-    mask_query_stride: tl.tensor,
-    mask_key_stride: tl.tensor,
+    spans: tl.tensor,
     scale: tl.tensor,
     query_length: tl.tensor,
     key_length: tl.tensor,
@@ -51,7 +58,6 @@ def flash_attention_query_gradient(
     key_heads_per_row: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr,
-    MASK_PER_QUERY: tl.constexpr,
     TMA: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -59,7 +65,8 @@ def flash_attention_query_gradient(
     """Also writes `baselines`: each query's mean, under its softmax, of its weights' gradients."""
     tiles = padded_length // QUERIES
     head, rank = program_tile(tiles)
-    start = (tiles - 1 - rank) * QUERIES
+    tile = tiles - 1 - rank
+    start = tile * QUERIES
     queries = start + tl.arange(0, QUERIES)
     query_place = locate_head(head, query_heads_per_row, query_length, HEAD_SIZE)
     key_place = locate_head(head // group_size, key_heads_per_row, key_length, HEAD_SIZE)
@@ -77,25 +84,18 @@ def flash_attention_query_gradient(
     log2_scale = scale * LOG2_E
     q_grad = tl.zeros([QUERIES, HEAD_SIZE], tl.float32)
     edge, end = key_range(start, key_length, QUERIES, KEYS, CAUSAL)
-    for key_start in range(0, end, KEYS):
+    begin, end = narrow_to_span(0, end, spans, head * tiles + tile, KEYS)
+    for key_start in range(begin, end, KEYS):
         keys = key_start + tl.arange(0, KEYS)
         k = load_tile(key, key_place, key_start, KEYS, HEAD_SIZE, TMA)
         v = load_tile(value, key_place, key_start, KEYS, HEAD_SIZE, TMA)
         scores = tl.dot(q, k.T)
         if key_start >= edge:
-            scores = hide_edge(scores, queries[:, None], keys[None, :], key_length, CAUSAL)
-        if mask is not None:
-            scores = hide_masked(
-                scores,
-                mask,
-                queries[:, None],
-                keys[None, :],
-                query_length,
-                key_length,
-                mask_query_stride,
-                mask_key_stride,
-                MASK_PER_QUERY,
-            )
+            scores = hide_edge(scores, queries, keys, key_length, CAUSAL)
+        if spans is not None:
+            scores = hide_masked(scores, mask, queries, keys, query_length, key_length)
+        elif mask is not None:
+            scores += padding_bias(mask, keys, key_length)[None, :]
         weights_grad = tl.dot(out_grad, v.T)
         weights = tl.exp2(scores * log2_scale - log_sum[:, None])
         scores_grad = weights * (weights_grad - baseline[:, None])
@@ -117,8 +117,7 @@ def flash_attention_key_value_gradient(
     mask: tl.tensor,
     mask_batch_stride: tl.tensor,
     mask_head_stride: tl.tensor,
-    mask_query_stride: tl.tensor,
-    mask_key_stride: tl.tensor,
+    spans: tl.tensor,
     scale: tl.tensor,
     query_length: tl.tensor,
     key_length: tl.tensor,
@@ -129,14 +128,14 @@ def flash_attention_key_value_gradient(
     key_heads_per_row: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr,
-    MASK_PER_QUERY: tl.constexpr,
     TMA: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     """Writes one gradient for each query head. Scores are transposed here: a row is a key."""
-    head, rank = program_tile(tl.cdiv(key_length, KEYS))
-    start = rank * KEYS
+    tiles = tl.cdiv(key_length, KEYS)
+    head, tile = program_tile(tiles)
+    start = tile * KEYS
     keys = start + tl.arange(0, KEYS)
     query_place = locate_head(head, query_heads_per_row, query_length, HEAD_SIZE)
     key_place = locate_head(head // group_size, key_heads_per_row, key_length, HEAD_SIZE)
@@ -151,9 +150,10 @@ def flash_attention_key_value_gradient(
     k_grad = tl.zeros([KEYS, HEAD_SIZE], tl.float32)
     v_grad = tl.zeros([KEYS, HEAD_SIZE], tl.float32)
 
+    begin = start // QUERIES * QUERIES if CAUSAL else 0
+    begin, end = narrow_to_span(begin, query_length, spans, head * tiles + tile, QUERIES)
     # Neither end needs hiding: surplus queries have no gradient, and surplus keys are not stored.
-    first_query = start // QUERIES * QUERIES if CAUSAL else 0
-    for query_start in range(first_query, query_length, QUERIES):
+    for query_start in range(begin, end, QUERIES):
         queries = query_start + tl.arange(0, QUERIES)
         q = load_tile(query, query_place, query_start, QUERIES, HEAD_SIZE, TMA)
         out_grad = load_tile(output_grad, query_place, query_start, QUERIES, HEAD_SIZE, TMA)
@@ -162,18 +162,10 @@ def flash_attention_key_value_gradient(
         scores = tl.dot(k, q.T)
         if CAUSAL and query_start < start + KEYS:
             scores = tl.where(keys[:, None] <= queries[None, :], scores, float("-inf"))
-        if mask is not None:
-            scores = hide_masked(
-                scores,
-                mask,
-                queries[None, :],
-                keys[:, None],
-                query_length,
-                key_length,
-                mask_query_stride,
-                mask_key_stride,
-                MASK_PER_QUERY,
-            )
+        if spans is not None:
+            scores = hide_masked(scores, mask, keys, queries, key_length, query_length)
+        elif mask is not None:
+            scores += padding_bias(mask, keys, key_length)[:, None]
         weights_grad = tl.dot(v, out_grad.T)
         weights = tl.exp2(scores * log2_scale - log_sum[None, :])
         v_grad = tl.dot(weights.to(q.dtype), out_grad, v_grad)
@@ -209,9 +201,10 @@ def backward(
     head_size, tma = problem.head_size, config.tma
 
     tiling = config.query_gradient
+    tiles = log_sums.shape[1] // tiling.queries
     query_grad = torch.empty_like(query)
     baselines = torch.empty_like(log_sums)
-    flash_attention_query_gradient[(log_sums.numel() // tiling.queries,)](
+    flash_attention_query_gradient[(problem.heads * tiles,)](
         tiled(query, tiling.queries, head_size, tma),
         tiled(key, tiling.keys, head_size, tma),
         tiled(value, tiling.keys, head_size, tma),
@@ -220,14 +213,15 @@ def backward(
         tiled(query_grad, tiling.queries, head_size, tma),
         log_sums,
         baselines,
-        **common_arguments(problem, query, key, mask, config, tiling),
+        **mask_arguments(problem, mask, tiles, tiling.queries, transposed=False),
+        **size_arguments(problem, query, key, config, tiling),
     )
 
     tiling = config.key_value_gradient
+    tiles = ceil_div(key.shape[1], tiling.keys)
     key_grad = key.new_empty((query.shape[0], key.shape[1], query.shape[2]))
     value_grad = torch.empty_like(key_grad)
-    heads = problem.batch * problem.heads_per_batch
-    flash_attention_key_value_gradient[(heads * ceil_div(key.shape[1], tiling.keys),)](
+    flash_attention_key_value_gradient[(problem.heads * tiles,)](
         tiled(query, tiling.queries, head_size, tma),
         tiled(key, tiling.keys, head_size, tma),
         tiled(value, tiling.keys, head_size, tma),
@@ -236,6 +230,7 @@ def backward(
         tiled(value_grad, tiling.keys, head_size, tma),
         log_sums,
         baselines,
-        **common_arguments(problem, query, key, mask, config, tiling),
+        **mask_arguments(problem, mask, tiles, tiling.keys, transposed=True),
+        **size_arguments(problem, query, key, config, tiling),
     )
     return query_grad, _sum_groups(key_grad, key, problem), _sum_groups(value_grad, key, problem)

@@ -5,12 +5,20 @@ import triton
 import triton.language as tl
 
 from torch_xla_triton.ops.attention.configs import select_config
-from torch_xla_triton.ops.attention.masking import head_mask, hide_edge, hide_masked, key_range
+from torch_xla_triton.ops.attention.masking import (
+    head_mask,
+    hide_edge,
+    hide_masked,
+    key_range,
+    narrow_to_span,
+    padding_bias,
+)
 from torch_xla_triton.ops.attention.problem import (
     UNSPECIALIZED,
     Problem,
-    common_arguments,
+    mask_arguments,
     padded_length,
+    size_arguments,
 )
 from torch_xla_triton.ops.attention.tiles import (
     load_tile,
@@ -34,8 +42,7 @@ def flash_attention_forward(
     mask: tl.tensor,
     mask_batch_stride: tl.tensor,
     mask_head_stride: tl.tensor,
-    mask_query_stride: tl.tensor,
-    mask_key_stride: tl.tensor,
+    spans: tl.tensor,
     scale: tl.tensor,
     query_length: tl.tensor,
     key_length: tl.tensor,
@@ -46,7 +53,6 @@ def flash_attention_forward(
     key_heads_per_row: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr,
-    MASK_PER_QUERY: tl.constexpr,
     TMA: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -54,7 +60,8 @@ def flash_attention_forward(
     tiles = padded_length // QUERIES
     head, rank = program_tile(tiles)
     # Under a causal mask the last queries have the most work, so they go first.
-    start = (tiles - 1 - rank) * QUERIES
+    tile = tiles - 1 - rank
+    start = tile * QUERIES
     queries = start + tl.arange(0, QUERIES)
     query_place = locate_head(head, query_heads_per_row, query_length, HEAD_SIZE)
     key_place = locate_head(head // group_size, key_heads_per_row, key_length, HEAD_SIZE)
@@ -69,25 +76,18 @@ def flash_attention_forward(
     peak = tl.full([QUERIES], -1e30, tl.float32)
 
     edge, end = key_range(start, key_length, QUERIES, KEYS, CAUSAL)
-    for key_start in range(0, end, KEYS):
+    begin, end = narrow_to_span(0, end, spans, head * tiles + tile, KEYS)
+    for key_start in range(begin, end, KEYS):
         keys = key_start + tl.arange(0, KEYS)
         k = load_tile(key, key_place, key_start, KEYS, HEAD_SIZE, TMA)
         scores = tl.dot(q, k.T)
         # A branch, because a second loop for the edge would drain the pipeline of loads.
         if key_start >= edge:
-            scores = hide_edge(scores, queries[:, None], keys[None, :], key_length, CAUSAL)
-        if mask is not None:
-            scores = hide_masked(
-                scores,
-                mask,
-                queries[:, None],
-                keys[None, :],
-                query_length,
-                key_length,
-                mask_query_stride,
-                mask_key_stride,
-                MASK_PER_QUERY,
-            )
+            scores = hide_edge(scores, queries, keys, key_length, CAUSAL)
+        if spans is not None:
+            scores = hide_masked(scores, mask, queries, keys, query_length, key_length)
+        elif mask is not None:
+            scores += padding_bias(mask, keys, key_length)[None, :]
         new_peak = tl.maximum(peak, tl.max(scores, 1) * log2_scale)
         weights = tl.exp2(scores * log2_scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -112,15 +112,16 @@ def forward(
     """Returns the output, and the base-2 logarithm of each query's softmax denominator."""
     config = select_config(problem.head_size, mask)
     tiling = config.forward
-    heads = problem.batch * problem.heads_per_batch
+    tiles = padded_length(query) // tiling.queries
     output = torch.empty_like(query)
-    log_sums = query.new_empty((heads, padded_length(query)), dtype=torch.float32)
-    flash_attention_forward[(log_sums.numel() // tiling.queries,)](
+    log_sums = query.new_empty((problem.heads, padded_length(query)), dtype=torch.float32)
+    flash_attention_forward[(problem.heads * tiles,)](
         tiled(query, tiling.queries, problem.head_size, config.tma),
         tiled(key, tiling.keys, problem.head_size, config.tma),
         tiled(value, tiling.keys, problem.head_size, config.tma),
         tiled(output, tiling.queries, problem.head_size, config.tma),
         log_sums,
-        **common_arguments(problem, query, key, mask, config, tiling),
+        **mask_arguments(problem, mask, tiles, tiling.queries, transposed=False),
+        **size_arguments(problem, query, key, config, tiling),
     )
     return output, log_sums

@@ -32,7 +32,7 @@ def flash_attention(
         value: The same shape as `key`.
         attn_mask: Booleans that broadcast to [batch, heads, query length, key length], true where
             a query may see a key. A query that sees none gives zeros. It combines with
-            `is_causal`, which is faster than a mask that is itself causal.
+            `is_causal`. A mask of [batch, 1, 1, key length], as for padding, is the cheapest.
         dropout_p: Must be 0.
         is_causal: Whether query i sees keys 0 to i only, whatever the two lengths are.
         scale: A positive factor for the scores. The default is 1 / sqrt(head size).
@@ -52,7 +52,7 @@ def flash_attention(
     check_options(dropout_p, scale)
     if attn_mask is not None:
         check_mask(attn_mask, query, key)
-        attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
+        attn_mask = _as_dense_mask(attn_mask, key.shape[2])
 
     batch, heads, length, head_size = query.shape
     scale = head_size**-0.5 if scale is None else float(scale)
@@ -62,6 +62,11 @@ def flash_attention(
     if heads_last:
         return output.view(batch, length, heads, head_size).transpose(1, 2)
     return output.view(batch, heads, length, head_size)
+
+
+def _as_dense_mask(mask: torch.Tensor, key_length: int) -> torch.Tensor:
+    mask = mask[(None,) * (4 - mask.ndim)]
+    return mask.expand(-1, -1, -1, key_length).contiguous()
 
 
 def _as_rows(tensor: torch.Tensor, heads_last: bool) -> torch.Tensor:

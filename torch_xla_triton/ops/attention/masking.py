@@ -5,11 +5,39 @@ import triton
 import triton.language as tl
 
 
-def broadcast_strides(mask: torch.Tensor | None) -> list[int]:
-    """A 4-D mask's strides, with 0 along the dimensions that broadcast."""
-    if mask is None:
-        return [0, 0, 0, 0]
-    return [0 if mask.shape[dim] == 1 else mask.stride(dim) for dim in range(4)]
+def varies_by_query(mask: torch.Tensor | None) -> bool:
+    return mask is not None and mask.shape[2] > 1
+
+
+def broadcast_stride(mask: torch.Tensor | None, dim: int) -> int:
+    return 0 if mask is None or mask.shape[dim] == 1 else mask.stride(dim)
+
+
+def visible_spans(
+    mask: torch.Tensor, batch: int, heads: int, tiles: int, rows: int
+) -> torch.Tensor:
+    """For each head and tile of rows, the first visible column and the one after the last.
+
+    Kernels walk only that span, so causal, windowed and packed masks cost what they leave visible.
+    """
+    columns = mask.shape[3]
+    if mask.shape[2] < tiles * rows:
+        mask = torch.nn.functional.pad(mask, (0, 0, 0, tiles * rows - mask.shape[2]))
+    visible = mask.unflatten(2, (tiles, rows)).any(3)
+    index = torch.arange(columns, dtype=torch.int32, device=mask.device)
+    begin = torch.where(visible, index, columns).amin(3)
+    end = torch.where(visible, index + 1, 0).amax(3)
+    return torch.stack([begin, end], 3).expand(batch, heads, tiles, 2).contiguous()
+
+
+@triton.jit
+def narrow_to_span(
+    begin: tl.tensor, end: tl.tensor, spans: tl.tensor, tile: tl.tensor, STEP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if spans is not None:
+        begin = tl.maximum(begin, tl.load(spans + 2 * tile) // STEP * STEP)
+        end = tl.minimum(end, tl.load(spans + 2 * tile + 1))
+    return begin, end
 
 
 @triton.jit
@@ -40,8 +68,8 @@ def hide_edge(
     """Hides the keys past the end of the sequence and, if causal, past the query."""
     last_key = key_length - 1
     if CAUSAL:
-        last_key = tl.minimum(queries, last_key)
-    return tl.where(keys <= last_key, scores, float("-inf"))
+        last_key = tl.minimum(queries[:, None], last_key)
+    return tl.where(keys[None, :] <= last_key, scores, float("-inf"))
 
 
 @triton.jit
@@ -57,21 +85,20 @@ def head_mask(
 
 
 @triton.jit
+def padding_bias(mask: tl.tensor, keys: tl.tensor, key_length: tl.tensor) -> tl.tensor:
+    """What to add to each key's scores, for a mask that is the same for every query."""
+    return tl.where(tl.load(mask + keys, keys < key_length, other=False), 0.0, float("-inf"))
+
+
+@triton.jit
 def hide_masked(
     scores: tl.tensor,
     mask: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    query_length: tl.tensor,
-    key_length: tl.tensor,
-    query_stride: tl.tensor,
-    key_stride: tl.tensor,
-    PER_QUERY: tl.constexpr,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_count: tl.tensor,
+    column_count: tl.tensor,
 ) -> tl.tensor:
-    """Hides what one head's boolean mask forbids. A padding mask loads one row, not a tile."""
-    pointers = mask + keys.to(tl.int64) * key_stride
-    in_bounds = keys < key_length
-    if PER_QUERY:
-        pointers = pointers + queries.to(tl.int64) * query_stride
-        in_bounds = in_bounds & (queries < query_length)
+    pointers = mask + rows[:, None].to(tl.int64) * column_count + columns[None, :]
+    in_bounds = (rows[:, None] < row_count) & (columns[None, :] < column_count)
     return tl.where(tl.load(pointers, in_bounds, other=False), scores, float("-inf"))

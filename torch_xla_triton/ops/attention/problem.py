@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_xla_triton.ops.attention.configs import QUERY_PADDING, Config, Tiling
-from torch_xla_triton.ops.attention.masking import broadcast_strides
+from torch_xla_triton.ops.attention.masking import broadcast_stride, varies_by_query, visible_spans
 
 # Specializing on these would compile more variants and gain nothing.
 UNSPECIALIZED = ["heads_per_batch", "group_size", "query_heads_per_row", "key_heads_per_row"]
@@ -19,6 +19,10 @@ class Problem(NamedTuple):
     causal: bool
     scale: float
 
+    @property
+    def heads(self) -> int:
+        return self.batch * self.heads_per_batch
+
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
@@ -28,21 +32,26 @@ def padded_length(query: torch.Tensor) -> int:
     return ceil_div(query.shape[1], QUERY_PADDING) * QUERY_PADDING
 
 
-def common_arguments(
-    problem: Problem,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    mask: torch.Tensor | None,
-    config: Config,
-    tiling: Tiling,
+def mask_arguments(
+    problem: Problem, mask: torch.Tensor | None, tiles: int, rows: int, transposed: bool
 ) -> dict[str, Any]:
-    batch_stride, head_stride, query_stride, key_stride = broadcast_strides(mask)
+    """For a kernel whose programs each own `rows` queries or, if `transposed`, keys."""
+    spans = None
+    if mask is not None and varies_by_query(mask):
+        mask = mask.transpose(2, 3).contiguous() if transposed else mask
+        spans = visible_spans(mask, problem.batch, problem.heads_per_batch, tiles, rows)
     return {
         "mask": mask,
-        "mask_batch_stride": batch_stride,
-        "mask_head_stride": head_stride,
-        "mask_query_stride": query_stride,
-        "mask_key_stride": key_stride,
+        "mask_batch_stride": broadcast_stride(mask, 0),
+        "mask_head_stride": broadcast_stride(mask, 1),
+        "spans": spans,
+    }
+
+
+def size_arguments(
+    problem: Problem, query: torch.Tensor, key: torch.Tensor, config: Config, tiling: Tiling
+) -> dict[str, Any]:
+    return {
         "scale": problem.scale,
         "query_length": query.shape[1],
         "key_length": key.shape[1],
@@ -53,10 +62,10 @@ def common_arguments(
         "key_heads_per_row": key.shape[2] // problem.head_size,
         "HEAD_SIZE": problem.head_size,
         "CAUSAL": problem.causal,
-        "MASK_PER_QUERY": mask is not None and mask.shape[2] > 1,
         "TMA": config.tma,
         "QUERIES": tiling.queries,
         "KEYS": tiling.keys,
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
+        "maxnreg": tiling.registers,
     }

@@ -1,0 +1,142 @@
+"""transformers models with use_flash_attention, against their own attention on the CPU."""
+
+import copy
+
+import pytest
+import torch
+import torch_xla
+import torch_xla.debug.metrics as metrics
+from attention_reference import relative_error
+
+from torch_xla_triton.ops import use_flash_attention
+
+transformers = pytest.importorskip("transformers")
+
+LENGTH = 24
+TOLERANCE = 1e-2
+TOKENS = torch.randint(32, (2, LENGTH), generator=torch.Generator().manual_seed(0))
+PACKED_POSITIONS = torch.cat([torch.arange(10), torch.arange(LENGTH - 10)]).expand(2, -1)
+
+
+def build(family="Llama", **overrides):
+    """Returns a float32 model on the CPU, and its float16 copy on XLA with flash attention."""
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=32,
+        hidden_size=128,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=64,
+        initializer_range=0.1,
+        **overrides,
+    )
+    torch.manual_seed(0)
+    reference = transformers.AutoModel.from_config(config).eval()
+    return reference, use_flash_attention(copy.deepcopy(reference).half().to("xla"))
+
+
+def run(model, tokens=TOKENS, **inputs):
+    inputs = {
+        name: value.to(model.device) if isinstance(value, torch.Tensor) else value
+        for name, value in inputs.items()
+    }
+    return model(tokens.to(model.device), **inputs).last_hidden_state
+
+
+def padding_mask():
+    mask = torch.ones_like(TOKENS)
+    mask[0, :7] = 0
+    mask[1, -5:] = 0
+    return mask
+
+
+@torch.no_grad()
+def assert_same_output(reference, model, **inputs):
+    assert relative_error(run(model, **inputs), run(reference, **inputs)) < TOLERANCE
+
+
+def test_gradients():
+    reference, model = build()
+    output_grad = torch.randn(2, LENGTH, 128)
+    run(reference).backward(output_grad)
+    run(model).backward(output_grad.half().to("xla"))
+    torch_xla.sync()
+    for actual, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert relative_error(actual.grad, expected.grad) < TOLERANCE
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("inputs", [{}, {"attention_mask": padding_mask()}], ids=["plain", "pad"])
+def test_training_step_reads_nothing_on_the_host(use_cache, inputs):
+    _, model = build()
+    torch_xla.sync(wait=True)
+    metrics.clear_all()
+    run(model.train(), use_cache=use_cache, **inputs).sum().backward()
+    assert metrics.metric_data("ExecuteTime") is None
+    assert not metrics.executed_fallback_ops()
+
+
+def test_padding():
+    assert_same_output(*build(), attention_mask=padding_mask())
+
+
+def test_padding_in_an_encoder():
+    assert_same_output(*build("Bert"), attention_mask=padding_mask())
+
+
+def test_sliding_window():
+    assert_same_output(*build("Mistral", sliding_window=5), use_cache=False)
+
+
+def test_packed_sequences():
+    assert_same_output(*build(), position_ids=PACKED_POSITIONS, use_cache=False)
+
+
+def test_packed_sequences_with_a_cache_are_refused():
+    with pytest.raises(ValueError, match="use_cache=False"):
+        run(build()[1], position_ids=PACKED_POSITIONS, use_cache=True)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("static", [False, True])
+def test_queries_follow_the_cache(static):
+    reference, model = build()
+    if static:
+        cache = transformers.StaticCache(model.config, max_cache_len=LENGTH + 6)
+    else:
+        cache = transformers.DynamicCache(config=model.config)
+    steps = [run(model, tokens, past_key_values=cache) for tokens in TOKENS.split([15, 8, 1], 1)]
+    assert relative_error(torch.cat(steps, 1), run(reference)) < TOLERANCE
+
+
+def test_switching_back():
+    reference, model = build()
+    model.set_attn_implementation("sdpa")
+    assert_same_output(reference, model, position_ids=PACKED_POSITIONS, use_cache=True)
+
+
+def test_dropout_is_refused():
+    with pytest.raises(NotImplementedError, match="no dropout"):
+        run(build(attention_dropout=0.1)[1].train())
+
+
+def test_soft_capping_is_refused():
+    with pytest.raises(NotImplementedError, match="soft-capping"):
+        run(build("Gemma2", attn_logit_softcapping=30.0)[1])
+
+
+def test_cumulative_lengths_are_refused():
+    with pytest.raises(NotImplementedError, match="cu_seq_lens_q"):
+        run(build()[1], cu_seq_lens_q=torch.tensor([0, 10, 2 * LENGTH]))
+
+
+def test_model_with_its_own_attention_is_refused():
+    config = transformers.BloomConfig(vocab_size=32, hidden_size=128, n_layer=1, n_head=2)
+    with pytest.raises(NotImplementedError, match="BloomModel cannot use"):
+        use_flash_attention(transformers.BloomModel(config))
+
+
+def test_other_modules_are_refused():
+    with pytest.raises(TypeError, match="not a transformers model"):
+        use_flash_attention(torch.nn.Linear(2, 2))
