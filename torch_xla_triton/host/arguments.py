@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language import core
 from triton.runtime.interpreter import TensorHandle
 
-from .formats import numpy_type
+from torch_xla_triton.host.formats import numpy_type
 
 
 class Descriptor(NamedTuple):

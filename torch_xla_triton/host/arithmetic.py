@@ -9,8 +9,8 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from . import libdevice
-from .formats import (
+from torch_xla_triton.host. import libdevice
+from torch_xla_triton.host.formats import (
     float_to_integer,
     is_narrow_float,
     numpy_type,

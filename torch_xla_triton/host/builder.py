@@ -10,9 +10,9 @@ from triton._C.libtriton import ir
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime.interpreter import TensorDescHandle, TensorHandle
 
-from .arithmetic import ArithmeticBuilder, Operation, apply
-from .formats import numpy_type, unsigned
-from .memory import Memory
+from torch_xla_triton.host.arithmetic import ArithmeticBuilder, Operation, apply
+from torch_xla_triton.host.formats import numpy_type, unsigned
+from torch_xla_triton.host.memory import Memory
 
 MODULE_MAP = {"triton.language.extra.libdevice": cuda_libdevice}
 

@@ -19,10 +19,10 @@ from triton.compiler.code_generator import CodeGenerator, flatten_values_to_ir
 from triton.language import core
 from triton.runtime.interpreter import TensorHandle
 
-from .arithmetic import uniform
-from .builder import WAITS_FOREVER
-from .semantic import HostSemantic
-from .source import Source, Sources
+from torch_xla_triton.host.arithmetic import uniform
+from torch_xla_triton.host.builder import WAITS_FOREVER
+from torch_xla_triton.host.semantic import HostSemantic
+from torch_xla_triton.host.source import Source, Sources
 
 # From Triton 3.7, a function whose returns all give one constant returns it as a constant.
 _RETURNS_CONSTANTS = hasattr(CodeGenerator, "decide_return_type")

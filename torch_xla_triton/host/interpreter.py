@@ -1,6 +1,5 @@
 """Runs a compiled Triton kernel on host memory, one program after another."""
 
-import threading
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -8,25 +7,21 @@ from typing import Any
 import numpy as np
 from triton.compiler.errors import CompilationError
 
-from .arguments import Descriptor, Leaf, Parameters
-from .builder import HostBuilder
-from .evaluator import Evaluator
-from .memory import Memory, Region
-from .semantic import HostSemantic
-from .source import Sources
-from .support import unsupported_feature
+from torch_xla_triton.host.arguments import Descriptor, Leaf, Parameters
+from torch_xla_triton.host.builder import HostBuilder
+from torch_xla_triton.host.evaluator import Evaluator
+from torch_xla_triton.host.memory import Memory, Region
+from torch_xla_triton.host.semantic import HostSemantic
+from torch_xla_triton.host.source import Sources
+from torch_xla_triton.host.support import unsupported_feature
 
 __all__ = [
-    "LANGUAGE_LOCK",
     "Descriptor",
     "KernelError",
     "Region",
     "check_interpretable",
     "interpret",
 ]
-
-LANGUAGE_LOCK = threading.RLock()
-"""Held while a kernel is interpreted."""
 
 
 class KernelError(RuntimeError):
@@ -79,7 +74,7 @@ def interpret(
     builder.set_grid_dim(*grid)
     semantic = HostSemantic(builder)
     program = None
-    with LANGUAGE_LOCK, np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         try:
             arguments = kernel.parameters.bind(semantic, leaves)
             # The first axis runs fastest, which is the order in which a GPU starts programs.

@@ -9,7 +9,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from .formats import float_to_integer, round_to, unsigned
+from torch_xla_triton.host.formats import float_to_integer, round_to, unsigned
 
 Function = Callable[..., np.ndarray]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .formats import unsigned
+from torch_xla_triton.host.formats import unsigned
 
 
 class Region(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from triton.runtime.jit import JITFunction
 
-from .builder import MODULE_MAP
+from torch_xla_triton.host.builder import MODULE_MAP
 
 
 class _ExpandAugmentedAssignments(ast.NodeTransformer):

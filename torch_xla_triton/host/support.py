@@ -5,8 +5,8 @@ from typing import Any
 
 from triton.runtime.jit import JITFunction
 
-from . import libdevice
-from .arithmetic import HARMLESS_ASSEMBLY
+from torch_xla_triton.host. import libdevice
+from torch_xla_triton.host.arithmetic import HARMLESS_ASSEMBLY
 
 _ASSEMBLY = re.compile(r'\btt\.elementwise_inline_asm "([^"]*)"')
 _EXTERN = re.compile(r'\btt\.extern_elementwise .*?\bsymbol = "([^"]*)"')

@@ -1,0 +1,85 @@
+"""One suite for both back ends. It takes the GPU if there is one; PJRT_DEVICE=HOST overrides that."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+# Many test processes share one GPU.
+os.environ.setdefault("PJRT_ALLOCATOR_PREALLOCATE", "false")
+os.environ.setdefault("CPU_NUM_DEVICES", "2")
+
+import torch_xla_triton
+
+torch_xla_triton.init()
+
+import torch  # noqa: E402
+import torch_xla  # noqa: E402
+
+from torch_xla_triton.runtime import backend  # noqa: E402
+
+TEST_FOLDER = os.path.dirname(__file__)
+CAPABILITY = min((gpu.capability for gpu in backend.current().gpus), default=0)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail, rather than skip, without a GPU"
+    )
+
+
+def pytest_runtest_setup(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if marks & {"gpu", "hopper"} and not CAPABILITY:
+        stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
+        stop("needs a GPU")
+    if "hopper" in marks and CAPABILITY < 90:
+        pytest.skip("needs compute capability 9.0")
+    if "host" in marks and CAPABILITY:
+        pytest.skip("is about the host back end")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def on_gpu():
+    return bool(CAPABILITY)
+
+
+@pytest.fixture
+def run_program(tmp_path):
+    """Runs Python source in a new process and returns it, finished. None unsets a variable.
+
+    The process can import the modules of this folder, and inherits the back end in PJRT_DEVICE.
+    """
+
+    def run(source, *, check=True, launcher=(), **variables):
+        program = tmp_path / "program.py"
+        program.write_text(textwrap.dedent(source))
+        path = os.pathsep.join(filter(None, [TEST_FOLDER, os.environ.get("PYTHONPATH")]))
+        merged = {**os.environ, "PYTHONPATH": path, **variables}
+        process = subprocess.run(
+            [sys.executable, *launcher, str(program)],
+            env={name: str(value) for name, value in merged.items() if value is not None},
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+        assert not check or process.returncode == 0, process.stdout + process.stderr
+        return process
+
+    return run
+
+
+@pytest.fixture
+def clean_graph():
+    """For tests that count compilations: nothing of an earlier test is pending."""
+    import gc
+
+    gc.collect()
+    torch_xla.sync(wait=True)

@@ -1,0 +1,47 @@
+"""Triton kernels inside PyTorch/XLA graphs.
+
+Call `init()` before the first XLA tensor; `kernel[grid](...)` then works on XLA tensors.
+"""
+
+import ctypes
+import importlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch_xla_triton import ops
+    from torch_xla_triton._custom_calls import custom_call, register_custom_call_target
+    from torch_xla_triton._functional import triton_call
+    from torch_xla_triton._sharding import shard_map
+    from torch_xla_triton._start import init
+
+__all__ = ["custom_call", "init", "ops", "register_custom_call_target", "shard_map", "triton_call"]
+
+# Names load on first use, because torch_xla imports this package half-way through its own import.
+_HOMES = {
+    "custom_call": "_custom_calls",
+    "init": "_start",
+    "register_custom_call_target": "_custom_calls",
+    "shard_map": "_sharding",
+    "triton_call": "_functional",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module(f"{__name__}.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def _load_libpython() -> None:
+    """torch_xla links libpython, which some Python builds keep off the loader's path."""
+    library = Path(sys.base_prefix, "lib", "libpython{}.{}.so.1.0".format(*sys.version_info))
+    if "_XLAC" not in sys.modules and library.exists():
+        ctypes.CDLL(str(library))
+
+
+_load_libpython()

@@ -1,0 +1,61 @@
+"""The arrays that a custom call takes and returns."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+# XLA's PrimitiveType.
+ELEMENT_TYPES = {
+    torch.bool: 1,
+    torch.int8: 2,
+    torch.int16: 3,
+    torch.int32: 4,
+    torch.int64: 5,
+    torch.uint8: 6,
+    torch.uint16: 7,
+    torch.uint32: 8,
+    torch.uint64: 9,
+    torch.float16: 10,
+    torch.float32: 11,
+    torch.float64: 12,
+    torch.complex64: 15,
+    torch.bfloat16: 16,
+    torch.complex128: 18,
+    torch.float8_e5m2: 19,
+    torch.float8_e4m3fn: 20,
+    torch.float8_e5m2fnuz: 24,
+    torch.float8_e4m3fnuz: 25,
+}
+# Variables that make torch_xla hold a tensor in another type than its dtype says.
+_RETYPING_VARIABLES = {
+    "XLA_USE_BF16": (torch.bfloat16, torch.float32, torch.float64),
+    "XLA_DOWNCAST_BF16": (torch.bfloat16, torch.float32, torch.float64),
+    "XLA_USE_32BIT_LONG": (torch.int64, torch.uint64),
+}
+
+
+class Array(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # Dimensions from the slowest in memory to the fastest. None is row-major.
+    order: tuple[int, ...] | None = None
+
+    def to_proto(self) -> dict[str, Any]:
+        order = range(len(self.shape)) if self.order is None else self.order
+        return {
+            "element_type": ELEMENT_TYPES[self.dtype],
+            "dimensions": self.shape,
+            "is_dynamic_dimension": [False] * len(self.shape),
+            "layout": {"minor_to_major": order[::-1], "tail_padding_alignment": 1},
+        }
+
+
+def dtype_problem(dtype: torch.dtype) -> str | None:
+    """Why a custom call cannot take a tensor of `dtype`, if it cannot."""
+    if dtype not in ELEMENT_TYPES:
+        return f"is {dtype}, which XLA does not carry"
+    for variable, retyped in _RETYPING_VARIABLES.items():
+        if dtype in retyped and os.environ.get(variable, "") not in ("", "0", "false"):
+            return f"is {dtype}, but {variable} makes XLA hold it in another type: unset {variable}"
+    return None

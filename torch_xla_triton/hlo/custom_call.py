@@ -1,0 +1,115 @@
+"""One HLO custom call, as plain data and as a lazy node."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_xla_triton.hlo import proto, xlac
+from torch_xla_triton.hlo.arrays import Array
+
+_TUPLE = 13
+_TYPED_FFI = 4
+
+
+@dataclass(frozen=True)
+class CustomCall:
+    target: str
+    # What profiles and HLO dumps call it.
+    name: str
+    operands: tuple[Array, ...]
+    results: tuple[Array, ...]
+    attributes: str
+    # (operand, result) pairs that share memory.
+    aliases: tuple[tuple[int, int], ...] = ()
+    has_side_effect: bool = False
+    # torch_xla takes a node's device from its first input. A call with no operands gets this as
+    # an input that it ignores.
+    anchor: Array | None = None
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return xlac.apply_computation(self._computation, inputs)
+
+    @functools.cached_property
+    def _computation(self) -> Any:
+        return xlac.computation_from_proto(self.name, self._module().SerializeToString())
+
+    def _module(self) -> Any:
+        inputs = [array.to_proto() for array in ([self.anchor] if self.anchor else self.operands)]
+        results = [array.to_proto() for array in self.results]
+        is_tuple = len(results) > 1
+        result = {"element_type": _TUPLE, "tuple_shapes": results} if is_tuple else results[0]
+
+        # XLA aborts on a name that does not end in its id.
+        name = re.sub(r"[^A-Za-z0-9_]|^(?![A-Za-z])", "_", self.name)
+        call_id = len(inputs) + 1
+        computation_id = call_id + 1
+        parameters = [
+            {
+                "name": f"p.{i + 1}",
+                "id": i + 1,
+                "opcode": "parameter",
+                "shape": shape,
+                "parameter_number": i,
+            }
+            for i, shape in enumerate(inputs)
+        ]
+        call = {
+            "name": f"{name}.{call_id}",
+            "id": call_id,
+            "opcode": "custom-call",
+            "shape": result,
+            "metadata": {"op_type": self.target, "op_name": name},
+            "operand_ids": range(1, len(self.operands) + 1),
+            "custom_call_target": self.target,
+            "custom_call_api_version": _TYPED_FFI,
+            "custom_call_has_side_effect": self.has_side_effect,
+            "backend_config": self.attributes,
+            "constrain_layout": True,
+            "operand_shapes_with_layout": inputs[: len(self.operands)],
+            "output_operand_aliasing": [
+                {"operand_index": operand, "output_shape_index": [output] if is_tuple else []}
+                for operand, output in self.aliases
+            ],
+        }
+        signature = {
+            "parameters": inputs,
+            "parameter_names": [f"p{i}" for i in range(len(inputs))],
+            "result": result,
+        }
+        computation = {
+            "name": f"call_{name}.{computation_id}",
+            "id": computation_id,
+            "instructions": [*parameters, call],
+            "root_id": call_id,
+            "program_shape": signature,
+        }
+        return proto.Module(
+            name=computation["name"],
+            id=computation_id,
+            computations=[computation],
+            entry_computation_name=computation["name"],
+            entry_computation_id=computation_id,
+            host_program_shape=signature,
+        )
+
+    def to_json(self) -> str:
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return json.dumps(fields, default=lambda dtype: str(dtype).removeprefix("torch."))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def from_json(text: str) -> "CustomCall":
+        def array(shape: list[int], dtype: str, order: list[int] | None) -> Array:
+            return Array(tuple(shape), getattr(torch, dtype), tuple(order) if order else None)
+
+        fields = json.loads(text)
+        for name in ("operands", "results"):
+            fields[name] = tuple(array(*item) for item in fields[name])
+        fields["aliases"] = tuple(map(tuple, fields["aliases"]))
+        fields["anchor"] = fields["anchor"] and array(*fields["anchor"])
+        return CustomCall(**fields)

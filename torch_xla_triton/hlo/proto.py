@@ -1,0 +1,80 @@
+"""The fields of XLA's hlo.proto that a custom call needs. No run-time dependency ships them."""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+_Field = descriptor_pb2.FieldDescriptorProto
+_SCALARS = {
+    "int": _Field.TYPE_INT64,
+    "bool": _Field.TYPE_BOOL,
+    "string": _Field.TYPE_STRING,
+}
+# message -> field -> (number, type), with a * after the type of a repeated field
+_MESSAGES = {
+    "Layout": {"minor_to_major": (1, "int*"), "tail_padding_alignment": (16, "int")},
+    "Shape": {
+        "element_type": (2, "int"),
+        "dimensions": (3, "int*"),
+        "tuple_shapes": (4, "Shape*"),
+        "layout": (5, "Layout"),
+        "is_dynamic_dimension": (6, "bool*"),
+    },
+    "ProgramShape": {
+        "parameters": (1, "Shape*"),
+        "result": (2, "Shape"),
+        "parameter_names": (3, "string*"),
+    },
+    "Metadata": {"op_type": (1, "string"), "op_name": (2, "string")},
+    "Alias": {"output_shape_index": (1, "int*"), "operand_index": (2, "int")},
+    "Instruction": {
+        "name": (1, "string"),
+        "opcode": (2, "string"),
+        "shape": (3, "Shape"),
+        "metadata": (7, "Metadata"),
+        "parameter_number": (9, "int"),
+        "custom_call_target": (28, "string"),
+        "id": (35, "int"),
+        "operand_ids": (36, "int*"),
+        "backend_config": (43, "string"),
+        "constrain_layout": (56, "bool"),
+        "operand_shapes_with_layout": (57, "Shape*"),
+        "custom_call_has_side_effect": (65, "bool"),
+        "output_operand_aliasing": (74, "Alias*"),
+        "custom_call_api_version": (77, "int"),
+    },
+    "Computation": {
+        "name": (1, "string"),
+        "instructions": (2, "Instruction*"),
+        "program_shape": (4, "ProgramShape"),
+        "id": (5, "int"),
+        "root_id": (6, "int"),
+    },
+    "Module": {
+        "name": (1, "string"),
+        "entry_computation_name": (2, "string"),
+        "computations": (3, "Computation*"),
+        "host_program_shape": (4, "ProgramShape"),
+        "id": (5, "int"),
+        "entry_computation_id": (6, "int"),
+    },
+}
+
+
+def _module_class() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", syntax="proto3")
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, declared) in fields.items():
+            kind = declared.rstrip("*")
+            label = _Field.LABEL_OPTIONAL if kind == declared else _Field.LABEL_REPEATED
+            field = message.field.add(name=name, number=number, label=label)
+            field.type = _SCALARS.get(kind, _Field.TYPE_MESSAGE)
+            if kind not in _SCALARS:
+                field.type_name = f".{kind}"
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Module"))
+
+
+Module = _module_class()

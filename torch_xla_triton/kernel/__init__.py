@@ -1,0 +1,1 @@
+"""What a compiled kernel takes, writes and needs. Knows no torch_xla."""

@@ -1,0 +1,190 @@
+"""A kernel that Triton has compiled, and the variants of it that we need."""
+
+import functools
+import hashlib
+import itertools
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton.backends.compiler import Language
+from triton.backends.nvidia.compiler import CUDAOptions
+from triton.compiler import make_backend
+from triton.runtime.cache import get_cache_manager
+
+from torch_xla_triton.kernel import access, ptx, signature
+
+# Triton appends a pointer to global scratch memory, and one to the profiler's.
+_SCRATCH_POINTERS = [signature.POINTER_BYTES] * 2
+
+
+class Kernel:
+    """What lowering needs to know of a `CompiledKernel`. Get one through `Kernel.of`."""
+
+    @staticmethod
+    def of(compiled: Any) -> "Kernel":
+        if "_xla_kernel" not in compiled.__dict__:
+            compiled.__dict__.setdefault("_xla_kernel", Kernel(compiled))
+        return compiled._xla_kernel
+
+    def __init__(self, compiled: Any) -> None:
+        metadata = compiled.metadata
+        self.compiled = compiled
+        self.function = getattr(compiled.src, "fn", None)
+        self.name: str = getattr(self.function, "__name__", metadata.name)
+        self.argument_count = len(compiled.src.signature)
+        self.leaves = signature.read_leaves(compiled)
+        self.memory = [leaf for leaf in self.leaves if leaf.is_memory]
+        self.scalars = [leaf for leaf in self.leaves if not leaf.is_memory]
+        self.threads: int = 32 * metadata.num_warps
+        self.shared_bytes: int = metadata.shared
+        self.cluster = tuple(getattr(metadata, "cluster_dims", (metadata.num_ctas, 1, 1)))
+        self.cooperative: bool = metadata.launch_cooperative_grid
+        self.scratch_bytes_per_program: int = metadata.global_scratch_size * metadata.num_ctas
+        self.access = self._analyze()
+        self._check_supported()
+        self._without_hints: dict[frozenset[tuple[int, ...]], Kernel] = {frozenset(): self}
+        self._binaries: dict[frozenset[tuple[int, ...]], Binary] = {}
+
+    def describe(self, problem: str, leaf: signature.Leaf | None = None) -> str:
+        subject = f": argument '{leaf.name}'" if leaf else ""
+        return f"Triton kernel '{self.name}'{subject} {problem}"
+
+    def _analyze(self) -> access.Access:
+        try:
+            found = access.analyze(self.compiled)
+            if len(found.written) != len(self.memory):
+                raise ValueError("its IR and its signature disagree")
+            return found
+        except Exception as error:
+            warnings.warn(
+                self.describe(
+                    f"could not be analysed ({error!r}), so every tensor counts as written."
+                ),
+                stacklevel=1,
+            )
+            return access.Access(
+                (True,) * len(self.memory), has_effects=False, forges_pointers=False
+            )
+
+    def _check_supported(self) -> None:
+        if self.access.forges_pointers:
+            raise NotImplementedError(
+                self.describe(
+                    "makes a pointer from a number, as with a table of data_ptr() values. An XLA"
+                    " tensor has no address until its graph runs: pass the tensors themselves, in a"
+                    " tuple if there are many."
+                )
+            )
+        if self.compiled.metadata.profile_scratch_size:
+            raise NotImplementedError(
+                self.describe("is instrumented, which XLA launches do not support.")
+            )
+        for leaf in self.memory:
+            if leaf.tma and leaf.tma.get("is_im2col"):
+                raise NotImplementedError(
+                    self.describe("is an im2col descriptor, which is not supported.", leaf)
+                )
+        text = self.compiled.asm.get("ptx")
+        if text and ptx.parameter_sizes(text) != self.parameter_sizes():
+            raise NotImplementedError(
+                self.describe(
+                    f"takes parameters that this package does not expect of Triton {triton.__version__}."
+                )
+            )
+
+    def parameter_sizes(self, indirect: frozenset[tuple[int, ...]] = frozenset()) -> list[int]:
+        sizes = (
+            [signature.POINTER_BYTES] if leaf.path in indirect else leaf.sizes
+            for leaf in self.leaves
+        )
+        return [*itertools.chain.from_iterable(sizes), *_SCRATCH_POINTERS]
+
+    @functools.cached_property
+    def options(self) -> dict[str, Any]:
+        """The options that it was compiled with."""
+        options = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in self.compiled.metadata._asdict().items()
+            if name in CUDAOptions.__dataclass_fields__
+        }
+        # Warp specialization adds its warps to the metadata's count.
+        if asked := re.search(r'"ttg.num-warps" = (\d+)', self.compiled.asm.get("ttgir", "")):
+            options["num_warps"] = int(asked[1])
+        return options
+
+    @functools.cached_property
+    def constants(self) -> dict[str, Any]:
+        names = list(self.compiled.src.signature)
+        return {
+            names[first] + "".join(f"[{index}]" for index in rest): value
+            for (first, *rest), value in getattr(self.compiled.src, "constants", {}).items()
+        }
+
+    @functools.cached_property
+    def family(self) -> str:
+        """The same for all kernels that differ only in which arguments are multiples of 16."""
+        if self.function is None:
+            return self.compiled.hash
+        return f"{self._source({}).hash()} {self.options}"
+
+    def _source(self, hints: dict[tuple[int, ...], Any]) -> Any:
+        source = self.compiled.src
+        return type(source)(source.fn, source.signature, source.constants, hints)
+
+    def without_hints(self, paths: frozenset[tuple[int, ...]]) -> "Kernel":
+        """What Triton compiles when the arguments at `paths` are not multiples of 16."""
+        if paths not in self._without_hints:
+            hints = {
+                path: [] if path in paths else hint
+                for path, hint in self.compiled.src.attrs.items()
+            }
+            compiled = triton.compile(
+                self._source(hints), self.compiled.metadata.target, self.options
+            )
+            self._without_hints[paths] = Kernel.of(compiled)
+        return self._without_hints[paths]
+
+    def binary(self, indirect: frozenset[tuple[int, ...]]) -> "Binary":
+        """The binary that takes the scalars at the paths `indirect` by address."""
+        if indirect not in self._binaries:
+            cubin = self._assemble(indirect) if indirect else self.compiled.kernel
+            digest = hashlib.sha256(f"{self.compiled.hash}{sorted(indirect)}".encode() + cubin)
+            self._binaries[indirect] = Binary(self, indirect, cubin, digest.hexdigest()[:32])
+        return self._binaries[indirect]
+
+    def _assemble(self, indirect: frozenset[tuple[int, ...]]) -> bytes:
+        starts = itertools.accumulate((len(leaf.sizes) for leaf in self.leaves), initial=0)
+        positions = [
+            start for leaf, start in zip(self.leaves, starts, strict=False) if leaf.path in indirect
+        ]
+        if "ptx" not in self.compiled.asm:
+            raise NotImplementedError("its PTX was not kept")
+        text = ptx.load_from_memory(self.compiled.asm["ptx"], positions)
+
+        cache = get_cache_manager(hashlib.sha256((self.compiled.hash + text).encode()).hexdigest())
+        path = cache.get_file("indirect.cubin")
+        if path is None:
+            backend = make_backend(self.compiled.metadata.target)
+            stages: dict[str, Any] = {}
+            backend.add_stages(stages, backend.parse_options(dict(self.options)), Language.TRITON)
+            path = cache.put(
+                stages["cubin"](text, self.compiled.metadata._asdict()), "indirect.cubin"
+            )
+        with open(path, "rb") as file:
+            return file.read()
+
+
+@dataclass(frozen=True, eq=False)
+class Binary:
+    kernel: Kernel
+    indirect: frozenset[tuple[int, ...]]
+    cubin: bytes
+    # Stands for the binary in HLO, and so in every hash of a graph.
+    digest: str
+
+    @property
+    def symbol(self) -> str:
+        return self.kernel.compiled.metadata.name

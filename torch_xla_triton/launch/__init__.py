@@ -1,0 +1,1 @@
+"""Turns a Triton launch on XLA tensors into a custom call."""

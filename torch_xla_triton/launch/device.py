@@ -1,0 +1,86 @@
+"""The device that kernels run on: its limits, and loading a binary onto it."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from triton.runtime.errors import OutOfResources
+
+from torch_xla_triton import _C
+from torch_xla_triton.hlo import counters
+from torch_xla_triton.host import handler
+from torch_xla_triton.kernel.compiled import Binary, Kernel
+from torch_xla_triton.runtime import backend
+
+Grid = tuple[int, int, int]
+
+MAX_THREADS = 1024
+_MAX_BLOCKS = (2**31 - 1, 65535, 65535)
+
+
+class _ImaginaryGpu(NamedTuple):
+    """What the host back end compiles for: a Hopper, with few multiprocessors."""
+
+    capability: int = 90
+    multiprocessors: int = 4
+    max_shared_bytes: int = 232448
+    max_registers: int = 65536
+    clock_khz: int = 1_000_000
+    memory_clock_khz: int = 1_000_000
+    memory_bus_bits: int = 64
+
+
+def gpu() -> Any:
+    return next(iter(backend.current().gpus), _ImaginaryGpu())
+
+
+def check_resources(kernel: Kernel) -> None:
+    needs = {
+        "shared memory": (kernel.shared_bytes, gpu().max_shared_bytes),
+        "threads": (kernel.threads, MAX_THREADS),
+    }
+    for resource, (needed, limit) in needs.items():
+        if needed > limit:
+            raise OutOfResources(needed, limit, f"{resource} in Triton kernel '{kernel.name}'")
+
+
+def check_grid(kernel: Kernel, grid: Grid) -> None:
+    limits = tuple(most // size for most, size in zip(_MAX_BLOCKS, kernel.cluster, strict=True))
+    if not all(0 <= size <= limit for size, limit in zip(grid, limits, strict=True)):
+        raise ValueError(
+            kernel.describe(f"has the grid {grid}, but sizes must be from 0 to {limits}.")
+        )
+
+
+def check_cooperative_grid(binary: Binary, grid: Grid) -> None:
+    blocks = math.prod(grid) * math.prod(binary.kernel.cluster)
+    limit = _C.blocks_per_multiprocessor(binary.digest) * gpu().multiprocessors
+    if blocks > limit:
+        raise ValueError(
+            binary.kernel.describe(
+                f"is cooperative with {blocks} blocks, but only {limit} fit the GPU at once."
+            )
+        )
+
+
+@functools.cache
+def load(binary: Binary) -> None:
+    kernel = binary.kernel
+    counters.add("TritonKernelCompilations")
+    if not backend.current().on_gpu:
+        handler.load(binary)
+        return
+    try:
+        _C.load_kernel(
+            binary.digest,
+            binary.symbol,
+            binary.cubin,
+            kernel.parameter_sizes(binary.indirect),
+            kernel.threads,
+            kernel.shared_bytes,
+            kernel.cluster,
+            kernel.cooperative,
+            [device.ordinal for device in backend.current().gpus],
+        )
+    except RuntimeError as error:
+        raise RuntimeError(kernel.describe(f"does not load: {error}")) from None

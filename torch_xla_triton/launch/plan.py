@@ -1,0 +1,143 @@
+"""A launch as a custom call: plain data, built once and applied to any tensors that fit it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torch_xla_triton.hlo import counters
+from torch_xla_triton.hlo.arrays import Array
+from torch_xla_triton.hlo.attributes import format_attributes
+from torch_xla_triton.hlo.custom_call import CustomCall
+from torch_xla_triton.kernel import parameters
+from torch_xla_triton.kernel.compiled import Binary
+from torch_xla_triton.kernel.parameters import Address, DescriptorFields
+from torch_xla_triton.launch import device
+from torch_xla_triton.launch.memory import Layout, Role
+from torch_xla_triton.runtime import backend
+
+_WORD_BYTES = 8
+_CACHE_FILLER = Array((128 << 20,), torch.uint8)
+_ONE_BYTE = Array((1,), torch.uint8)
+
+
+class Shape(NamedTuple):
+    """Everything about a launch except its kernel, its scalars and its tensors' contents."""
+
+    grid: device.Grid
+    layout: Layout
+    descriptors: tuple[DescriptorFields, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    call: CustomCall
+    attributes: dict[str, Any]
+    # The buffers that are the call's operands, and those that are its first results.
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    # Positions in `kernel.scalars` of those that come in one more operand.
+    runtime_scalars: tuple[int, ...]
+
+    def as_trial(self) -> CustomCall:
+        """The call that times this launch, on copies. Its last result is the time."""
+        first_result = len(self.call.operands)
+        restore = [
+            n for operand, result in self.call.aliases for n in (operand, first_result + result)
+        ]
+        return replace(
+            self.call,
+            target="triton_kernel_trial",
+            results=(*self.call.results, _CACHE_FILLER, Array((1,), torch.float32)),
+            attributes=format_attributes(
+                {**self.attributes, "restore": np.array(restore, np.int64)}
+            ),
+            aliases=(),
+        )
+
+
+def scalar_operand(bits: Sequence[int]) -> torch.Tensor:
+    # As int32, which no setting of torch_xla narrows.
+    return torch.from_numpy(np.array(bits, np.int64).view(np.int32))
+
+
+def build(binary: Binary, shape: Shape, scalars: Sequence[int]) -> Plan:
+    kernel, buffers = binary.kernel, shape.layout.buffers
+    device.load(binary)
+    if kernel.cooperative:
+        device.check_cooperative_grid(binary, shape.grid)
+    if any(fields.round_to_tf32 for fields in shape.descriptors) and not backend.current().on_gpu:
+        raise NotImplementedError(kernel.describe("needs the GPU back end for round_f32_to_tf32."))
+    counters.add("TritonLaunchLowerings")
+
+    inputs = [index for index, buffer in enumerate(buffers) if buffer.role is not Role.NEW]
+    outputs = [index for index, buffer in enumerate(buffers) if buffer.role is not Role.READ]
+    operands = [Array(buffers[index].shape, buffers[index].dtype) for index in inputs]
+    results = [Array(buffers[index].shape, buffers[index].dtype) for index in outputs]
+    runtime = [i for i, leaf in enumerate(kernel.scalars) if leaf.path in binary.indirect]
+    if runtime:
+        operands.append(Array((2 * len(runtime),), torch.int32))
+    # A kernel that only prints still needs a result to hang on.
+    results = results or [_ONE_BYTE]
+    scratch = None
+    if kernel.scratch_bytes_per_program:
+        scratch = Address(len(operands) + len(results), 0)
+        results.append(
+            Array((kernel.scratch_bytes_per_program * math.prod(shape.grid),), torch.uint8)
+        )
+
+    # A buffer that is written is addressed as a result.
+    position = {index: i for i, index in enumerate(inputs)}
+    position |= {index: len(operands) + i for i, index in enumerate(outputs)}
+    addresses = [a and Address(position[a.buffer], a.byte_offset) for a in shape.layout.addresses]
+    slots = {i: Address(len(inputs), _WORD_BYTES * slot) for slot, i in enumerate(runtime)}
+    words = _records(binary, shape, addresses, scalars, slots)
+    words += parameters.pointer_record(scratch) + parameters.pointer_record(None)
+
+    attributes = {
+        "name": kernel.name,
+        "digest": binary.digest,
+        "grid": shape.grid,
+        "parameters": words,
+    }
+    call = CustomCall(
+        target="triton_kernel_call",
+        name=kernel.name,
+        operands=tuple(operands),
+        results=tuple(results),
+        attributes=format_attributes(attributes),
+        aliases=tuple(
+            (inputs.index(index), i) for i, index in enumerate(outputs) if index in inputs
+        ),
+        has_side_effect=kernel.access.has_effects,
+        anchor=None if operands else results[0],
+    )
+    return Plan(call, attributes, tuple(inputs), tuple(outputs), tuple(runtime))
+
+
+def _records(
+    binary: Binary,
+    shape: Shape,
+    addresses: Sequence[Address | None],
+    scalars: Sequence[int],
+    slots: dict[int, Address],
+) -> list[int]:
+    kernel = binary.kernel
+    descriptors = iter(shape.descriptors)
+    records = {}
+    for leaf, address in zip(kernel.memory, addresses, strict=True):
+        if not leaf.is_descriptor:
+            records[leaf] = parameters.pointer_record(address)
+            continue
+        if address is None or address.byte_offset % 16:
+            raise ValueError(
+                kernel.describe("must start on a 16-byte boundary, and not be empty.", leaf)
+            )
+        records[leaf] = parameters.descriptor_records(leaf, address, next(descriptors))
+    for i, (leaf, bits) in enumerate(zip(kernel.scalars, scalars, strict=True)):
+        by_value = parameters.scalar_record(leaf.sizes[0], bits)
+        records[leaf] = parameters.pointer_record(slots[i]) if i in slots else by_value
+    return [word for leaf in kernel.leaves for word in records[leaf]]

@@ -1,0 +1,114 @@
+"""Every process-wide patch. Each leaves the behaviour of other tensors as it was."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._device
+import torch.utils._triton
+import torch_xla
+import torch_xla.amp
+import triton
+from torch.jit._builtins import _register_builtin
+from triton.compiler import CompiledKernel
+from triton.runtime import Autotuner
+
+from torch_xla_triton import compat
+from torch_xla_triton.hlo import counters, xlac
+from torch_xla_triton.launch import autotune, driver, dynamo, intercept
+from torch_xla_triton.runtime import cache
+from torch_xla_triton.tensors import copies, custom_ops, fresh, storage
+
+Function = Callable[..., Any]
+
+
+def install(on_host: bool) -> None:
+    _patch_triton()
+    _patch_torch()
+    _patch_torch_xla()
+    if on_host:
+        _make_room_for_the_interpreter()
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+    setattr(owner, name, wrapper(getattr(owner, name)))
+
+
+def _patch_triton() -> None:
+    triton.runtime.driver.set_active(driver.Driver())
+    _wrap(triton.JITFunction, "run", intercept.route_jit_launches)
+    _wrap(CompiledKernel, "run", intercept.route_compiled_launches)
+    _wrap(Autotuner, "_bench", autotune.try_on_private_copies)
+    _wrap(Autotuner, "check_disk_cache", autotune.store_only_real_times)
+    _wrap(Autotuner, "prune_configs", autotune.store_with_compiled_graphs)
+
+
+def _patch_torch() -> None:
+    # `with torch.device(...)` knows factories by identity. This makes it remember the originals.
+    torch.utils._device._device_constructors()
+    functions = {
+        **dict.fromkeys(("empty", "empty_like"), fresh.tag_result),
+        **dict.fromkeys(("flatten", "ravel", "reshape"), copies.copy_unless_viewable),
+    }
+    for name, wrapper in functions.items():
+        _wrap(torch, name, wrapper)
+        _register_builtin(getattr(torch, name), f"aten::{name}")  # For TorchScript.
+    _wrap(torch.Tensor, "new_empty", fresh.tag_result)
+    for name in ("flatten", "ravel", "reshape", "reshape_as"):
+        _wrap(torch.Tensor, name, copies.copy_unless_viewable)
+    _wrap(torch.Tensor, "contiguous", copies.copy_unless_contiguous)
+    _wrap(torch.Tensor, "is_contiguous", copies.answer_as_on_cuda)
+
+    custom_ops.adapt_existing_operators()
+    _wrap(torch.library.CustomOpDef, "register_kernel", custom_ops.adapt_new_operators)
+
+    # Dynamo captures launches only if it believes that Triton has a device.
+    _wrap(torch.utils._triton, "has_triton", lambda _: lambda: True)
+    _wrap(dynamo.HOPIFIER, "call_triton_kernel", dynamo.settle_config_first)
+    for operator, body in dynamo.OPERATOR_BODIES.items():
+        _wrap(operator, "__call__", functools.partial(dynamo.launch_directly, body=body))
+
+
+def _patch_torch_xla() -> None:
+    for name in xlac.METRICS_READERS:
+        _wrap(xlac.BINDINGS, name, counters.report_first)
+    for name, position in xlac.IN_PLACE_COLLECTIVES.items():
+        _wrap(xlac.BINDINGS, name, functools.partial(_commit_afterwards, position=position))
+
+    cache.take_over_from_torch_xla()
+    torch_xla.runtime.initialize_cache = cache.use_folder
+
+    _wrap(torch_xla.amp.autocast, "__init__", compat.autocast_on_any_device)
+    sys.modules["torch_xla.experimental.triton"] = torch_xla.experimental.triton = compat
+    setattr(xlac.BINDINGS, xlac.REMOVED_GPU_CUSTOM_CALL, compat.gpu_custom_call)
+    setattr(xlac.BINDINGS, xlac.REGISTER_CUSTOM_CALL_TARGET, compat.register_custom_call_target)
+    _wrap(xlac.BINDINGS, xlac.CUSTOM_CALL, compat.route_legacy_targets)
+
+
+def _make_room_for_the_interpreter() -> None:
+    """The interpreter needs the GIL, so nothing may wait for the device while holding it."""
+    for name in xlac.WAITERS_THAT_HOLD_THE_GIL:
+        _wrap(xlac.BINDINGS, name, _wait_without_the_gil_first)
+
+
+def _wait_without_the_gil_first(binding: Function) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        xlac.wait_for_device()
+        return binding(*args, **kwargs)
+
+    return wrapper
+
+
+def _commit_afterwards(collective: Function, position: int) -> Function:
+    """torch_xla changes a view without its base, from which a kernel may get a slice of it."""
+
+    def wrapper(*args: Any) -> Any:
+        result = collective(*args)
+        written = args[position]
+        for tensor in [written] if isinstance(written, torch.Tensor) else written:
+            storage.commit_to_base(tensor)
+        return result
+
+    return wrapper

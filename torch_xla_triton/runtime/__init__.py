@@ -1,0 +1,1 @@
+"""Finding and starting a PJRT plugin. Knows no Triton."""

@@ -1,0 +1,71 @@
+"""The back end of this process: its plugin, loaded and adapted, and its GPUs."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch_xla_triton import _C
+from torch_xla_triton.runtime import cache, discovery, options
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    file: discovery.PluginFile
+    plugin: _C.Plugin
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.name == "gpu"
+
+    @functools.cached_property
+    def gpus(self) -> list[_C.DeviceInfo]:
+        # Read late: `torch_xla.launch` gives a process its rank after its imports have run.
+        return options.local_gpus() if self.on_gpu else []
+
+
+_current: Backend | None = None
+
+
+def is_started() -> bool:
+    return _current is not None
+
+
+def current() -> Backend:
+    assert _current is not None, "init() comes first"
+    return _current
+
+
+def start_gpu() -> None:
+    discovery.check_gpus()
+    file = discovery.cuda_plugin()
+    plugin = _open(file)
+    plugin.register_gpu_kernels(
+        record=file.version == discovery.TESTED_CUDA_PLUGIN,
+        blocking=options.flag("CUDA_LAUNCH_BLOCKING"),
+    )
+    hardware = [(gpu.name, gpu.capability, gpu.multiprocessors) for gpu in _C.list_devices()]
+    _adopt(Backend("gpu", file, plugin), repr((hardware, _C.driver_version())))
+
+
+def start_host(interpreter: Callable[..., None]) -> None:
+    file = discovery.host_plugin()
+    plugin = _open(file)
+    plugin.register_host_kernels(interpreter)
+    _adopt(Backend("host", file, plugin), cache.processor_features())
+
+
+def _open(file: discovery.PluginFile) -> _C.Plugin:
+    try:
+        return _C.Plugin(str(file.path))
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{file.package} {file.version} does not load: {error}. Reinstall it."
+        ) from error
+
+
+def _adopt(backend: Backend, hardware: str) -> None:
+    global _current
+    environment = f"{backend.file.package} {backend.file.version} {hardware}"
+    backend.plugin.adapt(backend.name, cache.ExecutableStore(environment))
+    _current = backend

@@ -1,0 +1,90 @@
+"""Settings from the environment, as the options of a PJRT client."""
+
+import os
+from typing import Any, NamedTuple
+
+from torch_xla_triton import _C
+
+_BOOLEANS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+class Process(NamedTuple):
+    """This process's place among those of `torchrun` or `torch_xla.launch`."""
+
+    local_rank: int
+    local_size: int
+    rank: int
+    world_size: int
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()
+
+
+def flag(name: str, default: bool = False) -> bool:
+    text = _text(name)
+    if text and text not in _BOOLEANS:
+        raise ValueError(f"{name} must be true or false, not {os.environ[name]!r}")
+    return _BOOLEANS.get(text, default)
+
+
+def integer(name: str, default: int, minimum: int = 0) -> int:
+    text = _text(name)
+    if text and not (text.isdecimal() and int(text) >= minimum):
+        raise ValueError(f"{name} must be a whole number from {minimum}, not {os.environ[name]!r}")
+    return int(text) if text else default
+
+
+def _fraction(name: str, default: float) -> float:
+    try:
+        value = float(_text(name) or default)
+    except ValueError:
+        value = 0.0
+    if not 0 < value <= 1:
+        raise ValueError(f"{name} must be above 0 and at most 1, not {os.environ[name]!r}")
+    return value
+
+
+def current_process() -> Process:
+    # The same variables, in the same order, as torch_xla's coordinator reads.
+    local_rank = integer("PJRT_LOCAL_PROCESS_RANK", integer("LOCAL_RANK", 0))
+    local_size = integer("PJRT_LOCAL_PROCESS_COUNT", integer("LOCAL_WORLD_SIZE", 1))
+    rank = integer("RANK", local_rank)
+    return Process(local_rank, local_size, rank, integer("WORLD_SIZE", local_size))
+
+
+def gpu_process_count() -> int:
+    return integer("GPU_NUM_DEVICES", len(_C.list_devices()) or 1, minimum=1)
+
+
+def local_gpus() -> list[_C.DeviceInfo]:
+    """One GPU for each of several local processes; every GPU for a process on its own."""
+    gpus = _C.list_devices()
+    process = current_process()
+    if process.local_size <= 1:
+        return gpus
+    if process.local_rank >= len(gpus):
+        raise RuntimeError(
+            f"Local rank {process.local_rank} needs a GPU of its own, but {len(gpus)} can be seen."
+            " Start fewer processes, or check CUDA_VISIBLE_DEVICES."
+        )
+    return [gpus[process.local_rank]]
+
+
+def client_options(backend: str) -> dict[str, Any]:
+    if backend == "host":
+        return {"cpu_device_count": integer("CPU_NUM_DEVICES", 1, minimum=1)}
+    process = current_process()
+    options = {
+        "allocator": "cuda_async" if flag("PJRT_ALLOCATOR_CUDA_ASYNC") else "default",
+        "preallocate": flag("PJRT_ALLOCATOR_PREALLOCATE", default=True),
+        "memory_fraction": _fraction("PJRT_ALLOCATOR_FRACTION", 0.75),
+        "node_id": process.rank,
+        "num_nodes": process.world_size,
+    }
+    if process.local_size > 1:
+        options["visible_devices"] = [gpu.ordinal for gpu in local_gpus()]
+    return options

@@ -1,0 +1,114 @@
+"""Reading and writing the storage behind a lazy tensor: PyTorch's private functionalization API.
+
+An XLA tensor is a wrapper around a value. Views share a storage that holds their base, and each
+keeps the steps that derive it from that base.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C import _functionalization
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+is_wrapper = torch._is_functional_tensor
+is_base = torch._is_functional_tensor_base
+was_written = torch._functionalize_has_data_mutation
+view_steps = _functionalization.get_view_meta_sequence
+
+_unwrap = torch._from_functional_tensor
+_sync = torch._functionalize_sync
+_commit = torch._functionalize_commit_update
+
+
+def step_types(*names: str) -> frozenset[type]:
+    return frozenset(getattr(_functionalization, f"{name}_ViewMeta") for name in names)
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` stands in for another while a compiler traces an FX graph."""
+    return isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def is_lazy(tensor: Any) -> bool:
+    """Whether `tensor` is a real XLA tensor, which the rest of this module requires."""
+    return tensor.is_xla and not is_traced(tensor) and is_wrapper(tensor)
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor:
+    """A new alias of the base. `Tensor._base` is lost by detach() and in inference mode."""
+    alias = torch._to_functional_tensor(_unwrap(view))
+    if not was_written(view):
+        # An alias is derived again only when its generation differs from its storage's.
+        _commit(alias)
+        _sync(alias)
+    torch._functionalize_unsafe_set(alias, view)
+    _sync(alias)
+    return alias
+
+
+def apply_steps(base: torch.Tensor, steps: Sequence[Any]) -> torch.Tensor:
+    """Derives from `base` the same view, as a true view."""
+    return _functionalization.apply_view_meta_sequence(base, list(map(_as_true_view, steps)))
+
+
+def _as_true_view(step: Any) -> Any:
+    # This one is a true view already, and its as_tuple() reads freed memory.
+    if isinstance(step, _functionalization._unsafe_view_ViewMeta):
+        return step
+    fields = list(step.as_tuple())
+    mode = [type(field) for field in fields].index(_functionalization.InverseReturnMode)
+    fields[mode - 1] = True  # reapply_views
+    return type(step)(tuple(fields))
+
+
+def overwrite(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Gives `tensor` and its views a new value. Like a CUDA launch, unseen by autograd."""
+    torch._functionalize_replace(tensor, _unwrap(new))
+    _commit(tensor)
+    _sync(tensor)
+
+
+def update(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """`overwrite`, and XLA may reuse the old buffer, as for PyTorch's in-place operators."""
+    if is_base(tensor):
+        torch._propagate_xla_data(_unwrap(tensor), _unwrap(new))
+        overwrite(tensor, new)
+    else:
+        old_base = _unwrap(base_of(tensor))
+        torch._propagate_xla_data(_unwrap(tensor), _unwrap(new))
+        overwrite(tensor, new)
+        torch._propagate_xla_data(old_base, _unwrap(base_of(tensor)))
+
+
+def drop_old_value(view: torch.Tensor) -> None:
+    """An alias keeps its old value until it is next used, and a sync would compute that too."""
+    _sync(view)
+    if view._base is not None:
+        _sync(view._base)
+
+
+def commit_to_base(tensor: torch.Tensor) -> None:
+    """Carries to the base a value that torch_xla put into a view directly."""
+    if is_wrapper(tensor) and not is_base(tensor):
+        _commit(tensor)
+        _sync(tensor)
+
+
+def wrap(value: torch.Tensor) -> torch.Tensor:
+    return torch._to_functional_tensor(value) if value.is_xla and not is_wrapper(value) else value
+
+
+def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_lazy(tensor):
+        return tensor
+    _sync(tensor)
+    return _unwrap(tensor)
+
+
+@contextlib.contextmanager
+def functionalization_enabled() -> Iterator[None]:
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+        yield
