@@ -1,6 +1,5 @@
 """What torch_xla 2.8 offered on GPUs. After `init()` this is `torch_xla.experimental.triton`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -97,23 +96,5 @@ def route_legacy_targets(xla_custom_call: Callable[..., Any]) -> Callable[..., A
                     has_side_effect=has_side_effect,
                 )
             )
-
-    return wrapper
-
-
-def autocast_on_any_device(init: Callable[..., None]) -> Callable[..., None]:
-    """2.9's `torch_xla.amp.autocast` knows only TPUs. On GPUs, 2.8's default was float16."""
-
-    @functools.wraps(init)
-    def wrapper(
-        self: Any,
-        device: Any,
-        enabled: bool = True,
-        dtype: torch.dtype | None = None,
-        cache_enabled: bool = True,
-    ) -> None:
-        torch.autocast.__init__(
-            self, torch.device(device).type, dtype or torch.float16, enabled, cache_enabled
-        )
 
     return wrapper

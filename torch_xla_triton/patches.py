@@ -15,7 +15,7 @@ from torch.jit._builtins import _register_builtin
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner
 
-from torch_xla_triton import compat
+from torch_xla_triton import amp, compat
 from torch_xla_triton.hlo import counters, xlac
 from torch_xla_triton.launch import autotune, driver, dynamo, intercept
 from torch_xla_triton.runtime import cache
@@ -80,7 +80,7 @@ def _patch_torch_xla() -> None:
     cache.take_over_from_torch_xla()
     torch_xla.runtime.initialize_cache = cache.use_folder
 
-    _wrap(torch_xla.amp.autocast, "__init__", compat.autocast_on_any_device)
+    _wrap(torch_xla.amp.autocast, "__init__", amp.autocast_on_any_device)
     sys.modules["torch_xla.experimental.triton"] = torch_xla.experimental.triton = compat
     setattr(xlac.BINDINGS, xlac.REMOVED_GPU_CUSTOM_CALL, compat.gpu_custom_call)
     setattr(xlac.BINDINGS, xlac.REGISTER_CUSTOM_CALL_TARGET, compat.register_custom_call_target)

@@ -14,7 +14,8 @@ from torch_xla_triton.kernel import arguments, parameters
 from torch_xla_triton.kernel.compiled import Kernel
 from torch_xla_triton.kernel.signature import Leaf
 from torch_xla_triton.launch import device, plan, sites, strides
-from torch_xla_triton.launch.memory import Memory, TracedMemory
+from torch_xla_triton.launch.memory import Memory
+from torch_xla_triton.launch.traced_memory import TracedMemory
 from torch_xla_triton.tensors import storage
 
 
