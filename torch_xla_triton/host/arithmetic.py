@@ -9,7 +9,7 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from torch_xla_triton.host. import libdevice
+from torch_xla_triton.host import libdevice
 from torch_xla_triton.host.formats import (
     float_to_integer,
     is_narrow_float,

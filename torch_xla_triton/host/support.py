@@ -5,7 +5,7 @@ from typing import Any
 
 from triton.runtime.jit import JITFunction
 
-from torch_xla_triton.host. import libdevice
+from torch_xla_triton.host import libdevice
 from torch_xla_triton.host.arithmetic import HARMLESS_ASSEMBLY
 
 _ASSEMBLY = re.compile(r'\btt\.elementwise_inline_asm "([^"]*)"')
