@@ -1,15 +1,12 @@
 """Builds the extension. pyproject.toml has everything else."""
 
 from glob import glob
-from importlib.metadata import distribution
+from runpy import run_path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
 
-HEADER_FOLDERS = {
-    "jaxlib": "jaxlib/include",
-    "xla-cpu-pjrt": "xla_plugins/xla_cpu_pjrt/include",
-}
+HEADER_FOLDERS = run_path("scripts/headers.py")["FOLDERS"].values()
 
 ParallelCompile().install()
 
@@ -21,13 +18,7 @@ setup(
             depends=sorted(glob("csrc/**/*.h", recursive=True)),
             include_dirs=["."],
             cxx_std=17,
-            extra_compile_args=[
-                "-O2",
-                *(
-                    f"-isystem{distribution(package).locate_file(folder)}"
-                    for package, folder in HEADER_FOLDERS.items()
-                ),
-            ],
+            extra_compile_args=["-O2", *(f"-isystem{folder}" for folder in HEADER_FOLDERS)],
             libraries=["dl"],
         )
     ]

@@ -1,0 +1,79 @@
+# Every target installs what it needs, into .venv and build. docs/contributing.md describes them.
+
+PYTHON_VERSION ?= >=3.11,<3.14
+# PyPI's torch brings CUDA 12 libraries, which the CUDA 12 plugin shares on any newer driver.
+CUDA_EXTRA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda12)
+# A Triton release to run in place of the one that torch pins.
+TRITON ?=
+PYTEST_ARGS ?= --numprocesses=2
+
+UV := build/uv/bin/uv
+VENV := .venv/installed
+OTHER_TRITON := $(if $(TRITON),build/triton-$(TRITON))
+RUN := $(if $(TRITON),PYTHONPATH=$(abspath $(OTHER_TRITON))) .venv/bin/python
+CSRC := $(wildcard csrc/*.cc csrc/*/*.cc csrc/*/*.h)
+CPP_FILES := $(CSRC) $(wildcard test/cpp/*.cc test/cpp/*.h)
+
+.PHONY: demo install test test-python test-cpp lint format check-packages bazel clean
+.DELETE_ON_ERROR:
+
+demo: install
+	$(RUN) examples/vector_add.py
+
+install: $(VENV) $(OTHER_TRITON)
+
+test: test-cpp test-python
+
+test-python: install
+	$(RUN) -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV) build/actionlint
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
+	.venv/bin/mypy
+	build/actionlint/bin/actionlint
+
+format: $(VENV)
+	.venv/bin/ruff check --fix-only
+	.venv/bin/ruff format
+	.venv/bin/clang-format -i $(CPP_FILES)
+
+check-packages: $(UV)
+	UV=$(abspath $(UV)) scripts/check-packages '$(PYTHON_VERSION)'
+
+bazel: build/bazel build/headers.txt
+	micromamba run --prefix $(abspath build/bazel) bazel --batch test //...
+
+clean:
+	rm -rf .venv build dist *.egg-info torch_xla_triton/*.so
+
+$(UV):
+	python3 -m venv build/uv
+	build/uv/bin/pip install --quiet 'uv>=0.9'
+
+$(VENV): pyproject.toml setup.py $(CSRC) | $(UV)
+	$(UV) venv --allow-existing --python '$(PYTHON_VERSION)' .venv
+	$(UV) pip install --quiet --python .venv --compile-bytecode --group lint \
+	  --reinstall-package torch_xla_triton --editable '.[test$(CUDA_EXTRA:%=,%)]'
+	touch $@
+
+build/triton-%: | $(VENV)
+	$(UV) pip install --quiet --python .venv --compile-bytecode --no-deps --target $@ triton==$*
+
+# The build requirements stay out of .venv, so that the tests run without jaxlib.
+build/headers.txt: pyproject.toml scripts/headers.py | $(UV)
+	$(UV) venv --clear --python '$(PYTHON_VERSION)' build/headers
+	build/headers/bin/python -c 'import sys, tomllib; \
+	  print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
+	  < pyproject.toml | $(UV) pip install --quiet --python build/headers --no-deps -r -
+	build/headers/bin/python scripts/headers.py > $@
+
+build/actionlint:
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge actionlint=1.7.12
+
+build/bazel:
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge \
+	  bazel=$(file < .bazelversion)
+
+include test/cpp/tests.mk
