@@ -35,6 +35,7 @@ def check_attention(
         torch.randn(shape, generator=generator).to(dtype)
         for shape in (query_shape, key_shape, key_shape, query_shape)
     )
+    moved = [tensor.to(device, copy=True).requires_grad_() for tensor in inputs]
     options = {"scale": scale, "enable_gqa": key_heads is not None}
 
     visible = torch.ones(query_length, key_length, dtype=torch.bool)
@@ -46,7 +47,6 @@ def check_attention(
     expected = scaled_dot_product_attention(*exact, visible, **options)
     expected_grads = torch.autograd.grad(expected, exact, output_grad.double())
 
-    moved = [tensor.to(device).requires_grad_() for tensor in inputs]
     mask = None if mask is None else mask.to(device)
     output = attention(*moved, mask, is_causal=is_causal, heads_last=heads_last, **options)
     grads = torch.autograd.grad(output, moved, output_grad.to(device))

@@ -123,7 +123,7 @@ def test_dropout_is_refused():
 
 def test_soft_capping_is_refused():
     with pytest.raises(NotImplementedError, match="soft-capping"):
-        run(build("Gemma2", attn_logit_softcapping=30.0)[1])
+        run(build("Gemma2", attn_logit_softcapping=30.0)[1], use_cache=False)
 
 
 def test_cumulative_lengths_are_refused():

@@ -47,6 +47,7 @@ def flash_attention_query_gradient(
     mask: tl.tensor,
     mask_batch_stride: tl.tensor,
     mask_head_stride: tl.tensor,
+    mask_row_stride: tl.tensor,
     spans: tl.tensor,
     scale: tl.tensor,
     query_length: tl.tensor,
@@ -93,7 +94,7 @@ def flash_attention_query_gradient(
         if key_start >= edge:
             scores = hide_edge(scores, queries, keys, key_length, CAUSAL)
         if spans is not None:
-            scores = hide_masked(scores, mask, queries, keys, query_length, key_length)
+            scores = hide_masked(scores, mask, mask_row_stride, queries, keys)
         elif mask is not None:
             scores += padding_bias(mask, keys, key_length)[None, :]
         weights_grad = tl.dot(out_grad, v.T)
@@ -117,6 +118,7 @@ def flash_attention_key_value_gradient(
     mask: tl.tensor,
     mask_batch_stride: tl.tensor,
     mask_head_stride: tl.tensor,
+    mask_row_stride: tl.tensor,
     spans: tl.tensor,
     scale: tl.tensor,
     query_length: tl.tensor,
@@ -163,7 +165,7 @@ def flash_attention_key_value_gradient(
         if CAUSAL and query_start < start + KEYS:
             scores = tl.where(keys[:, None] <= queries[None, :], scores, float("-inf"))
         if spans is not None:
-            scores = hide_masked(scores, mask, keys, queries, key_length, query_length)
+            scores = hide_masked(scores, mask, mask_row_stride, keys, queries)
         elif mask is not None:
             scores += padding_bias(mask, keys, key_length)[:, None]
         weights_grad = tl.dot(v, out_grad.T)

@@ -17,7 +17,7 @@ from torch_xla_triton.ops.attention.problem import (
     UNSPECIALIZED,
     Problem,
     mask_arguments,
-    padded_length,
+    padded,
     size_arguments,
 )
 from torch_xla_triton.ops.attention.tiles import (
@@ -42,6 +42,7 @@ def flash_attention_forward(
     mask: tl.tensor,
     mask_batch_stride: tl.tensor,
     mask_head_stride: tl.tensor,
+    mask_row_stride: tl.tensor,
     spans: tl.tensor,
     scale: tl.tensor,
     query_length: tl.tensor,
@@ -85,7 +86,7 @@ def flash_attention_forward(
         if key_start >= edge:
             scores = hide_edge(scores, queries, keys, key_length, CAUSAL)
         if spans is not None:
-            scores = hide_masked(scores, mask, queries, keys, query_length, key_length)
+            scores = hide_masked(scores, mask, mask_row_stride, queries, keys)
         elif mask is not None:
             scores += padding_bias(mask, keys, key_length)[None, :]
         new_peak = tl.maximum(peak, tl.max(scores, 1) * log2_scale)
@@ -112,9 +113,9 @@ def forward(
     """Returns the output, and the base-2 logarithm of each query's softmax denominator."""
     config = select_config(problem.head_size, mask)
     tiling = config.forward
-    tiles = padded_length(query) // tiling.queries
+    tiles = padded(query.shape[1]) // tiling.queries
     output = torch.empty_like(query)
-    log_sums = query.new_empty((problem.heads, padded_length(query)), dtype=torch.float32)
+    log_sums = query.new_empty((problem.heads, padded(query.shape[1])), dtype=torch.float32)
     flash_attention_forward[(problem.heads * tiles,)](
         tiled(query, tiling.queries, problem.head_size, config.tma),
         tiled(key, tiling.keys, problem.head_size, config.tma),

@@ -21,9 +21,7 @@ def visible_spans(
     Kernels walk only that span, so causal, windowed and packed masks cost what they leave visible.
     """
     columns = mask.shape[3]
-    if mask.shape[2] < tiles * rows:
-        mask = torch.nn.functional.pad(mask, (0, 0, 0, tiles * rows - mask.shape[2]))
-    visible = mask.unflatten(2, (tiles, rows)).any(3)
+    visible = mask[:, :, : tiles * rows].unflatten(2, (tiles, rows)).any(3)
     index = torch.arange(columns, dtype=torch.int32, device=mask.device)
     begin = torch.where(visible, index, columns).amin(3)
     end = torch.where(visible, index + 1, 0).amax(3)
@@ -92,13 +90,7 @@ def padding_bias(mask: tl.tensor, keys: tl.tensor, key_length: tl.tensor) -> tl.
 
 @triton.jit
 def hide_masked(
-    scores: tl.tensor,
-    mask: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    row_count: tl.tensor,
-    column_count: tl.tensor,
+    scores: tl.tensor, mask: tl.tensor, row_stride: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    pointers = mask + rows[:, None].to(tl.int64) * column_count + columns[None, :]
-    in_bounds = (rows[:, None] < row_count) & (columns[None, :] < column_count)
-    return tl.where(tl.load(pointers, in_bounds, other=False), scores, float("-inf"))
+    visible = tl.load(mask + rows[:, None].to(tl.int64) * row_stride + columns[None, :])
+    return tl.where(visible, scores, float("-inf"))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_xla_triton.ops.attention.configs import QUERY_PADDING, Config, Tiling
+from torch_xla_triton.ops.attention.configs import LARGEST_TILE, Config, Tiling
 from torch_xla_triton.ops.attention.masking import broadcast_stride, varies_by_query, visible_spans
 
 # Specializing on these would compile more variants and gain nothing.
@@ -28,8 +28,8 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 
 
-def padded_length(query: torch.Tensor) -> int:
-    return ceil_div(query.shape[1], QUERY_PADDING) * QUERY_PADDING
+def padded(length: int) -> int:
+    return ceil_div(length, LARGEST_TILE) * LARGEST_TILE
 
 
 def mask_arguments(
@@ -38,12 +38,16 @@ def mask_arguments(
     """For a kernel whose programs each own `rows` queries or, if `transposed`, keys."""
     spans = None
     if mask is not None and varies_by_query(mask):
-        mask = mask.transpose(2, 3).contiguous() if transposed else mask
+        mask = mask.transpose(2, 3) if transposed else mask
+        # Whole tiles load as wide vectors, with no bounds checks.
+        extra_rows, extra_columns = (padded(size) - size for size in mask.shape[2:])
+        mask = torch.nn.functional.pad(mask, (0, extra_columns, 0, extra_rows)).contiguous()
         spans = visible_spans(mask, problem.batch, problem.heads_per_batch, tiles, rows)
     return {
         "mask": mask,
         "mask_batch_stride": broadcast_stride(mask, 0),
         "mask_head_stride": broadcast_stride(mask, 1),
+        "mask_row_stride": broadcast_stride(mask, 2),
         "spans": spans,
     }
 
@@ -55,7 +59,7 @@ def size_arguments(
         "scale": problem.scale,
         "query_length": query.shape[1],
         "key_length": key.shape[1],
-        "padded_length": padded_length(query),
+        "padded_length": padded(query.shape[1]),
         "heads_per_batch": problem.heads_per_batch,
         "group_size": problem.group_size,
         "query_heads_per_row": query.shape[2] // problem.head_size,
@@ -67,5 +71,4 @@ def size_arguments(
         "KEYS": tiling.keys,
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
-        "maxnreg": tiling.registers,
     }
