@@ -18,6 +18,9 @@ $(OUT)/libcuda.so.1: test/cpp/fake_cuda.cc test/cpp/fake_cuda.h build/headers.tx
 	@mkdir -p $(@D)
 	$(CXX) $(TEST_FLAGS) -shared -fPIC -Wl,-soname,$(@F) $< -o $@
 
+# The plugin's record stage is past the last enumerator of our older FFI headers.
+$(OUT)/csrc/ffi/gpu_handlers.o: SANITIZE += -fno-sanitize=enum
+
 $(OUT)/%.o: %.cc build/headers.txt
 	@mkdir -p $(@D)
 	$(CXX) $(TEST_FLAGS) -MMD -MP -c $< -o $@

@@ -1,0 +1,150 @@
+#include "csrc/pjrt/adapter.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "csrc/pjrt/plugin.h"
+#include "test/cpp/fake_pjrt.h"
+#include "test/cpp/testing.h"
+
+namespace torch_xla_triton {
+namespace {
+
+PJRT_Api plugin;
+
+const PJRT_Api& Adapt(const PJRT_Api& api = plugin, ExecutableStore store = {}) {
+  AdaptPlugin(api, "gpu", std::move(store));
+  return *GetPjrtApi();
+}
+
+std::string MessageThroughAdapter(const std::string& message) {
+  plugin = fake_pjrt::MakeApi();
+  return testing::MessageOf([&] { CheckPjrt(Adapt(), new PJRT_Error{message}); });
+}
+
+std::string StartingError() {
+  const PJRT_Api& api = *GetPjrtApi();
+  PJRT_Plugin_Initialize_Args args{PJRT_Plugin_Initialize_Args_STRUCT_SIZE, nullptr};
+  PJRT_Error* error = api.PJRT_Plugin_Initialize(&args);
+  PJRT_Error_GetCode_Args code{PJRT_Error_GetCode_Args_STRUCT_SIZE, nullptr, error, {}};
+  CHECK(api.PJRT_Error_GetCode(&code) == nullptr);
+  CHECK(code.code == PJRT_Error_Code_FAILED_PRECONDITION);
+  return testing::MessageOf([&] { CheckPjrt(api, error); });
+}
+
+// This case comes first, since it needs an adapter that nothing has touched.
+TEST(RefusesToStartBeforeInit) { CHECK_CONTAINS(StartingError(), "init() has not been called"); }
+
+TEST(RefusesToStartWithTheSameReasonEveryTime) {
+  plugin = fake_pjrt::MakeApi();
+  Adapt();
+  RefuseToStart("no GPU can be seen");
+  CHECK(StartingError() == "no GPU can be seen");
+  CHECK(StartingError() == "no GPU can be seen");
+  CHECK(Adapt().PJRT_Error_Destroy == plugin.PJRT_Error_Destroy);
+}
+
+TEST(RenamesThePlatform) {
+  plugin = fake_pjrt::MakeApi();
+  PJRT_Client_PlatformName_Args args{};
+  CHECK(Adapt().PJRT_Client_PlatformName(&args) == nullptr);
+  CHECK(std::string_view(args.platform_name, args.platform_name_size) == "gpu");
+  CHECK(plugin.PJRT_Client_PlatformName == nullptr);
+}
+
+TEST(CopiesATableThatIsLongerThanOurs) {
+  static struct {
+    PJRT_Api api;
+    int64_t newer_entries[40];
+  } longer{fake_pjrt::MakeApi(), {}};
+  longer.api.struct_size = sizeof(longer);
+  longer.newer_entries[39] = 42;
+  const auto& adapted = reinterpret_cast<const decltype(longer)&>(Adapt(longer.api));
+  CHECK(adapted.api.struct_size == sizeof(longer));
+  CHECK(adapted.newer_entries[39] == 42);
+}
+
+TEST(ReadsNoFurtherThanAShorterTable) {
+  plugin = fake_pjrt::MakeApi();
+  plugin.struct_size = offsetof(PJRT_Api, PJRT_Buffer_Destroy);
+  plugin.PJRT_Buffer_Destroy = [](auto*) -> PJRT_Error* { return nullptr; };
+  CHECK(Adapt().struct_size == plugin.struct_size);
+  CHECK(Adapt().PJRT_Buffer_Destroy == nullptr);
+}
+
+TEST(PadsExecuteOptionsWithZeros) {
+  constexpr size_t kTorchXlaSize = 80;
+  static std::vector<char> seen;
+  plugin = fake_pjrt::MakeApi();
+  plugin.PJRT_LoadedExecutable_Execute = [](auto* args) {
+    auto* bytes = reinterpret_cast<char*>(args->options);
+    seen.assign(bytes, bytes + args->options->struct_size);
+    return new PJRT_Error{"out of memory"};
+  };
+  PJRT_ExecuteOptions options;
+  std::memset(&options, 1, sizeof(options));
+  options.struct_size = kTorchXlaSize;
+  PJRT_LoadedExecutable_Execute_Args args{};
+  args.options = &options;
+
+  CHECK_THROWS("out of memory", CheckPjrt(plugin, Adapt().PJRT_LoadedExecutable_Execute(&args)));
+  CHECK(seen.size() >= PJRT_ExecuteOptions_STRUCT_SIZE);
+  auto newer = seen.begin() + kTorchXlaSize;
+  CHECK(std::all_of(seen.begin() + sizeof(size_t), newer, [](char byte) { return byte == 1; }));
+  CHECK(std::all_of(newer, seen.end(), [](char byte) { return byte == 0; }));
+  CHECK(args.options == &options && options.struct_size == kTorchXlaSize);
+}
+
+TEST(CompilesThroughTheStore) {
+  plugin = fake_pjrt::MakeApi();
+  plugin.PJRT_Client_Compile = [](auto*) { return new PJRT_Error{"bad program"}; };
+  int lookups = 0;
+  ExecutableStore store;
+  store.key = [&](auto, auto) {
+    ++lookups;
+    return std::nullopt;
+  };
+  PJRT_Program program{};
+  PJRT_Client_Compile_Args args{};
+  args.program = &program;
+  CHECK_THROWS("bad program", CheckPjrt(plugin, Adapt(plugin, store).PJRT_Client_Compile(&args)));
+  CHECK(lookups == 1);
+}
+
+TEST(SaysHowToFindAKernelThatFaulted) {
+  for (std::string fault :
+       {"CUDA_ERROR_ILLEGAL_ADDRESS", "an illegal memory access was encountered",
+        "CUDA_ERROR_MISALIGNED_ADDRESS", "CUDA_ERROR_ASSERT", "CUDA_ERROR_LAUNCH_FAILED"}) {
+    CHECK_CONTAINS(MessageThroughAdapter(fault), fault);
+    CHECK_CONTAINS(MessageThroughAdapter(fault), "CUDA_LAUNCH_BLOCKING=1");
+  }
+}
+
+TEST(LeavesOtherErrorsAlone) {
+  for (std::string message :
+       {"out of memory", "Triton kernel 'add' failed: CUDA_ERROR_ILLEGAL_ADDRESS"}) {
+    CHECK(MessageThroughAdapter(message) == message);
+  }
+}
+
+TEST(OpensOnlyAPluginWithOurApi) {
+  CHECK_THROWS("absent_plugin.so", OpenPlugin("./absent_plugin.so"));
+  CHECK_THROWS("libm.so.6 is not a PJRT plugin", OpenPlugin("libm.so.6"));
+
+  // The empty path opens this program, whose GetPjrtApi serves the adapted table.
+  auto open = [](int major, int minor) {
+    plugin = fake_pjrt::MakeApi();
+    plugin.pjrt_api_version.major_version = major;
+    plugin.pjrt_api_version.minor_version = minor;
+    Adapt();
+    return &OpenPlugin("");
+  };
+  const PJRT_Api* newer = open(PJRT_API_MAJOR, PJRT_API_MINOR + 34);
+  CHECK(newer == GetPjrtApi());
+  CHECK_THROWS("has PJRT API 0.1,", open(PJRT_API_MAJOR, 1));
+  CHECK_THROWS("does not support", open(PJRT_API_MAJOR + 1, PJRT_API_MINOR));
+}
+
+}  // namespace
+}  // namespace torch_xla_triton
