@@ -6,15 +6,17 @@ CUDA_EXTRA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda1
 # A Triton release to run in place of the one that torch pins.
 TRITON ?=
 PYTEST_ARGS ?= --numprocesses=2
+BENCHMARK_ARGS ?=
 
 UV := build/uv/bin/uv
 VENV := .venv/installed
 OTHER_TRITON := $(if $(TRITON),build/triton-$(TRITON))
 RUN := $(if $(TRITON),PYTHONPATH=$(abspath $(OTHER_TRITON))) .venv/bin/python
+CONDA_INSTALL = micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge
 CSRC := $(wildcard csrc/*.cc csrc/*/*.cc csrc/*/*.h)
 CPP_FILES := $(CSRC) $(wildcard test/cpp/*.cc test/cpp/*.h)
 
-.PHONY: demo install test test-python test-cpp lint format check-packages bazel clean
+.PHONY: demo install test test-python test-cpp lint format check-packages bazel benchmark clean
 .DELETE_ON_ERROR:
 
 demo: install
@@ -32,7 +34,8 @@ lint: $(VENV) build/actionlint
 	.venv/bin/ruff format --check
 	.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
 	.venv/bin/mypy
-	build/actionlint/bin/actionlint
+	build/actionlint/bin/actionlint -shellcheck build/actionlint/bin/shellcheck
+	build/actionlint/bin/shellcheck .ci/run $(filter-out %.py,$(wildcard scripts/*))
 
 format: $(VENV)
 	.venv/bin/ruff check --fix-only
@@ -45,6 +48,9 @@ check-packages: $(UV)
 bazel: build/bazel build/headers.txt
 	micromamba run --prefix $(abspath build/bazel) bazel --batch test //...
 
+benchmark: install build/peers/installed
+	$(RUN) -m benchmarks --peer-python $(abspath build/peers/bin/python) $(BENCHMARK_ARGS)
+
 clean:
 	rm -rf .venv build dist *.egg-info torch_xla_triton/*.so
 
@@ -53,7 +59,7 @@ $(UV):
 	build/uv/bin/pip install --quiet 'uv>=0.9'
 
 $(VENV): pyproject.toml setup.py $(CSRC) | $(UV)
-	$(UV) venv --allow-existing --python '$(PYTHON_VERSION)' .venv
+	$(UV) venv --quiet --allow-existing --python '$(PYTHON_VERSION)' .venv
 	$(UV) pip install --quiet --python .venv --compile-bytecode --group lint \
 	  --reinstall-package torch_xla_triton --editable '.[test$(CUDA_EXTRA:%=,%)]'
 	touch $@
@@ -63,17 +69,21 @@ build/triton-%: | $(VENV)
 
 # The build requirements stay out of .venv, so that the tests run without jaxlib.
 build/headers.txt: pyproject.toml scripts/headers.py | $(UV)
-	$(UV) venv --clear --python '$(PYTHON_VERSION)' build/headers
+	$(UV) venv --quiet --clear --python '$(PYTHON_VERSION)' build/headers
 	build/headers/bin/python -c 'import sys, tomllib; \
 	  print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
 	  < pyproject.toml | $(UV) pip install --quiet --python build/headers --no-deps -r -
 	build/headers/bin/python scripts/headers.py > $@
 
+build/peers/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear --python 3.12 $(@D)
+	$(UV) pip install --quiet --python $(@D) --group peers
+	touch $@
+
 build/actionlint:
-	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge actionlint=1.7.12
+	$(CONDA_INSTALL) actionlint=1.7.12 shellcheck
 
 build/bazel:
-	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge \
-	  bazel=$(file < .bazelversion)
+	$(CONDA_INSTALL) bazel=$(file < .bazelversion)
 
 include test/cpp/tests.mk

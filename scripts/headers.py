@@ -1,4 +1,4 @@
-"""Where the build requirements of pyproject.toml keep their headers, for setup.py, make and Bazel."""
+"""The header folders of the build requirements, for setup.py, make and Bazel."""
 
 import sysconfig
 from importlib.metadata import distribution
