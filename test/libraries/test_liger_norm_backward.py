@@ -1,0 +1,74 @@
+"""Off `cuda`, three of Liger's norms run their backward on one block. XLA's own norms avoid it."""
+
+import pytest
+import torch
+import torch_xla
+import triton
+from library_check import TF32, assert_all_near
+from liger_kernel.transformers import apply_liger_kernel_to_llama
+from liger_kernel.transformers import functional as liger
+from transformers.models.llama import modeling_llama
+
+NORMS = {
+    "rms_norm": lambda x, weight: liger.liger_rms_norm(x, weight, 1e-6),
+    "layer_norm": lambda x, weight: liger.liger_layer_norm(x, weight, weight, 1e-6),
+    "fused_add_rms_norm": lambda x, weight: liger.liger_fused_add_rms_norm(x, x, weight, 1e-6)[0],
+}
+
+
+@pytest.fixture
+def grids(monkeypatch):
+    """The grid of each kernel that is launched, by its name."""
+    seen = {}
+    run = triton.JITFunction.run
+
+    def record(kernel, *args, grid, **kwargs):
+        seen[kernel.__name__] = grid
+        return run(kernel, *args, grid=grid, **kwargs)
+
+    monkeypatch.setattr(triton.JITFunction, "run", record)
+    return seen
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_backward_takes_one_block(grids, name):
+    x, weight = (torch.randn(shape).to("xla").requires_grad_() for shape in [(10, 20), (20,)])
+    torch.autograd.grad(NORMS[name](x, weight).sum(), [x, weight])
+    assert grids[f"_{name}_backward_kernel"] == (1,)
+
+
+def test_llama_can_leave_its_norms_to_xla(grids, monkeypatch):
+    config = modeling_llama.LlamaConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.2,
+        use_cache=False,
+    )
+    tokens = torch.randint(config.vocab_size, (2, 5))
+
+    def loss_and_gradients(model, tokens):
+        loss = model(tokens, labels=tokens).loss
+        return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
+
+    reference = modeling_llama.LlamaForCausalLM(config)
+    expected = loss_and_gradients(reference, tokens)
+
+    # Liger replaces these for the whole process. Other tests get them back.
+    for owner, name in [
+        (modeling_llama, "apply_rotary_pos_emb"),
+        (modeling_llama, "LlamaMLP"),
+        (modeling_llama.LlamaForCausalLM, "forward"),
+    ]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    apply_liger_kernel_to_llama(rms_norm=False)
+    model = modeling_llama.LlamaForCausalLM(config)
+    model.load_state_dict(reference.state_dict())
+    actual = loss_and_gradients(model.to("xla"), tokens.to("xla"))
+    torch_xla.sync()
+
+    assert_all_near("loss or gradient", actual, expected, TF32)
+    assert {"_triton_rope", "_swiglu_backward_kernel", "liger_cross_entropy_kernel"} <= set(grids)
+    assert not any("norm" in name for name in grids)
