@@ -11,7 +11,9 @@ BENCHMARK_ARGS ?=
 UV := build/uv/bin/uv
 VENV := .venv/installed
 OTHER_TRITON := $(if $(TRITON),build/triton-$(TRITON))
-RUN := $(if $(TRITON),PYTHONPATH=$(abspath $(OTHER_TRITON))) .venv/bin/python
+# torch_xla links libpython, which the Pythons of conda and uv keep off the loader's path.
+RUN := LD_LIBRARY_PATH=$(abspath .venv/lib)$(LD_LIBRARY_PATH:%=:%) \
+  $(if $(TRITON),PYTHONPATH=$(abspath $(OTHER_TRITON))) .venv/bin/python
 CONDA_INSTALL = micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge
 CSRC := $(wildcard csrc/*.cc csrc/*/*.cc csrc/*/*.h)
 CPP_FILES := $(CSRC) $(wildcard test/cpp/*.cc test/cpp/*.h)
@@ -62,6 +64,7 @@ $(VENV): pyproject.toml setup.py $(CSRC) | $(UV)
 	$(UV) venv --quiet --allow-existing --python '$(PYTHON_VERSION)' .venv
 	$(UV) pip install --quiet --python .venv --compile-bytecode --group lint \
 	  --reinstall-package torch_xla_triton --editable '.[test$(CUDA_EXTRA:%=,%)]'
+	ln -sf "$$(dirname "$$(realpath .venv/bin/python)")"/../lib/libpython3.*.so.1.0 .venv/lib
 	touch $@
 
 build/triton-%: | $(VENV)
