@@ -39,7 +39,7 @@ def compile_state(function: Any) -> Hashable:
         function.hash,
         function.debug,
         knobs.runtime.debug,
-        knobs.compilation.instrumentation_mode,
+        getattr(knobs.compilation, "instrumentation_mode", ""),  # Triton 3.5 lacks it.
     )
 
 
