@@ -8,6 +8,7 @@ import torch_xla
 
 from torch_xla_triton.hlo.operators import forbid_gradient
 from torch_xla_triton.kernel import arguments, jit
+from torch_xla_triton.tensors.traced import private_copy
 
 
 def triton_call(
@@ -50,13 +51,9 @@ def triton_call(
         for position, template in enumerate(templates)
     ]
     # XLA makes the copy only if the kernel writes it.
-    args = arguments.map_tensors(_private, args)
-    meta = {key: arguments.map_tensors(_private, value) for key, value in meta.items()}
+    args = arguments.map_tensors(private_copy, args)
+    meta = {key: arguments.map_tensors(private_copy, value) for key, value in meta.items()}
     kernel[jit.as_sizes(grid)](*args, *outputs, **meta)
 
     results = tuple(forbid_gradient(output, inputs, f"triton_call of {name}") for output in outputs)
     return results[0] if is_single else results
-
-
-def _private(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone()

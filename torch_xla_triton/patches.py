@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 import torch.utils._device
-import torch.utils._triton
 import torch_xla
 import torch_xla.amp
 import triton
 from torch.jit._builtins import _register_builtin
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton import amp, compat
 from torch_xla_triton.hlo import counters, xlac
-from torch_xla_triton.launch import autotune, driver, dynamo, intercept
+from torch_xla_triton.launch import autotune, driver, dynamo, graph_inputs, intercept
 from torch_xla_triton.runtime import cache
-from torch_xla_triton.tensors import copies, custom_ops, fresh, storage
+from torch_xla_triton.tensors import copies, custom_ops, fresh, mutating_ops, storage
 
 Function = Callable[..., Any]
 
@@ -33,7 +33,7 @@ def install(on_host: bool) -> None:
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
-    setattr(owner, name, wrapper(getattr(owner, name)))
+    setattr(owner, name, dynamo.leave_uncompiled(wrapper(getattr(owner, name))))
 
 
 def _patch_triton() -> None:
@@ -63,12 +63,13 @@ def _patch_torch() -> None:
 
     custom_ops.adapt_existing_operators()
     _wrap(torch.library.CustomOpDef, "register_kernel", custom_ops.adapt_new_operators)
+    for form, body in mutating_ops.FUNCTIONAL_FORMS.items():
+        _wrap(form, "__call__", functools.partial(mutating_ops.mutate_copies, body=body))
 
-    # Dynamo captures launches only if it believes that Triton has a device.
-    _wrap(torch.utils._triton, "has_triton", lambda _: lambda: True)
-    _wrap(dynamo.HOPIFIER, "call_triton_kernel", dynamo.settle_config_first)
-    for operator, body in dynamo.OPERATOR_BODIES.items():
-        _wrap(operator, "__call__", functools.partial(dynamo.launch_directly, body=body))
+    _wrap(dynamo.BUILDER, "_wrap", dynamo.recognize_kernels)
+    _wrap(dynamo.WRAP_TRITON, "call_triton_kernel", dynamo.launch_on_tracers_tensors)
+    _wrap(TensorDescriptor, "__post_init__", dynamo.check_descriptor_at_launch)
+    _wrap(graph_inputs.GRAPH, "call_user_compiler", graph_inputs.check_written_inputs)
 
 
 def _patch_torch_xla() -> None:

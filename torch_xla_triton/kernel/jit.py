@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import torch
 import triton
 from triton import knobs
 from triton.compiler.errors import CompilationError
@@ -98,7 +97,6 @@ def naming_errors(name: str) -> Iterator[None]:
         raise
 
 
-@torch.compiler.assume_constant_result
 def name_of(kernel: Any) -> str:
     return innermost(kernel).__name__
 

@@ -62,6 +62,7 @@ def route_jit_launches(run: Callable[..., Any]) -> Callable[..., Any]:
 def route_compiled_launches(run: property) -> property:
     """Wraps `CompiledKernel.run`, which `compiled[grid](...)` and caching wrappers call."""
 
+    @torch.compiler.disable
     def launch(
         compiled: Any, x: int, y: int, z: int, stream: int, function: int, *rest: Any
     ) -> None:

@@ -20,27 +20,32 @@ class TracedMemory(Memory):
         traced.overwrite(self._blocks[buffer], value)
 
     def _place(self, aliases: dict[int, torch.Tensor]) -> None:
-        blocks = (traced.dense_block(tensor) for tensor in aliases.values())
-        block = max((b for b in blocks if b is not None), key=lambda b: int(b.nbytes), default=None)
+        blocks = [b for b in map(traced.dense_block, aliases.values()) if b is not None]
+        block = max(blocks, key=lambda b: len(_bytes_of(b)), default=None)
+        whole = range(0) if block is None else _bytes_of(block)
         byte_offsets = {}
         for index, tensor in aliases.items():
-            start, end = _byte_range(tensor)
-            if block is None or start < _byte_range(block)[0] or end > _byte_range(block)[1]:
+            part = _bytes_of(tensor)
+            if part.start < whole.start or part.stop > whole.stop:
+                block = None
+            byte_offsets[index] = part.start - whole.start
+            if self._writes([index]):
+                leaf = self._kernel.memory[index]
+                traced.note_writer(tensor, self._kernel.describe("writes", leaf))
+
+        if block is None:
+            first = next(iter(aliases))
+            if traced.is_recording():
                 raise self._refusal(
-                    index,
-                    "is a view whose base cannot be found in a compiled graph, as after detach()."
-                    " Pass the base, or a clone().",
+                    first,
+                    "is a view with gaps, and this tracer does not tell its base. Pass the base,"
+                    " or a clone().",
                 )
-            byte_offsets[index] = start - _byte_range(block)[0]
-        assert block is not None
-        is_fresh = traced.is_fresh(block)
+            block = aliases[first]  # Only shapes matter.
         self._blocks.append(block)
-        self._add(traced.in_memory_order(block), byte_offsets, is_fresh)
+        self._add(traced.in_memory_order(block), byte_offsets, traced.is_fresh(block))
 
 
-def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    start = int(tensor.storage_offset())
-    reach = sum(
-        int(stride * (size - 1)) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return start * tensor.element_size(), (start + reach + 1) * tensor.element_size()
+def _bytes_of(tensor: torch.Tensor) -> range:
+    start, size = int(tensor.storage_offset()), tensor.element_size()
+    return range(start * size, (start + traced.span(tensor)) * size)

@@ -1,9 +1,15 @@
 """The stand-in tensors of an FX trace. Unlike real XLA tensors, they have CUDA's strides."""
 
+from typing import Any
+
 import torch
 from torch._prims_common import is_non_overlapping_and_dense
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, PythonFunctionalizeAPI
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils._python_dispatch import _detect_infra_mode
+
+from torch_xla_triton.tensors import storage
 
 _aten = torch.ops.aten
 _EMPTY_OPERATORS = (
@@ -13,23 +19,34 @@ _EMPTY_OPERATORS = (
     _aten.empty_strided.default,
     _aten.new_empty.default,
 )
+_WRITER = "_xla_writer"
+
+
+def is_recording() -> bool:
+    """False while a compiler only works out shapes, as Dynamo does."""
+    return get_proxy_mode() is not None
 
 
 def dense_block(tensor: torch.Tensor) -> torch.Tensor | None:
     """The largest known alias of `tensor` that has no gaps in memory."""
-    candidates = (tensor._base, tensor)
-    return next(
-        (
-            block
-            for block in candidates
-            if block is not None and is_non_overlapping_and_dense(block)
-        ),
-        None,
-    )
+    candidates = (_base_of(tensor), tensor)
+    return next((b for b in candidates if b is not None and is_non_overlapping_and_dense(b)), None)
+
+
+def _base_of(view: torch.Tensor) -> torch.Tensor | None:
+    if not isinstance(view, FunctionalTensor):
+        return view._base
+    if view.is_base_tensor():
+        return view
+    view.sync()
+    mode = _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    with torch._subclasses.functional_tensor.disable_functional_mode():
+        base = storage.base_of(view.elem)
+    return FunctionalTensor(base, mode)
 
 
 def _memory_order(block: torch.Tensor) -> list[int]:
-    return sorted(range(block.dim()), key=lambda dim: -block.stride(dim))
+    return sorted(range(block.dim()), key=lambda dim: -int(block.stride(dim)))
 
 
 def in_memory_order(block: torch.Tensor) -> torch.Tensor:
@@ -46,14 +63,52 @@ def is_fresh(block: torch.Tensor) -> bool:
 
 
 def overwrite(block: torch.Tensor, new_in_memory_order: torch.Tensor) -> None:
+    """Like a CUDA launch, unseen by autograd."""
     order = _memory_order(block)
     with torch.no_grad():
         new = new_in_memory_order.permute([order.index(dim) for dim in range(block.dim())])
         if not isinstance(block, FunctionalTensor):
-            block.copy_(new)
+            if is_recording():
+                block.detach().copy_(new)
             return
     functionalize = PythonFunctionalizeAPI()
     functionalize.replace(block, functionalize.unwrap_tensors(new))
     functionalize.mark_mutation_hidden_from_autograd(block)
     functionalize.commit_update(block)
     functionalize.sync(block)
+
+
+def value_of(tensor: torch.Tensor) -> Any:
+    """An object that is replaced whenever `tensor` is written."""
+    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor._version
+
+
+def note_writer(tensor: torch.Tensor, description: str) -> None:
+    setattr(tensor.untyped_storage(), _WRITER, description)
+
+
+def writer_of(value: Any) -> str | None:
+    if not (isinstance(value, FakeTensor) and value.is_xla):
+        return None
+    return getattr(value.untyped_storage(), _WRITER, None)
+
+
+@torch.compiler.allow_in_graph
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, which the caller may have read already."""
+    block = None
+    if storage.is_traced(tensor) and not is_non_overlapping_and_dense(tensor):
+        block = dense_block(tensor)
+        if block is None or block.dtype != tensor.dtype:
+            copy = tensor.new_zeros(span(tensor)).as_strided(tensor.shape, tensor.stride())
+            return copy.copy_(tensor.detach())
+    if block is None:
+        return tensor.detach().clone()
+    offset = tensor.storage_offset() - block.storage_offset()
+    return block.detach().clone().as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def span(tensor: torch.Tensor) -> int:
+    """How many elements lie between the first and the last, with both."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum(int(stride * (size - 1)) for size, stride in pairs)

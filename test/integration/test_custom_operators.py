@@ -1,0 +1,101 @@
+"""Launches inside torch.library.triton_op and custom_op."""
+
+import pytest
+import torch
+from integration_kernels import SQUARES, double_into, leaves, store_then_scale
+from kernels import affine, assert_close, assert_equal, over, xla
+from torch.library import custom_op, triton_op, wrap_triton
+
+
+@triton_op("integration::scale_", mutates_args={"x"})
+def traced_scale_(x: torch.Tensor, scale: float) -> None:
+    dense = x.contiguous()
+    over(wrap_triton(affine), x, dense, dense, scale, 0.0)
+    if dense is not x:
+        x.copy_(dense)
+
+
+@custom_op("integration::opaque_scale_", mutates_args={"x"})
+def opaque_scale_(x: torch.Tensor, scale: float) -> None:
+    traced_scale_(x, scale)
+
+
+@custom_op("integration::store_then_scale_", mutates_args={"p", "q"})
+def store_then_scale_(p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+    store_then_scale[(1,)](p, q, 4)
+    return p + 1
+
+
+store_then_scale_.register_fake(lambda p, q: torch.empty_like(p))
+
+
+@custom_op("integration::double_twice", mutates_args=(), device_types="xla")
+def double_twice(x: torch.Tensor) -> torch.Tensor:
+    out = x.new_empty(4, 8)
+    double_into(x, out[:, :4])
+    double_into(x.t(), out[:, 4:])
+    return out
+
+
+double_twice.register_fake(lambda x: x.new_empty(4, 8))
+
+
+def under_inference_mode(function):
+    return torch.inference_mode()(function)
+
+
+def under_compile(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="openxla", fullgraph=True)
+
+
+@pytest.fixture(params=[lambda f: f, under_inference_mode, under_compile], ids=lambda f: f.__name__)
+def mode(request, clean_graph):
+    return request.param
+
+
+@pytest.mark.parametrize("name", ["triton_op", "custom_op"])
+def test_forward_and_backward(name):
+    values, weight = torch.randn(2, 4, 6)
+    (x,) = leaves(values)
+    result = SQUARES[name](x.t())
+    result.backward(xla(weight).t())
+    assert_close(result, values.t() ** 2)
+    assert_close(x.grad, 2 * values * weight)
+
+
+def test_body_writes_through_views(mode):
+    x = torch.randn(4, 4)
+    assert_close(mode(lambda x: double_twice(x * 1))(xla(x)), 2 * torch.cat([x, x.t()], 1))
+
+
+@pytest.mark.parametrize("scale_", [traced_scale_, torch.ops.integration.opaque_scale_], ids=str)
+def test_mutated_arguments(scale_, mode):
+    def step(x, scale_):
+        y = x + 1
+        scale_(y[1:3], 2.0)
+        scale_(y[:, 2:], 3.0)
+        scale_(y[3], 7.0)
+        scale_(x, 5.0)
+        return y
+
+    x = torch.randn(4, 4)
+    on_xla = xla(x)
+    assert_close(mode(step)(on_xla, scale_), step(x, torch.Tensor.mul_))
+    assert_close(on_xla, x)
+
+
+def test_one_tensor_mutated_as_two_arguments(mode):
+    def step(x):
+        y = x + 1
+        return store_then_scale_(y, y), y
+
+    result, y = mode(step)(xla(torch.randn(4)))
+    assert_equal(y, [20] * 4)
+    assert_equal(result, [21] * 4)
+
+
+def test_compiled_mutation_of_a_strided_view_is_refused():
+    step = under_compile(lambda x: opaque_scale_((x + 1)[1:3, ::2], 2.0))
+    with pytest.raises(Exception, match=r"opaque_scale_.*argument 'x' is mutated"):
+        step(xla(torch.randn(4, 4)))
