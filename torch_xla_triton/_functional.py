@@ -21,7 +21,7 @@ def triton_call(
 ) -> Any:
     """Launches `kernel(*args, *outputs, **meta)` and returns the outputs.
 
-    An input that the kernel writes gets a private copy. There is no gradient: asking for one raises.
+    An input that the kernel writes gets a private copy. Asking for a gradient raises.
 
     Args:
         args: The kernel's first arguments.
@@ -33,7 +33,7 @@ def triton_call(
         meta: The kernel's other arguments and its compiler options.
     """
     name = f"Triton kernel '{jit.name_of(kernel)}'"
-    is_single = hasattr(out, "dtype") or not isinstance(out, list | tuple)
+    is_single = hasattr(out, "dtype") or not isinstance(out, (list, tuple))
     templates = [out] if is_single else out
     if not all(hasattr(template, "shape") and hasattr(template, "dtype") for template in templates):
         raise TypeError(f"{name}: each of `out` needs a shape and a dtype, but `out` is {out!r}.")

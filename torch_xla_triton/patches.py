@@ -6,20 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils._device
 import torch_xla
 import torch_xla.amp
+import torch_xla.experimental.scan
 import triton
 from torch.jit._builtins import _register_builtin
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from torch_xla_triton import amp, compat
+from torch_xla_triton import amp, compat, scan
 from torch_xla_triton.hlo import counters, xlac
 from torch_xla_triton.launch import autotune, driver, dynamo, graph_inputs, intercept
 from torch_xla_triton.runtime import cache
 from torch_xla_triton.tensors import copies, custom_ops, fresh, mutating_ops, storage
+from torch_xla_triton.tensors.stand_in import StandIn
 
 Function = Callable[..., Any]
 
@@ -36,6 +37,12 @@ def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     setattr(owner, name, dynamo.leave_uncompiled(wrapper(getattr(owner, name))))
 
 
+def _wrap_builtin(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name)
+    dynamo.leave_uncompiled(StandIn.__call__)
+    setattr(owner, name, StandIn(original, wrapper(original)))
+
+
 def _patch_triton() -> None:
     triton.runtime.driver.set_active(driver.Driver())
     _wrap(triton.JITFunction, "run", intercept.route_jit_launches)
@@ -46,20 +53,18 @@ def _patch_triton() -> None:
 
 
 def _patch_torch() -> None:
-    # `with torch.device(...)` knows factories by identity. This makes it remember the originals.
-    torch.utils._device._device_constructors()
     functions = {
         **dict.fromkeys(("empty", "empty_like"), fresh.tag_result),
         **dict.fromkeys(("flatten", "ravel", "reshape"), copies.copy_unless_viewable),
     }
     for name, wrapper in functions.items():
-        _wrap(torch, name, wrapper)
+        _wrap_builtin(torch, name, wrapper)
         _register_builtin(getattr(torch, name), f"aten::{name}")  # For TorchScript.
-    _wrap(torch.Tensor, "new_empty", fresh.tag_result)
+    _wrap_builtin(torch.Tensor, "new_empty", fresh.tag_result)
     for name in ("flatten", "ravel", "reshape", "reshape_as"):
-        _wrap(torch.Tensor, name, copies.copy_unless_viewable)
-    _wrap(torch.Tensor, "contiguous", copies.copy_unless_contiguous)
-    _wrap(torch.Tensor, "is_contiguous", copies.answer_as_on_cuda)
+        _wrap_builtin(torch.Tensor, name, copies.copy_unless_viewable)
+    _wrap_builtin(torch.Tensor, "contiguous", copies.copy_unless_contiguous)
+    _wrap_builtin(torch.Tensor, "is_contiguous", copies.answer_as_on_cuda)
 
     custom_ops.adapt_existing_operators()
     _wrap(torch.library.CustomOpDef, "register_kernel", custom_ops.adapt_new_operators)
@@ -82,6 +87,7 @@ def _patch_torch_xla() -> None:
     torch_xla.runtime.initialize_cache = cache.use_folder
 
     _wrap(torch_xla.amp.autocast, "__init__", amp.autocast_on_any_device)
+    _wrap(torch_xla.experimental.scan, "value_and_grad_partitioned", scan.rehearse_backward)
     sys.modules["torch_xla.experimental.triton"] = torch_xla.experimental.triton = compat
     setattr(xlac.BINDINGS, xlac.REMOVED_GPU_CUSTOM_CALL, compat.gpu_custom_call)
     setattr(xlac.BINDINGS, xlac.REGISTER_CUSTOM_CALL_TARGET, compat.register_custom_call_target)

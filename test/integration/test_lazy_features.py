@@ -23,7 +23,7 @@ pytestmark = [
 
 
 def call_square(x):
-    return triton_call(x, kernel=square_forward, grid=1, out=x, n=x.numel(), BLOCK=64)
+    return triton_call(x.contiguous(), kernel=square_forward, grid=1, out=x, n=x.numel(), BLOCK=64)
 
 
 def assert_same_gradients(function, reference, *values):
@@ -75,8 +75,8 @@ def test_eager_mode():
 
 def recurrence(square):
     def body(carry, x):
-        carry = torch.tanh(square(carry) + x)
-        return carry, square(carry.t())
+        carry = torch.tanh(square(carry) + x - carry)
+        return carry, square(carry.t()) + carry.t()
 
     return body
 
@@ -132,13 +132,12 @@ def test_scan_layers():
         torch.manual_seed(1)
         return torch.nn.Sequential(*(Layer(square) for _ in range(3)))
 
-    model, reference = layers(SQUARES["triton_op"]).to("xla"), layers(torch.square)
+    model, reference = layers(lambda x: SQUARES["triton_op"](x)).to("xla"), layers(torch.square)
     assert_same_gradients(lambda x: scan_layers(model, x), reference, torch.randn(2, 8))
     assert_close(model[1].scale.grad, reference[1].scale.grad, rtol=1e-4, atol=1e-4)
 
 
 def torch_checkpoint(**options):
-    # torch looks for the random state of a device in torch.xla, which does not exist.
     return lambda *args: torch.utils.checkpoint.checkpoint(
         *args, preserve_rng_state=False, **options
     )
@@ -155,7 +154,10 @@ CHECKPOINTS = {
 
 
 @pytest.mark.parametrize("checkpoint", CHECKPOINTS.values(), ids=CHECKPOINTS)
-def test_gradient_checkpointing(checkpoint):
+def test_gradient_checkpointing(checkpoint, monkeypatch):
+    # With or without kernels, torch's own needs a module that torch_xla does not register.
+    monkeypatch.setattr(torch, "xla", torch_xla, raising=False)
+
     def block(x, y):
         return SQUARES["triton_op"](Square.apply(x.sin()) * y)
 
@@ -238,6 +240,14 @@ def test_stablehlo_keeps_the_calls():
     program = torch.export.export(Exported(call_square), (xla(torch.randn(4, 4)),))
     text = exported_program_to_stablehlo(program).get_stablehlo_text()
     assert text.count("@triton_kernel_call") == 2
+
+
+def test_export_on_cpu_examples_needs_an_operator():
+    example = torch.randn(4, 4)
+    with pytest.raises(ValueError, match="'square_forward': argument 'x' is on cpu"):
+        torch.export.export(Exported(call_square), (example,))
+    program = torch.export.export(Layer(SQUARES["triton_op"]), (torch.randn(8),))
+    assert "@triton_kernel_call" in exported_program_to_stablehlo(program).get_stablehlo_text()
 
 
 def test_saved_program():

@@ -1,5 +1,6 @@
 """Our patches of PyTorch change nothing for tensors that are not XLA's."""
 
+import contextlib
 import copy
 import pickle
 
@@ -105,6 +106,29 @@ def test_subclasses_and_modes_see_the_public_function(function, call):
         call(x)
     assert len(seen) == 2
     assert all(func is function for func in seen)
+
+
+@pytest.mark.parametrize("how", ["subclass", "mode"])
+def test_compiled_subclasses_and_modes(how):
+    def add_one_to_reshapes(func, result):
+        return result + 1 if func in (torch.reshape, torch.Tensor.reshape) else result
+
+    class Subclass(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return add_one_to_reshapes(func, super().__torch_function__(func, types, args, kwargs))
+
+    class Mode(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return add_one_to_reshapes(func, func(*args, **kwargs or {}))
+
+    step = torch.compile(
+        lambda x: torch.reshape(x.reshape(-1), (2, 3)), backend="aot_eager", fullgraph=True
+    )
+    x = torch.randn(2, 3)
+    with Mode() if how == "mode" else contextlib.nullcontext():
+        result = step(x.as_subclass(Subclass) if how == "subclass" else x)
+    torch.testing.assert_close(result.as_subclass(torch.Tensor), x + 2)
 
 
 def test_tables_made_before_init_still_match():

@@ -1,6 +1,8 @@
 """PyTorch operators that stand for custom calls in FX graphs: torch.compile, scan and export."""
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch_xla_triton.hlo.custom_call import CustomCall
 _library = torch.library.Library("torch_xla_triton", "DEF")
 _library.define("custom_call(Tensor[] inputs, str call) -> Tensor[]")
 _library.define("missing_gradient(Tensor gradient, Tensor input, str name) -> Tensor")
+_gradients_are_unused = contextvars.ContextVar("gradients_are_unused", default=False)
 
 
 def _lower(inputs: list[torch.Tensor], call: str) -> list[torch.Tensor]:
@@ -22,6 +25,8 @@ def _results_of(inputs: list[torch.Tensor], call: str) -> list[torch.Tensor]:
 
 
 def _refuse_gradient(gradient: torch.Tensor, input: torch.Tensor, name: str) -> torch.Tensor:
+    if _gradients_are_unused.get():
+        return torch.zeros_like(input)
     raise RuntimeError(
         f"{name} has no gradient. Call it inside a torch.autograd.Function that defines backward,"
         " or detach its inputs."
@@ -35,8 +40,19 @@ _library.impl("missing_gradient", lambda gradient, input, name: torch.empty_like
 
 
 def trace(call: CustomCall, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    with torch.no_grad():
-        return torch.ops.torch_xla_triton.custom_call(list(inputs), call.to_json())
+    detached = [input.detach() if input.requires_grad else input for input in inputs]
+    return torch.ops.torch_xla_triton.custom_call(detached, call.to_json())
+
+
+@contextlib.contextmanager
+def ignoring_missing_gradients() -> Iterator[None]:
+    """For a backward pass whose results are thrown away."""
+    token = _gradients_are_unused.set(True)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _gradients_are_unused.reset(token)
 
 
 class _WithoutGradient(torch.autograd.Function):

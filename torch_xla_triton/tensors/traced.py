@@ -5,7 +5,11 @@ from typing import Any
 import torch
 from torch._prims_common import is_non_overlapping_and_dense
 from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor, PythonFunctionalizeAPI
+from torch._subclasses.functional_tensor import (
+    FunctionalTensor,
+    PythonFunctionalizeAPI,
+    disable_functional_mode,
+)
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._python_dispatch import _detect_infra_mode
 
@@ -40,7 +44,7 @@ def _base_of(view: torch.Tensor) -> torch.Tensor | None:
         return view
     view.sync()
     mode = _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
-    with torch._subclasses.functional_tensor.disable_functional_mode():
+    with disable_functional_mode():
         base = storage.base_of(view.elem)
     return FunctionalTensor(base, mode)
 
@@ -50,8 +54,7 @@ def _memory_order(block: torch.Tensor) -> list[int]:
 
 
 def in_memory_order(block: torch.Tensor) -> torch.Tensor:
-    with torch.no_grad():
-        return block.permute(_memory_order(block))
+    return block.detach().permute(_memory_order(block))
 
 
 def is_fresh(block: torch.Tensor) -> bool:
@@ -65,12 +68,11 @@ def is_fresh(block: torch.Tensor) -> bool:
 def overwrite(block: torch.Tensor, new_in_memory_order: torch.Tensor) -> None:
     """Like a CUDA launch, unseen by autograd."""
     order = _memory_order(block)
-    with torch.no_grad():
-        new = new_in_memory_order.permute([order.index(dim) for dim in range(block.dim())])
-        if not isinstance(block, FunctionalTensor):
-            if is_recording():
-                block.detach().copy_(new)
-            return
+    new = new_in_memory_order.permute([order.index(dim) for dim in range(block.dim())])
+    if not isinstance(block, FunctionalTensor):
+        if is_recording():
+            block.detach().copy_(new)
+        return
     functionalize = PythonFunctionalizeAPI()
     functionalize.replace(block, functionalize.unwrap_tensors(new))
     functionalize.mark_mutation_hidden_from_autograd(block)

@@ -1,0 +1,234 @@
+"""Runs kernels under SPMD, on a mesh of every device."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch_xla
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from integration_kernels import SQUARES, Square, leaves
+from kernels import add, affine, assert_close, fill, over, row_sum, xla
+from report import run_checks
+
+import torch_xla_triton
+from torch_xla_triton import shard_map
+
+torch_xla_triton.init()
+xr.use_spmd()
+DEVICES = xr.global_runtime_device_count()
+MESH = xs.Mesh(range(DEVICES), (DEVICES,), ("data",))
+ROWS = ("data", None)
+COLLECTIVE = re.compile(r"all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
+
+
+def sharded(values, spec=ROWS):
+    tensor = xla(values)
+    xs.mark_sharding(tensor, MESH, spec)
+    return tensor
+
+
+def sum_rows(x):
+    out = torch.empty(x.shape[0], device=x.device)
+    row_sum[(x.shape[0],)](x, out, x.stride(0), x.shape[1], BLOCK=4)
+    return out
+
+
+@contextlib.contextmanager
+def expecting_collectives(expected):
+    """Syncs, and looks at the optimized HLO of that graph."""
+
+    def dumps():
+        return set(Path(os.environ["REPORTS"]).glob("*SyncTensorsGraph*after_optimizations.txt"))
+
+    torch_xla.sync(wait=True)
+    before = dumps()
+    yield
+    torch_xla.sync(wait=True)
+    text = "".join(file.read_text() for file in dumps() - before)
+    assert "triton_kernel_call" in text
+    assert bool(COLLECTIVE.search(text)) == (expected and DEVICES > 1), text
+
+
+def sharded_operand():
+    x = torch.randn(8, 4)
+    with expecting_collectives(True):
+        result = sum_rows(sharded(x))
+    assert_close(result, x.sum(1))
+    assert_close(sum_rows(xs.mark_sharding(xla(x), MESH, (None, "data"))), x.sum(1))
+
+
+def sharded_operand_in_place():
+    x = torch.randn(8, 4)
+    tensor = sharded(x)
+    spec = torch_xla._XLAC._get_xla_sharding_spec(tensor)
+    for _ in range(2):
+        over(affine, tensor, tensor, tensor, 2.0, 1.0)
+        over(affine, tensor[1:3], tensor[1:3], tensor[1:3], 3.0, 0.0)
+        torch_xla.sync()
+        x = 2 * x + 1
+        x[1:3] *= 3
+    assert_close(tensor, x)
+    assert torch_xla._XLAC._get_xla_sharding_spec(tensor) == spec
+
+
+def changing_scalar():
+    x = torch.randn(8, 4)
+    tensor = sharded(x)
+
+    def scaled(shard, scale):
+        out = torch.empty_like(shard)
+        over(affine, shard, shard, out, scale, 0.0)
+        return out
+
+    for scale in (2.0, 3.0, 4.0):
+        assert_close(scaled(tensor, scale), x * scale)
+        assert_close(shard_map(scaled, MESH, [ROWS, None], ROWS)(tensor, scale), x * scale)
+
+
+def local_shards():
+    x, shapes = torch.randn(8, 4), []
+
+    def local(shard):
+        shapes.append(tuple(shard.shape))
+        return sum_rows(shard)
+
+    with expecting_collectives(False):
+        result = shard_map(local, MESH, [ROWS], ("data",))(sharded(x))
+    assert shapes == [(8 // DEVICES, 4)]
+    assert_close(result, x.sum(1))
+
+
+def local_shards_with_gradients():
+    values = torch.randn(2, 8, 4)
+    x, y = (sharded(value).requires_grad_() for value in values)
+
+    def local(x, y):
+        return Square.apply(x) * y, SQUARES["triton_op"](y + 1)
+
+    with expecting_collectives(False):
+        first, second = shard_map(local, MESH, [ROWS, ROWS], [ROWS, ROWS])(x, y)
+        (first + second).backward(x.detach())
+    a, b = leaves(*values, device="cpu")
+    (a**2 * b + (b + 1) ** 2).backward(a.detach())
+    assert_close(first, a**2 * b)
+    assert_close(x.grad, a.grad)
+    assert_close(y.grad, b.grad)
+
+
+def replicated_weight():
+    values = torch.randn(8, 4), torch.randn(4)
+    (x, weight), (a, b) = leaves(*values), leaves(*values, device="cpu")
+    local = shard_map(lambda x, w: Square.apply(x * w), MESH, [ROWS, (None,)], ROWS)
+    loss = local(x, weight).sum()
+    torch_xla.sync()  # Shards that backward needs outlive their graph.
+    loss.backward()
+    ((a * b) ** 2).sum().backward()
+    assert_close(x.grad, a.grad)
+    assert_close(weight.grad, b.grad)
+
+
+def two_axes():
+    shape = (2, DEVICES // 2) if DEVICES > 1 else (1, 1)
+    mesh = xs.Mesh(range(DEVICES), shape, ("a", "b"))
+    specs = [("b", "a"), (("b", "a"), None), ("a", None), (None, 1), (None, None)]
+    for spec in specs:
+        values, weight = torch.randn(2, 8, 4)
+        (x,) = leaves(values)
+        result = shard_map(Square.apply, mesh, [spec], spec)(x)
+        result.backward(xla(weight))
+        assert_close(result, values**2)
+        assert_close(x.grad, 2 * values * weight)
+
+
+def output_without_input():
+    def local(shard):
+        out = torch.empty_like(shard)
+        over(fill, out, out, 7.0)
+        zeros = torch.zeros_like(shard)
+        over(affine, shard[0], shard[0], zeros[0], 2.0, 0.0)
+        return out, zeros
+
+    x = torch.randn(8, 4)
+    sevens, doubled = shard_map(local, MESH, [ROWS], [ROWS, ROWS])(sharded(x))
+    assert_close(sevens, torch.full((8, 4), 7))
+    assert_close(doubled, 2 * x * (torch.arange(8) % (8 // DEVICES) == 0)[:, None])
+
+
+def writing_a_shard():
+    x = torch.randn(8, 4)
+    tensor = sharded(x)
+    with expecting_collectives(False):
+        shard_map(lambda s: over(affine, s, s, s, 2.0, 0.0) and None, MESH, [ROWS], [])(tensor)
+    assert_close(tensor, 2 * x)
+
+    (leaf,) = leaves(x)
+    result = leaf + 1
+    shard_map(lambda shard: shard.mul_(3), MESH, [ROWS], ROWS)(result)
+    result.sum().backward()
+    assert_close(result, 3 * x + 3)
+    assert_close(leaf.grad, torch.full((8, 4), 3))
+
+
+def refusals():
+    x = sharded(torch.randn(8, 4))
+    with pytest.raises(ValueError, match="argument 0 has 2 dimensions"):
+        shard_map(sum_rows, MESH, [("data",)], ("data",))(x)
+    with pytest.raises(ValueError, match="the result has 1 dimensions"):
+        shard_map(sum_rows, MESH, [ROWS], ROWS)(x)
+    with pytest.raises(NotImplementedError, match="argument 0 is written, and shares memory"):
+        shard_map(lambda a, b: a.add_(b), MESH, [ROWS, ROWS], ROWS)(x, x)
+    if DEVICES > 1:
+        with pytest.raises(ValueError, match="does not divide evenly"):
+            shard_map(sum_rows, MESH, [ROWS], ("data",))(x[:7])
+
+
+def tensor_from_outside():
+    x, other = torch.randn(8, 4), torch.randn(8 // DEVICES, 4)
+
+    def local(shard):
+        out = torch.empty_like(shard)
+        over(add, shard, shard, outside, out)
+        return out
+
+    outside = xla(other)
+    assert_close(shard_map(local, MESH, [ROWS], ROWS)(sharded(x)), x + other.repeat(DEVICES, 1))
+    if DEVICES > 1:
+        outside = sharded(other, (None, "data"))
+        with pytest.raises(RuntimeError):
+            shard_map(local, MESH, [ROWS], ROWS)(sharded(x)).cpu()
+
+
+def compiled():
+    x = torch.randn(8, 4)
+    step = torch.compile(lambda x: sum_rows(x * 2), backend="openxla", fullgraph=True)
+    assert_close(step(sharded(x)), 2 * x.sum(1))
+
+
+def compiled_shard_map():
+    x = torch.randn(8, 4)
+    local = shard_map(sum_rows, MESH, [ROWS], ("data",))
+    assert_close(
+        torch.compile(lambda x: local(x * 2) + 1, backend="openxla")(sharded(x)), 2 * x.sum(1) + 1
+    )
+
+
+CHECKS = [
+    sharded_operand,
+    sharded_operand_in_place,
+    changing_scalar,
+    local_shards,
+    local_shards_with_gradients,
+    replicated_weight,
+    two_axes,
+    output_without_input,
+    writing_a_shard,
+    compiled,
+    compiled_shard_map,
+    tensor_from_outside,
+    refusals,
+]
+run_checks(CHECKS, "spmd", devices=DEVICES)
