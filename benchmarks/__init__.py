@@ -1,0 +1,1 @@
+"""Compares this package with its peers on one GPU: `python -m benchmarks`."""

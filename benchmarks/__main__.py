@@ -1,0 +1,98 @@
+"""Runs this package and its peers on the same GPU, checks their results, and prints ratios."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks import report
+
+# name -> (the benchmark, its variant, whether a peer runs it)
+CONTESTANTS = {
+    "large/xla": ("large_kernels:run", "xla", False),
+    "large/cuda": ("large_kernels:run", "cuda", True),
+    "launch/xla": ("tiny_launches:run", "xla", False),
+    "launch/cuda": ("tiny_launches:run", "cuda", True),
+    "launch/jax": ("jax_launches:run", "", True),
+    "scaling/1000": ("tiny_launches:run_scaling", "1000", False),
+    "scaling/10000": ("tiny_launches:run_scaling", "10000", False),
+    "attention/xla": ("attention:run", "xla", False),
+    "attention/cuda": ("attention:run", "cuda", True),
+    "llama/eager": ("llama:run", "eager", True),
+    "llama/liger": ("llama:run", "liger", True),
+    "llama/compile": ("llama:run", "compile", True),
+    "llama/xla": ("llama:run", "xla", False),
+    "llama/xla-cached": ("llama:run", "xla-cached", False),
+}
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "--python", default=sys.executable, help="the interpreter with this package"
+    )
+    parser.add_argument(
+        "--peer-python",
+        default=sys.executable,
+        help="one with a CUDA build of torch, JAX, jax-triton, Liger and transformers",
+    )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        type=str.lower,
+        default=[""],
+        metavar="PREFIX",
+        help=f"of {list(CONTESTANTS)}",
+    )
+    parser.add_argument("--json", type=Path, help="where to write every figure")
+    options = parser.parse_args()
+    options.names = [name for name in CONTESTANTS if name.startswith(tuple(options.only))]
+    if not options.names:
+        parser.error(f"--only matches none of {list(CONTESTANTS)}")
+    return options
+
+
+def start(name: str, options: argparse.Namespace, scratch: str) -> subprocess.Popen[str]:
+    benchmark, variant, is_peer = CONTESTANTS[name]
+    python = options.peer_python if is_peer else options.python
+    sharing = {"PJRT_ALLOCATOR_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return subprocess.Popen(
+        [python, "-m", "benchmarks.worker", benchmark, variant, scratch],
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | sharing,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def main() -> int:
+    options = parse_options()
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    figures: dict[str, Any] = {"gpu": subprocess.check_output(query, text=True).splitlines()[0]}
+    failures = []
+    with tempfile.TemporaryDirectory() as scratch:
+        workers = {name: start(name, options, scratch) for name in options.names}
+        for worker in workers.values():
+            assert worker.stdout is not None
+            worker.stdout.readline()
+        for name, worker in workers.items():
+            print(f"Running {name}", file=sys.stderr)
+            for line in worker.communicate("go\n")[0].splitlines():
+                figures |= {f"{name}:{key}": value for key, value in json.loads(line).items()}
+            if worker.returncode:
+                failures.append(f"{name} failed")
+            if options.json:
+                options.json.write_text(json.dumps(figures, indent=1))
+    print(report.table(figures))
+    for failure in (failures := failures + report.diverging_losses(figures)):
+        print(failure, file=sys.stderr)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

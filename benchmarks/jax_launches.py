@@ -1,0 +1,44 @@
+"""The chain of tiny launches, through jax-triton."""
+
+import itertools
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import jax_triton
+import numpy as np
+import triton
+import triton.language as tl
+
+from benchmarks import kernels
+from benchmarks.devices import seconds
+from benchmarks.tiny_launches import BUFFERS, ELEMENTS, LINKS
+
+
+@triton.jit
+def add(x, y, n, out, BLOCK: tl.constexpr):
+    """jax-triton passes outputs last."""
+    kernels.add(x, y, out, n, BLOCK)
+
+
+@jax.jit
+def chain(x: jax.Array, y: jax.Array) -> jax.Array:
+    for _ in range(LINKS):
+        x = jax_triton.triton_call(x, y, ELEMENTS, kernel=add, out_shape=x, grid=1, BLOCK=ELEMENTS)
+    return x
+
+
+def run(_variant: str, scratch: Path) -> Iterator[dict[str, float]]:
+    values = np.random.default_rng(0).integers(1, 100, (BUFFERS + 2, ELEMENTS)).astype(np.float32)
+    x, y, *others = map(jax.device_put, values)
+    np.testing.assert_array_equal(chain(x, y), values[0] + LINKS * values[1])
+    yield {}
+    for name, inputs in (
+        ("same_buffers_us", itertools.repeat(y)),
+        ("new_buffers_us", itertools.cycle(others)),
+    ):
+        times = [
+            seconds(lambda: chain(x, next(inputs)).block_until_ready()) for _ in range(BUFFERS)
+        ]  # noqa: B023
+        yield {name: statistics.median(times[2:]) * 1e6 / LINKS}

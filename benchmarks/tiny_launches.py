@@ -1,0 +1,92 @@
+"""What a launch costs: a chain of dependent launches that do almost nothing."""
+
+import itertools
+import resource
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks import kernels
+from benchmarks.devices import Xla, check, open_device, seconds
+
+LINKS = 1000
+COMPILED_LINKS = 200
+ELEMENTS = 256
+# More than XLA keeps command buffers for, so that every step's addresses are new.
+BUFFERS = 40
+
+
+def chain(x: torch.Tensor, y: torch.Tensor, links: int = LINKS) -> torch.Tensor:
+    for _ in range(links):
+        out = torch.empty_like(x)
+        kernels.add[(1,)](x, y, out, ELEMENTS, BLOCK=ELEMENTS)
+        x = out
+    return x
+
+
+def _inputs(device: str, count: int) -> list[torch.Tensor]:
+    return [torch.randint(1, 100, (ELEMENTS,)).float().to(device) for _ in range(count)]
+
+
+def run(device_name: str, scratch: Path) -> Iterator[dict[str, float]]:
+    device = open_device(device_name)
+    yield {}
+    x, y, *others = _inputs(device_name, BUFFERS + 2)
+    check("the chain", chain(x, y), x.cpu() + LINKS * y.cpu(), 0)
+    per_launch = 1e6 / LINKS
+
+    if device_name == "cuda":
+        yield {"eager_us": device.device_seconds(lambda: chain(x, y), runs=30) * per_launch}
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = chain(x, y)
+        yield {"graph_us": device.device_seconds(graph.replay, runs=30) * per_launch}
+        check("the CUDA graph", out, x + LINKS * y, 0)
+        return
+
+    tracing, held = [], []
+    for _ in range(30):
+        tracing.append(seconds(lambda: held.append(chain(x, y))))
+        device.finish()
+        held.clear()
+    yield {"trace_us": statistics.median(tracing) * per_launch}
+    yield {"same_buffers_us": device.device_seconds(lambda: chain(x, y), runs=30) * per_launch}
+    new = itertools.cycle(others)
+    yield {
+        "new_buffers_us": device.device_seconds(lambda: chain(x, next(new)), runs=BUFFERS)
+        * per_launch
+    }
+    out = chain(x, others[7])
+    device.finish()
+    check("the chain on a new buffer", out, x.cpu() + LINKS * others[7].cpu(), 0)
+
+    compiled = torch.compile(chain, backend="openxla", fullgraph=True)
+    check(
+        "the compiled chain", compiled(x, y, COMPILED_LINKS), x.cpu() + COMPILED_LINKS * y.cpu(), 0
+    )
+    steps = [seconds(lambda: (compiled(x, y, COMPILED_LINKS), device.finish())) for _ in range(50)]
+    yield {"compiled_us": statistics.median(steps) * 1e6 / COMPILED_LINKS}
+
+
+def run_scaling(links: str, scratch: Path) -> Iterator[dict[str, float]]:
+    """One graph of `links` launches, in a process of its own."""
+    device = Xla()
+    yield {}
+    x, y = _inputs("xla", 2)
+    check("the warm-up", chain(x, y, 10), x.cpu() + 10 * y.cpu(), 0)
+    before = _resident_mib()
+    held: list[torch.Tensor] = []
+    trace = seconds(lambda: held.append(chain(x, y, int(links))))
+    compile_and_run = seconds(device.finish)
+    check("the chain", held[0], x.cpu() + int(links) * y.cpu(), 0)
+    yield {
+        "trace_ms": trace * 1e3,
+        "compile_ms": compile_and_run * 1e3,
+        "host_mib": _resident_mib() - before,
+    }
+
+
+def _resident_mib() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20

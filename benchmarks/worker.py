@@ -1,0 +1,26 @@
+"""Runs one contestant. A benchmark is a generator: it prepares, yields, then yields its results.
+
+All workers prepare at once. Each then waits for a line on its input, so that it is timed alone.
+"""
+
+import json
+import os
+import pkgutil
+import sys
+from pathlib import Path
+
+
+def main(benchmark: str, variant: str, scratch: str) -> None:
+    # Libraries print, so the original output is kept for messages to the parent.
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1) as parent:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        steps = pkgutil.resolve_name(f"benchmarks.{benchmark}")(variant, Path(scratch))
+        next(steps)
+        print("ready", file=parent)
+        if sys.stdin.readline():
+            for results in steps:
+                print(json.dumps(results), file=parent)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
