@@ -2,6 +2,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <thread>
+
 #include "csrc/cuda/devices.h"
 #include "csrc/cuda/kernel.h"
 #include "csrc/ffi/gpu_handlers.h"
@@ -63,11 +68,34 @@ ExecutableStore WrapStore(Callback store) {
   };
 }
 
+// Runs `body` with the GIL. A thread that waits for the device while it holds the GIL would
+// otherwise wait for ever, so after a while this gives up, and that thread gets the error.
+void RunWithGilOrFail(const std::function<void()>& body) {
+  struct Handover {
+    std::atomic_flag claimed = ATOMIC_FLAG_INIT;
+    std::packaged_task<void()> task;
+  };
+  auto handover = std::make_shared<Handover>();
+  handover->task = std::packaged_task<void()>(body);
+  std::future<void> done = handover->task.get_future();
+  std::thread([handover] {
+    py::gil_scoped_acquire gil;
+    if (!handover->claimed.test_and_set()) handover->task();
+  }).detach();
+  if (done.wait_for(std::chrono::seconds(30)) == std::future_status::timeout &&
+      !handover->claimed.test_and_set()) {
+    throw std::runtime_error(
+        "the interpreter could not get the GIL. Before the call that waits for this kernel, call "
+        "torch_xla.sync() and torch_xla.core.xla_model.wait_device_ops()");
+  }
+  done.get();
+}
+
 Interpreter WrapInterpreter(Callback interpreter) {
   return [interpreter](std::string_view digest, std::array<unsigned, 3> grid,
                        const std::vector<Parameter>& parameters,
                        const std::vector<Buffer>& buffers) {
-    interpreter.With([&](py::handle function) {
+    auto call = [&](py::handle function) {
       py::list values, regions;
       for (const Parameter& parameter : parameters) {
         values.append(py::bytes(reinterpret_cast<const char*>(parameter.bytes), parameter.size));
@@ -77,7 +105,8 @@ Interpreter WrapInterpreter(Callback interpreter) {
                                       buffer.is_result));
       }
       function(digest, py::make_tuple(grid[0], grid[1], grid[2]), values, regions);
-    });
+    };
+    RunWithGilOrFail([&] { interpreter.With(call); });
   };
 }
 

@@ -52,8 +52,10 @@ ffi::Error ReportFailure(std::string_view kernel_name, Body body) {
     body();
     return ffi::Error::Success();
   } catch (const std::exception& failure) {
-    return ffi::Error::Internal("Triton kernel '" + std::string(kernel_name) +
-                                "' failed: " + failure.what());
+    std::string subject = "Triton kernel '" + std::string(kernel_name) + "' failed";
+    std::string message = failure.what();
+    bool is_named = message.find(subject) != message.npos;
+    return ffi::Error::Internal(is_named ? message : subject + ": " + message);
   }
 }
 

@@ -5,27 +5,34 @@ from typing import Any, NamedTuple
 
 import torch
 
-# XLA's PrimitiveType.
+
+class ElementType(NamedTuple):
+    """A value of XLA's PrimitiveType."""
+
+    name: str
+    number: int
+
+
 ELEMENT_TYPES = {
-    torch.bool: 1,
-    torch.int8: 2,
-    torch.int16: 3,
-    torch.int32: 4,
-    torch.int64: 5,
-    torch.uint8: 6,
-    torch.uint16: 7,
-    torch.uint32: 8,
-    torch.uint64: 9,
-    torch.float16: 10,
-    torch.float32: 11,
-    torch.float64: 12,
-    torch.complex64: 15,
-    torch.bfloat16: 16,
-    torch.complex128: 18,
-    torch.float8_e5m2: 19,
-    torch.float8_e4m3fn: 20,
-    torch.float8_e5m2fnuz: 24,
-    torch.float8_e4m3fnuz: 25,
+    torch.bool: ElementType("pred", 1),
+    torch.int8: ElementType("s8", 2),
+    torch.int16: ElementType("s16", 3),
+    torch.int32: ElementType("s32", 4),
+    torch.int64: ElementType("s64", 5),
+    torch.uint8: ElementType("u8", 6),
+    torch.uint16: ElementType("u16", 7),
+    torch.uint32: ElementType("u32", 8),
+    torch.uint64: ElementType("u64", 9),
+    torch.float16: ElementType("f16", 10),
+    torch.float32: ElementType("f32", 11),
+    torch.float64: ElementType("f64", 12),
+    torch.complex64: ElementType("c64", 15),
+    torch.bfloat16: ElementType("bf16", 16),
+    torch.complex128: ElementType("c128", 18),
+    torch.float8_e5m2: ElementType("f8e5m2", 19),
+    torch.float8_e4m3fn: ElementType("f8e4m3fn", 20),
+    torch.float8_e5m2fnuz: ElementType("f8e5m2fnuz", 24),
+    torch.float8_e4m3fnuz: ElementType("f8e4m3fnuz", 25),
 }
 # Variables that make torch_xla hold a tensor in another type than its dtype says.
 _RETYPING_VARIABLES = {
@@ -44,7 +51,7 @@ class Array(NamedTuple):
     def to_proto(self) -> dict[str, Any]:
         order = range(len(self.shape)) if self.order is None else self.order
         return {
-            "element_type": ELEMENT_TYPES[self.dtype],
+            "element_type": ELEMENT_TYPES[self.dtype].number,
             "dimensions": self.shape,
             "is_dynamic_dimension": [False] * len(self.shape),
             "layout": {"minor_to_major": order[::-1], "tail_padding_alignment": 1},

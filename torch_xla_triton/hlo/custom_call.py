@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.hlo import proto, xlac
-from torch_xla_triton.hlo.arrays import Array
+from torch_xla_triton.hlo.arrays import ELEMENT_TYPES, Array
 
 _TUPLE = 13
 _TYPED_FFI = 4
@@ -32,14 +32,26 @@ class CustomCall:
     anchor: Array | None = None
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return xlac.apply_computation(self._computation, inputs)
+        typed = [
+            tensor if xlac.element_type(tensor) == name else xlac.convert(tensor, name)
+            for tensor, name in zip(inputs, self._type_names, strict=True)
+        ]
+        return xlac.apply_computation(self._computation, typed)
+
+    @functools.cached_property
+    def _inputs(self) -> tuple[Array, ...]:
+        return (self.anchor,) if self.anchor else self.operands
+
+    @functools.cached_property
+    def _type_names(self) -> list[str]:
+        return [ELEMENT_TYPES[array.dtype].name for array in self._inputs]
 
     @functools.cached_property
     def _computation(self) -> Any:
         return xlac.computation_from_proto(self.name, self._module().SerializeToString())
 
     def _module(self) -> Any:
-        inputs = [array.to_proto() for array in ([self.anchor] if self.anchor else self.operands)]
+        inputs = [array.to_proto() for array in self._inputs]
         results = [array.to_proto() for array in self.results]
         is_tuple = len(results) > 1
         result = {"element_type": _TUPLE, "tuple_shapes": results} if is_tuple else results[0]

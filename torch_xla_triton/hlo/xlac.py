@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch_xla
+from torch_xla.core import xla_builder
 from torch_xla.experimental import plugins
 
 BINDINGS = torch_xla._XLAC
@@ -61,6 +62,13 @@ def apply_computation(computation: Any, operands: Sequence[torch.Tensor]) -> lis
         results = _user_computation("xla::custom_call", operands, computation)
     compute(results)
     return results
+
+
+def convert(tensor: torch.Tensor, type_name: str) -> torch.Tensor:
+    """Some operators leave a tensor in another XLA type than its dtype says: pooling's indices."""
+    builder = xla_builder.create_builder("convert")
+    value = xla_builder.mkparam(builder, 0, xla_builder.tensor_shape(tensor))
+    return _user_computation("xla::convert", [tensor], value.cast(type_name).build("convert"))[0]
 
 
 def compute(tensors: Sequence[torch.Tensor]) -> None:

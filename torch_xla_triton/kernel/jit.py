@@ -5,12 +5,13 @@ import re
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import triton
 from triton import knobs
 from triton.compiler.errors import CompilationError
+from triton.runtime.jit import mangle_type
 
 _OLDEST, _NEWEST = (3, 5), (3, 9)
 _MISSING = object()
@@ -80,18 +81,29 @@ def registers_and_spills(cubin: bytes) -> tuple[int, int]:
     return (int(usage[1]), int(usage[2]) // 4) if usage else (0, 0)
 
 
+def _has_type(value: Any) -> bool:
+    try:
+        mangle_type(value)
+    except (TypeError, OverflowError):
+        return False
+    return True
+
+
 @contextlib.contextmanager
-def naming_errors(name: str) -> Iterator[None]:
+def naming_errors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
     """Triton's errors quote some source, or speak of `dynamic_func`, but do not name the kernel."""
+    name = function.__name__
     try:
         yield
     except CompilationError as error:
         error.message = f"Triton kernel '{name}' does not compile, {error.message}"
         raise
-    except TypeError as error:
-        raise TypeError(
-            f"Triton kernel '{name}': {str(error).replace('dynamic_func', name)}"
-        ) from error
+    except (TypeError, OverflowError) as error:
+        values = dict(zip(function.arg_names, args, strict=False)) | kwargs
+        culprits = [p.name for p in function.params if not p.is_constexpr and not _has_type(values.get(p.name))]
+        subject = f" argument '{culprits[0]}':" if culprits else ""
+        problem = str(error).replace("dynamic_func", name)
+        raise type(error)(f"Triton kernel '{name}':{subject} {problem}") from error
     except Exception as error:
         error.add_note(f"While compiling Triton kernel '{name}'.")
         raise

@@ -42,7 +42,7 @@ def route_jit_launches(run: Callable[..., Any]) -> Callable[..., Any]:
         if any(map(storage.is_traced, arguments.tensors_in((*args, *kwargs.values())))):
             binder_args = arguments.without_address(args)
             binder_kwargs = {key: arguments.without_address(value) for key, value in kwargs.items()}
-        with jit.naming_errors(name):
+        with jit.naming_errors(self, binder_args, binder_kwargs):
             compiled = run(self, *binder_args, grid=grid, warmup=True, **binder_kwargs)
             if warmup or compiled is None:
                 return compiled

@@ -88,6 +88,12 @@ class Memory:
                 self.lost_strides[same[0]] = view.strides
 
     def _geometry(self, index: int, tensor: torch.Tensor) -> geometry.Geometry | None:
+        if self._writes([index]) and geometry.is_from_as_strided(tensor):
+            raise self._refusal(
+                index,
+                "is written, and comes from as_strided(), whose writes torch_xla misplaces."
+                " Pass its base with an offset and strides.",
+            )
         try:
             on_cuda = geometry.as_on_cuda(tensor)
         except geometry.NotAViewOnCuda:

@@ -18,6 +18,7 @@ _KNOWN_STEPS = _RESHAPING_STEPS | storage.step_types(
     *("slice_Tensor", "select_int", "split_Tensor", "split_with_sizes", "unbind_int", "t", "t_"),
     *("transpose_int", "transpose_", "permute", "expand", "diagonal", "unfold"),
 )
+_AS_STRIDED_STEPS = storage.step_types("as_strided", "as_strided_")
 _MAX_OVERLAP_WORK = 100_000
 
 
@@ -39,6 +40,10 @@ def is_whole(tensor: torch.Tensor) -> bool:
     return storage.is_base(tensor) or _RESHAPING_STEPS.issuperset(
         map(type, storage.view_steps(tensor))
     )
+
+
+def is_from_as_strided(tensor: torch.Tensor) -> bool:
+    return not _AS_STRIDED_STEPS.isdisjoint(map(type, storage.view_steps(tensor)))
 
 
 def has_known_steps(tensor: torch.Tensor) -> bool:

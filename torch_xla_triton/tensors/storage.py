@@ -19,8 +19,15 @@ was_written = torch._functionalize_has_data_mutation
 view_steps = _functionalization.get_view_meta_sequence
 
 _unwrap = torch._from_functional_tensor
-_sync = torch._functionalize_sync
 _commit = torch._functionalize_commit_update
+
+
+def _sync(tensor: torch.Tensor) -> None:
+    if is_base(tensor):
+        torch._functionalize_sync(tensor)
+    else:
+        # Deriving some views runs the graph. An operator syncs too, and lets go of the GIL.
+        tensor.clone()
 
 
 def step_types(*names: str) -> frozenset[type]:
