@@ -1,7 +1,5 @@
 """Trains a model with a kernel on every replica, under torch_xla.launch or torchrun."""
 
-import os
-
 import torch
 import torch.distributed as dist
 import torch_xla
@@ -16,11 +14,6 @@ from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 import torch_xla_triton
 
 torch_xla_triton.init()
-if int(os.environ["CPU_NUM_DEVICES"]) > 1:
-    # The host's devices are threads of one process, and each needs its own process group.
-    from torch.testing._internal.distributed.multi_threaded_pg import _install_threaded_pg
-
-    _install_threaded_pg()
 
 STEPS = 2
 
@@ -92,9 +85,25 @@ def slice_of_an_all_reduced_product():
         assert_close(out, 2 * scale * (inputs.sum(0) @ weight)[1])
 
 
+def own_device():
+    x = random(xr.global_ordinal(), 8)
+    leaf = x.to(torch_xla.device()).requires_grad_()
+    Square.apply(leaf).sum().backward()
+    assert leaf.grad.device == torch.device("xla", xr.local_ordinal() if has_threads() else 0)
+    assert_close(leaf.grad, 2 * x)
+
+
+def has_threads():
+    return xr.addressable_device_count() > 1
+
+
 def main(index):
+    if has_threads():
+        # XLA's host client runs one collective at a time, so threads would wait for each other.
+        run_checks([own_device], index, world_size=xr.world_size())
+        return
     dist.init_process_group("xla", init_method="xla://")
-    checks = [optimizer_step, slice_of_an_all_reduced_product, fsdp, ddp]
+    checks = [own_device, optimizer_step, slice_of_an_all_reduced_product, fsdp, ddp]
     run_checks(checks, index, world_size=xr.world_size())
 
 

@@ -118,6 +118,15 @@ def test_scan_raises_for_a_gradient_through_triton_call():
         scan(recurrence(call_square), carry, xs)[0].sum().backward()
 
 
+def test_scan_refuses_a_write_to_its_input():
+    def body(carry, x):
+        double_into(x[:1], x[1:])
+        return carry + x, carry * 1
+
+    with pytest.raises(NotImplementedError, match="'double_2d': argument 'out' writes to an input"):
+        scan(body, xla(torch.randn(2, 4)), xla(torch.randn(3, 2, 4)))
+
+
 class Layer(torch.nn.Module):
     def __init__(self, square):
         super().__init__()

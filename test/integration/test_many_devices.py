@@ -49,28 +49,33 @@ def free_port():
 
 @pytest.fixture(scope="module", params=["launch", "torchrun"])
 def replicas(request, tmp_path_factory):
-    port, launcher, host_devices = free_port(), [], 2
+    port, launcher = free_port(), []
     if request.param == "torchrun":
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={GPUS or 1}"]
         launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        host_devices = 1
     reports = reports_of(
         "replicas_program.py",
         tmp_path_factory.mktemp("replicas"),
         launcher,
-        CPU_NUM_DEVICES=str(1 if GPUS else host_devices),
+        CPU_NUM_DEVICES="1",
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=port,
         XLA_ALWAYS_ALLREDUCE="1",  # Or a world of one would leave collectives out.
     )
-    world_size = GPUS or host_devices
+    world_size = GPUS or 1
     assert [report["world_size"] for report in reports] == [world_size] * world_size
     return reports
 
 
 @pytest.mark.parametrize(
-    "check", ["optimizer_step", "ddp", "fsdp", "slice_of_an_all_reduced_product"]
+    "check", ["own_device", "optimizer_step", "ddp", "fsdp", "slice_of_an_all_reduced_product"]
 )
 def test_replicas(replicas, check):
     for report in replicas:
         assert report[check] is None, report[check]
+
+
+@pytest.mark.host
+def test_launch_runs_kernels_on_a_thread_for_each_device(tmp_path):
+    reports = reports_of("replicas_program.py", tmp_path, CPU_NUM_DEVICES="2")
+    assert reports == [{"world_size": 2, "own_device": None}] * 2

@@ -155,6 +155,31 @@ def test_strided_views_are_read_and_written(view):
     assert_close(y_on_xla, y)
 
 
+def test_view_as_another_dtype():
+    @compiled
+    def step(x):
+        y = x + 1
+        over(fill, y[1], y.view(torch.int32)[1], 0x40000000)
+        return y
+
+    x = torch.randn(3, 4)
+    assert_close(step(xla(x)), torch.stack([x[0] + 1, torch.full([4], 2), x[2] + 1]))
+
+
+def test_writes_by_kernels_and_by_operators_interleave():
+    def step(x, double_into):
+        y = x + 1
+        row = y[1].add_(1)
+        double_into(y[:2], y[2:])
+        y[3].mul_(3)
+        double_into(y.t()[:2], y.t()[:2])
+        return torch.cat([y, row[None], double_into(row.expand(2, 4), x.new_empty(2, 4))])
+
+    x = torch.randn(4, 4)
+    expected = step(x, lambda source, target: target.copy_(2 * source))
+    assert_close(compiled(step)(xla(x), double_into), expected)
+
+
 def test_graph_inputs_that_are_views():
     x, y = torch.randn(2, 8, 8)
     y_on_xla = xla(y)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense
-from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import (
     FunctionalTensor,
     PythonFunctionalizeAPI,
@@ -23,6 +22,7 @@ _EMPTY_OPERATORS = (
     _aten.empty_strided.default,
     _aten.new_empty.default,
 )
+_RETYPING_STEPS = storage.step_types("view_dtype", "view_as_real", "view_as_complex")
 _WRITER = "_xla_writer"
 
 
@@ -42,6 +42,8 @@ def _base_of(view: torch.Tensor) -> torch.Tensor | None:
         return view._base
     if view.is_base_tensor():
         return view
+    if not _RETYPING_STEPS.isdisjoint(map(type, storage.view_steps(view.elem))):
+        return None  # The base would come back converted to the view's dtype.
     view.sync()
     mode = _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
     with disable_functional_mode():
@@ -90,7 +92,7 @@ def note_writer(tensor: torch.Tensor, description: str) -> None:
 
 
 def writer_of(value: Any) -> str | None:
-    if not (isinstance(value, FakeTensor) and value.is_xla):
+    if not (storage.is_traced(value) and value.is_xla):
         return None
     return getattr(value.untyped_storage(), _WRITER, None)
 
