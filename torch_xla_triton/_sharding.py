@@ -115,9 +115,9 @@ class _Sharding:
         return self._join(shard[None], spec, counts).sum(0)
 
     def _join(self, shard: torch.Tensor, spec: Spec, counts: Sequence[int]) -> torch.Tensor:
-        shape = [size * count for size, count in zip(shard.shape, counts, strict=True)]
+        shape = torch.Size([size * n for size, n in zip(shard.shape, counts, strict=True)])
         own = _new_node(shard)
-        return xs.disable_manual_sharding(own, spec, shape, mesh=self.mesh).global_tensor
+        return xs.disable_manual_sharding(own, tuple(spec), shape, mesh=self.mesh).global_tensor
 
 
 def _new_node(tensor: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,18 @@ from integration_kernels import (
     square_forward,
     store_then_scale,
 )
-from kernels import add, affine, assert_close, assert_equal, block_of, counter, fill, over, xla
+from kernels import (
+    add,
+    affine,
+    assert_close,
+    assert_equal,
+    block_of,
+    copy,
+    counter,
+    fill,
+    over,
+    xla,
+)
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton import triton_call
@@ -155,15 +166,17 @@ def test_strided_views_are_read_and_written(view):
     assert_close(y_on_xla, y)
 
 
-def test_view_as_another_dtype():
+def test_view_as_another_dtype_is_read_but_not_written():
     @compiled
-    def step(x):
-        y = x + 1
-        over(fill, y[1], y.view(torch.int32)[1], 0x40000000)
-        return y
+    def step(x, is_written):
+        bits, other = (x + 1).view(torch.int32), x.new_zeros(x.shape, dtype=torch.int32)
+        over(copy, x, *((other, bits) if is_written else (bits, other)))
+        return bits.sum(), other
 
     x = torch.randn(3, 4)
-    assert_close(step(xla(x)), torch.stack([x[0] + 1, torch.full([4], 2), x[2] + 1]))
+    assert_equal(step(xla(x), False)[1], (x + 1).view(torch.int32))
+    with pytest.raises(Exception, match=r"'copy': argument 'out' is written.*another dtype"):
+        step(xla(x), True)
 
 
 def test_writes_by_kernels_and_by_operators_interleave():

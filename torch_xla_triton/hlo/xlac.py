@@ -26,6 +26,8 @@ WAITERS_THAT_HOLD_THE_GIL = (
     "_to_dlpack",
     "_unsafe_buffer_pointer",
 )
+# Every sync calls it. After collectives, it can wait for their graph while it holds the GIL.
+END_OF_COLLECTIVES = "_set_all_reduce_token"
 # Each with the position of the tensor, or list of tensors, that it overwrites.
 IN_PLACE_COLLECTIVES = {
     "_xla_all_reduce_inplace": 1,

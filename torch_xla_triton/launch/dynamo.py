@@ -65,7 +65,8 @@ def launch_on_tracers_tensors(call_triton_kernel: Function) -> Function:
 
     @functools.wraps(call_triton_kernel)
     def wrapper(self: Any, variable: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> Any:
-        if not any(tensor.is_xla for tensor in arguments.tensors_in((*args, *kwargs.values()))):
+        tensors = arguments.tensors_in((*args, *kwargs.values()))
+        if not any(tensor.device.type == "xla" for tensor in tensors):
             return call_triton_kernel(self, variable, args, kwargs, tx)
         variable.kernel[variable.grid](*args, **kwargs)
         return None

@@ -55,7 +55,7 @@ def _check(args: Sequence[Any], writers: dict[int, str], names: Sequence[str]) -
             )
     written = {id(args[position].untyped_storage()): position for position in writers}
     for position, arg in enumerate(args):
-        if not (isinstance(arg, torch.Tensor) and arg.is_xla):
+        if not (isinstance(arg, torch.Tensor) and arg.device.type == "xla"):
             continue
         other = written.get(id(arg.untyped_storage()), position)
         if other != position:

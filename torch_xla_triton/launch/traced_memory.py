@@ -30,6 +30,12 @@ class TracedMemory(Memory):
                 block = None
             byte_offsets[index] = part.start - whole.start
             if self._writes([index]):
+                if traced.is_retyped(tensor):
+                    raise self._refusal(
+                        index,
+                        "is written in a compiled graph, and is a view as another dtype. Pass the"
+                        " original, and cast the pointer in the kernel.",
+                    )
                 leaf = self._kernel.memory[index]
                 traced.note_writer(tensor, self._kernel.describe("writes", leaf))
 

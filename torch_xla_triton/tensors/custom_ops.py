@@ -22,7 +22,8 @@ _DEVICES = (None, "xla")
 
 def xla_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     leaves = tree_leaves((args, kwargs))
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_xla]
+    tensors: list[Any] = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return [tensor for tensor in tensors if tensor.is_xla]
 
 
 def _with_functionalization(body: Function) -> Function:

@@ -6,7 +6,6 @@ import torch
 from torch._prims_common import is_non_overlapping_and_dense
 from torch._subclasses.functional_tensor import (
     FunctionalTensor,
-    PythonFunctionalizeAPI,
     disable_functional_mode,
 )
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
@@ -37,22 +36,28 @@ def dense_block(tensor: torch.Tensor) -> torch.Tensor | None:
     return next((b for b in candidates if b is not None and is_non_overlapping_and_dense(b)), None)
 
 
+def is_retyped(tensor: torch.Tensor) -> bool:
+    """Whether it views its storage as another dtype."""
+    steps = storage.view_steps(tensor.elem) if isinstance(tensor, FunctionalTensor) else ()
+    return not _RETYPING_STEPS.isdisjoint(map(type, steps))
+
+
 def _base_of(view: torch.Tensor) -> torch.Tensor | None:
     if not isinstance(view, FunctionalTensor):
         return view._base
     if view.is_base_tensor():
         return view
-    if not _RETYPING_STEPS.isdisjoint(map(type, storage.view_steps(view.elem))):
+    if is_retyped(view):
         return None  # The base would come back converted to the view's dtype.
-    view.sync()
     mode = _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
     with disable_functional_mode():
+        view.sync()
         base = storage.base_of(view.elem)
     return FunctionalTensor(base, mode)
 
 
 def _memory_order(block: torch.Tensor) -> list[int]:
-    return sorted(range(block.dim()), key=lambda dim: -int(block.stride(dim)))
+    return sorted(range(block.dim()), key=lambda dim: -int(block.stride()[dim]))
 
 
 def in_memory_order(block: torch.Tensor) -> torch.Tensor:
@@ -75,11 +80,13 @@ def overwrite(block: torch.Tensor, new_in_memory_order: torch.Tensor) -> None:
         if is_recording():
             block.detach().copy_(new)
         return
-    functionalize = PythonFunctionalizeAPI()
-    functionalize.replace(block, functionalize.unwrap_tensors(new))
-    functionalize.mark_mutation_hidden_from_autograd(block)
-    functionalize.commit_update(block)
-    functionalize.sync(block)
+    assert isinstance(new, FunctionalTensor)
+    value = new.from_functional()
+    with disable_functional_mode():
+        block.replace_(value)
+        block.mark_mutation_hidden_from_autograd()
+        block.commit_update()
+        block.sync()
 
 
 def value_of(tensor: torch.Tensor) -> Any:
