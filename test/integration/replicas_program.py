@@ -55,6 +55,7 @@ def assert_trains_as_one_model(wrap, step=torch.optim.SGD.step):
     rank, device = xr.global_ordinal(), torch_xla.device()
     model = wrap(Model(Square.apply).to(device))
     result = train(model, lambda index: batches(index)[rank].to(device), step_and_sync)
+    torch_xla.sync()  # XLA refuses a graph that mixes FSDP's collectives with DDP's.
     assert_close(result, train(Model(torch.square), batches)[rank], rtol=1e-4, atol=1e-4)
 
 
