@@ -16,7 +16,7 @@ RUN := LD_LIBRARY_PATH=$(abspath .venv/lib)$(LD_LIBRARY_PATH:%=:%) \
   $(if $(TRITON),PYTHONPATH=$(abspath $(OTHER_TRITON))) .venv/bin/python
 CONDA_INSTALL = micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge
 CSRC := $(wildcard csrc/*.cc csrc/*/*.cc csrc/*/*.h)
-CPP_FILES := $(CSRC) $(wildcard test/cpp/*.cc test/cpp/*.h)
+CPP_FILES := $(CSRC) $(wildcard test/cpp/*.cc test/cpp/*.h examples/*/*.cu)
 
 .PHONY: demo install test test-python test-cpp lint format check-packages bazel benchmark clean
 .DELETE_ON_ERROR:
@@ -70,7 +70,6 @@ $(VENV): pyproject.toml setup.py $(CSRC) | $(UV)
 build/triton-%: | $(VENV)
 	$(UV) pip install --quiet --python .venv --compile-bytecode --no-deps --target $@ triton==$*
 
-# The build requirements stay out of .venv, so that the tests run without jaxlib.
 build/headers.txt: pyproject.toml scripts/headers.py | $(UV)
 	$(UV) venv --quiet --clear --python '$(PYTHON_VERSION)' build/headers
 	build/headers/bin/python -c 'import sys, tomllib; \

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,15 @@ CONTESTANTS = {
     "large/xla": ("large_kernels:run", "xla", False),
     "large/cuda": ("large_kernels:run", "cuda", True),
     "launch/xla": ("tiny_launches:run", "xla", False),
+    "launch/compiled": ("tiny_launches:run_compiled", "", False),
     "launch/cuda": ("tiny_launches:run", "cuda", True),
     "launch/jax": ("jax_launches:run", "", True),
     "scaling/1000": ("tiny_launches:run_scaling", "1000", False),
     "scaling/10000": ("tiny_launches:run_scaling", "10000", False),
     "attention/xla": ("attention:run", "xla", False),
     "attention/cuda": ("attention:run", "cuda", True),
+    "norm/xla": ("liger_norm:run", "xla", False),
+    "norm/cuda": ("liger_norm:run", "cuda", True),
     "llama/eager": ("llama:run", "eager", True),
     "llama/liger": ("llama:run", "liger", True),
     "llama/compile": ("llama:run", "compile", True),
@@ -81,7 +85,7 @@ def main() -> int:
             assert worker.stdout is not None
             worker.stdout.readline()
         for name, worker in workers.items():
-            print(f"Running {name}", file=sys.stderr)
+            print(f"{time.strftime('%X')} running {name}", file=sys.stderr)
             for line in worker.communicate("go\n")[0].splitlines():
                 figures |= {f"{name}:{key}": value for key, value in json.loads(line).items()}
             if worker.returncode:

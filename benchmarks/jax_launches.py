@@ -13,7 +13,7 @@ import triton.language as tl
 
 from benchmarks import kernels
 from benchmarks.devices import seconds
-from benchmarks.tiny_launches import BUFFERS, ELEMENTS, LINKS
+from benchmarks.tiny_launches import BUFFERS, ELEMENTS, LINKS, steps_with_new_buffers
 
 
 @triton.jit
@@ -34,11 +34,9 @@ def run(_variant: str, scratch: Path) -> Iterator[dict[str, float]]:
     x, y, *others = map(jax.device_put, values)
     np.testing.assert_array_equal(chain(x, y), values[0] + LINKS * values[1])
     yield {}
-    for name, inputs in (
-        ("same_buffers_us", itertools.repeat(y)),
-        ("new_buffers_us", itertools.cycle(others)),
-    ):
-        times = [
-            seconds(lambda: chain(x, next(inputs)).block_until_ready()) for _ in range(BUFFERS)
-        ]  # noqa: B023
+    steps = steps_with_new_buffers(chain, x, y, itertools.cycle(others))
+    held = []
+    for name, step in {"same_buffers_us": lambda: chain(x, y), **steps}.items():
+        keep = held.append if name in steps else id
+        times = [seconds(lambda: keep(step().block_until_ready())) for _ in range(BUFFERS)]  # noqa: B023
         yield {name: statistics.median(times[2:]) * 1e6 / LINKS}

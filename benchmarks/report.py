@@ -43,15 +43,14 @@ ROWS = [
         "CUDA graph",
         "launch/cuda:graph_us",
     ),
-    Row(
-        "execute it, new buffers (µs)",
-        "launch/xla:new_buffers_us",
-        "jax-triton",
-        "launch/jax:new_buffers_us",
+    *(
+        Row(f"execute it, {title} (µs)", f"launch/xla:{key}", "jax-triton", f"launch/jax:{key}")
+        for key, title in (
+            ("new_batch_us", "new input and output"),
+            ("all_new_us", "all read a new buffer"),
+        )
     ),
-    Row(
-        "all of it, compiled (µs)", "launch/xla:compiled_us", "eager launch", "launch/cuda:eager_us"
-    ),
+    Row("all of it, compiled (µs)", "launch/compiled:us", "eager launch", "launch/cuda:eager_us"),
     *(
         Row(
             f"10,000 launches: {title}",
@@ -74,6 +73,15 @@ ROWS = [
         )
         for key, title in (("forward_us", "forward"), ("both_us", "and backward"))
         for peer in ("cudnn", "flash")
+    ),
+    *(
+        Row(
+            f"RMSNorm and backward, {title} (µs)",
+            f"norm/xla:{key}",
+            "Liger on CUDA",
+            "norm/cuda:liger_us",
+        )
+        for key, title in (("liger_us", "Liger's"), ("torch_us", "F.rms_norm"))
     ),
     *(
         Row(f"Llama {title}", f"llama/xla:{key}", peer, f"llama/{peer}:{key}")

@@ -5,6 +5,7 @@ import resource
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,7 +13,6 @@ from benchmarks import kernels
 from benchmarks.devices import Xla, check, open_device, seconds
 
 LINKS = 1000
-COMPILED_LINKS = 200
 ELEMENTS = 256
 # More than XLA keeps command buffers for, so that every step's addresses are new.
 BUFFERS = 40
@@ -24,6 +24,14 @@ def chain(x: torch.Tensor, y: torch.Tensor, links: int = LINKS) -> torch.Tensor:
         kernels.add[(1,)](x, y, out, ELEMENTS, BLOCK=ELEMENTS)
         x = out
     return x
+
+
+def steps_with_new_buffers(run_chain: Any, x: Any, y: Any, new: Iterator[Any]) -> dict[str, Any]:
+    """A new batch enters the first launch, as in training; or every launch reads a new buffer."""
+    return {
+        "new_batch_us": lambda: run_chain(next(new), y),
+        "all_new_us": lambda: run_chain(x, next(new)),
+    }
 
 
 def _inputs(device: str, count: int) -> list[torch.Tensor]:
@@ -54,20 +62,23 @@ def run(device_name: str, scratch: Path) -> Iterator[dict[str, float]]:
     yield {"trace_us": statistics.median(tracing) * per_launch}
     yield {"same_buffers_us": device.device_seconds(lambda: chain(x, y), runs=30) * per_launch}
     new = itertools.cycle(others)
-    yield {
-        "new_buffers_us": device.device_seconds(lambda: chain(x, next(new)), runs=BUFFERS)
-        * per_launch
-    }
+    # Results are held, so that the output's address is new too.
+    for name, step in steps_with_new_buffers(chain, x, y, new).items():
+        median = device.device_seconds(lambda step=step: held.append(step()), runs=BUFFERS)
+        yield {name: median * per_launch}
     out = chain(x, others[7])
     device.finish()
     check("the chain on a new buffer", out, x.cpu() + LINKS * others[7].cpu(), 0)
 
+
+def run_compiled(_variant: str, scratch: Path) -> Iterator[dict[str, float]]:
+    device = Xla()
+    x, y = _inputs("xla", 2)
     compiled = torch.compile(chain, backend="openxla", fullgraph=True)
-    check(
-        "the compiled chain", compiled(x, y, COMPILED_LINKS), x.cpu() + COMPILED_LINKS * y.cpu(), 0
-    )
-    steps = [seconds(lambda: (compiled(x, y, COMPILED_LINKS), device.finish())) for _ in range(50)]
-    yield {"compiled_us": statistics.median(steps) * 1e6 / COMPILED_LINKS}
+    check("the compiled chain", compiled(x, y), x.cpu() + LINKS * y.cpu(), 0)
+    yield {}
+    steps = [seconds(lambda: (compiled(x, y), device.finish())) for _ in range(50)]
+    yield {"us": statistics.median(steps) * 1e6 / LINKS}
 
 
 def run_scaling(links: str, scratch: Path) -> Iterator[dict[str, float]]:

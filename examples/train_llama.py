@@ -5,6 +5,7 @@ The default is 8 layers in bf16 on batches of 2 x 4096 tokens. `--tiny` suits th
 """
 
 import argparse
+import os
 from collections.abc import Callable, Iterable
 
 import torch
@@ -34,11 +35,14 @@ def adamw_kernel(
 
 
 class TritonAdamW:
-    """Works in fp32, like PyTorch's fused AdamW. On XLA, torch.optim rounds its constants to bf16."""
+    """One pass over memory for each weight, in fp32, like PyTorch's fused AdamW on CUDA."""
 
     def __init__(self, weights: Iterable[torch.Tensor]) -> None:
         self.state = [(w, torch.zeros_like(w), torch.zeros_like(w)) for w in weights]
         self.steps = torch.zeros((), device=self.state[0][0].device)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.steps, *(tensor for group in self.state for tensor in group)]
 
     def step(self) -> None:
         self.steps += 1
@@ -75,35 +79,30 @@ def make_batches(count: int, vocabulary: int, length: int) -> list[torch.Tensor]
 
 def make_step(model: torch.nn.Module, device: str) -> Callable[[torch.Tensor], torch.Tensor]:
     """Moves `model` to `device`, and returns a function from a batch to its loss."""
-    if device == "xla":
-        import torch_xla
 
+    def step(tokens: torch.Tensor) -> torch.Tensor:
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        model.zero_grad()
+        return loss.detach()
+
+    if device == "xla":
         import torch_xla_triton
 
+        # At these sizes cuBLAS is faster than XLA's own matrix kernels, and needs no tuning.
+        os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_triton_gemm=false {os.getenv('XLA_FLAGS', '')}"
         torch_xla_triton.init()
         torch_xla_triton.ops.use_flash_attention(model)
         optimizer = TritonAdamW(model.to(device).parameters())
-        finish = torch_xla.sync
-        finish()
+        # Tracing a step takes longer than running it.
+        step = torch_xla_triton.replay(step, state=optimizer.tensors())
     else:
         weights = model.to(device).parameters()
         optimizer = torch.optim.AdamW(
             weights, LEARNING_RATE, BETAS, EPSILON, WEIGHT_DECAY, fused=True
         )
-        finish = lambda: None  # noqa: E731
-
-    def step(batch: torch.Tensor) -> torch.Tensor:
-        tokens = batch.to(device, non_blocking=True)
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        # Nothing but the loss may outlive the step: a sync keeps every tensor that is still alive.
-        model.zero_grad()
-        loss = loss.detach()
-        finish()
-        return loss
-
-    return step
+    return lambda batch: step(batch.to(device, non_blocking=True))
 
 
 def main() -> None:
@@ -116,7 +115,7 @@ def main() -> None:
     model = make_model(options.tiny)
     batches = make_batches(options.steps, model.config.vocab_size, 32 if options.tiny else 4096)
     step = make_step(model, options.device)
-    # Read at the end, so that Python traces one step while the GPU runs the last.
+    # Read at the end, so that the GPU never waits for Python.
     for number, loss in enumerate([step(batch) for batch in batches], start=1):
         print(f"step {number}: loss {loss.item():.4f}")
 

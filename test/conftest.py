@@ -1,5 +1,6 @@
-"""One suite for both back ends. It takes the GPU if there is one; PJRT_DEVICE=HOST overrides that."""
+"""One suite for both back ends. It takes the GPU if there is one, unless PJRT_DEVICE=HOST."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -20,6 +21,9 @@ import torch_xla  # noqa: E402
 
 from torch_xla_triton.runtime import backend  # noqa: E402
 
+# Autograd counts devices once, so a backward pass on the CPU must not come first.
+torch_xla.device()
+
 TEST_FOLDER = os.path.dirname(__file__)
 CAPABILITY = min((gpu.capability for gpu in backend.current().gpus), default=0)
 
@@ -28,6 +32,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, rather than skip, without a GPU"
     )
+
+
+def pytest_itemcollected(item):
+    if "run_program" in item.fixturenames:
+        item.add_marker("subprocess")
 
 
 def pytest_runtest_setup(item):
@@ -79,7 +88,5 @@ def run_program(tmp_path):
 @pytest.fixture
 def clean_graph():
     """For tests that count compilations: nothing of an earlier test is pending."""
-    import gc
-
     gc.collect()
     torch_xla.sync(wait=True)

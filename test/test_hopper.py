@@ -24,27 +24,24 @@ def negate(x, out):
 
 
 @triton.jit
-def matmul(a, b, out, K, TILE: tl.constexpr, SPECIALIZE: tl.constexpr):
+def matmul(a, b, out, K, TILE: tl.constexpr):
     row, column = tl.program_id(0) * TILE, tl.program_id(1) * TILE
     total = tl.zeros((TILE, TILE), tl.float32)
-    for k in tl.range(0, K, 64, warp_specialize=SPECIALIZE):
+    for k in range(0, K, 64):
         total = tl.dot(a.load([row, k]), b.load([column, k]).T, total)
     out.store([row, column], total.to(tl.float16))
 
 
-def check_matmul(tile, specialize=False, repeats=1, **options):
+def check_matmul(tile, repeats=1, **options):
     a, b = torch.randint(-2, 3, (2, 256, 128)).half()
     outputs = [torch.empty(256, 256, dtype=torch.float16, device="xla") for _ in range(repeats)]
     for scale, out in enumerate(outputs, start=1):
         inputs = [TensorDescriptor.from_tensor(t, [tile, 64]) for t in (xla(a) * scale, xla(b))]
         result = TensorDescriptor.from_tensor(out, [tile, tile])
-        compiled = matmul[(256 // tile, 256 // tile)](
-            *inputs, result, 128, tile, specialize, **options
-        )
+        matmul[(256 // tile, 256 // tile)](*inputs, result, 128, tile, **options)
     torch_xla.sync()
     for scale, out in enumerate(outputs, start=1):
         assert_equal(out, scale * a.float() @ b.float().T)
-    return compiled
 
 
 @pytest.mark.parametrize("with_allocator", [False, True])
@@ -86,7 +83,7 @@ def test_a_misaligned_descriptor_is_refused():
     x = torch.zeros(64 * 64 + 1, dtype=torch.float16, device="xla")
     shifted = TensorDescriptor.from_tensor(x[1:].view(64, 64).detach(), [64, 64])
     with pytest.raises(ValueError, match="'matmul': argument 'a' must start on a 16-byte boundary"):
-        matmul[(1, 1)](shifted, shifted, shifted, 64, 64, False)
+        matmul[(1, 1)](shifted, shifted, shifted, 64, 64)
 
 
 @pytest.mark.hopper
@@ -97,7 +94,19 @@ def test_clusters(repeats):
 
 @pytest.mark.hopper
 def test_warp_specialization():
-    assert check_matmul(128, specialize=True, num_warps=4, num_stages=2).metadata.num_warps > 4
+    @triton.jit
+    def specialized(a, b, out, K):
+        total = tl.zeros((128, 128), tl.float32)
+        for k in tl.range(0, K, 64, warp_specialize=True):
+            total = tl.dot(a.load([0, k]), b.load([0, k]).T, total)
+        tl.store(out + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :], total)
+
+    a, b = torch.randint(-2, 3, (2, 128, 256)).half()
+    out = torch.empty(128, 128, device="xla")
+    inputs = [TensorDescriptor.from_tensor(xla(t), [128, 64]) for t in (a, b)]
+    compiled = specialized[(1,)](*inputs, out, 256, num_warps=4, num_stages=2)
+    assert compiled.metadata.num_warps > 4
+    assert_equal(out, a.float() @ b.float().T)
 
 
 @triton.jit

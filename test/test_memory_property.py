@@ -76,6 +76,8 @@ def test_random_program(seed):
             action = rng.random()
             if action < 0.5:
                 derive = random_view(rng, tuple(pair[0].shape))
+                # torch_xla can fail on a view of an alias that has not been used since a write.
+                pair[1].clone()
                 pool.append(tuple(map(derive, pair)))
             elif action < 0.62:
                 amount = rng.randint(2, 9)

@@ -13,16 +13,26 @@ if TYPE_CHECKING:
     from torch_xla_triton import ops
     from torch_xla_triton._custom_calls import custom_call, register_custom_call_target
     from torch_xla_triton._functional import triton_call
+    from torch_xla_triton._replay import replay
     from torch_xla_triton._sharding import shard_map
     from torch_xla_triton._start import init
 
-__all__ = ["custom_call", "init", "ops", "register_custom_call_target", "shard_map", "triton_call"]
+__all__ = [
+    "custom_call",
+    "init",
+    "ops",
+    "register_custom_call_target",
+    "replay",
+    "shard_map",
+    "triton_call",
+]
 
 # Names load on first use, because torch_xla imports this package half-way through its own import.
 _HOMES = {
     "custom_call": "_custom_calls",
     "init": "_start",
     "register_custom_call_target": "_custom_calls",
+    "replay": "_replay",
     "shard_map": "_sharding",
     "triton_call": "_functional",
 }

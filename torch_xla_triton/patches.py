@@ -98,19 +98,21 @@ def _patch_torch_xla() -> None:
 def _make_room_for_the_interpreter() -> None:
     """The interpreter needs the GIL, so nothing may wait for the device while holding it."""
     for name in xlac.WAITERS_THAT_HOLD_THE_GIL:
-        _wrap(xlac.BINDINGS, name, _wait_without_the_gil_first)
+        _wrap(xlac.BINDINGS, name, _wait_without_the_gil)
     _wrap(xlac.BINDINGS, xlac.END_OF_COLLECTIVES, _wait_first_in_a_process_group)
 
 
 def _wait_first_in_a_process_group(binding: Function) -> Function:
-    waiting = _wait_without_the_gil_first(binding)
+    waiting = _wait_without_the_gil(binding)
     return lambda *args: (waiting if torch.distributed.is_initialized() else binding)(*args)
 
 
-def _wait_without_the_gil_first(binding: Function) -> Function:
+def _wait_without_the_gil(binding: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         xlac.wait_for_device()
-        return binding(*args, **kwargs)
+        result = binding(*args, **kwargs)
+        xlac.wait_for_device()  # Freeing an input of a running graph waits too.
+        return result
 
     return wrapper
 

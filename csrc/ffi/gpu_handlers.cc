@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <optional>
 
 #include "csrc/cuda/kernel.h"
 #include "csrc/cuda/timing.h"
@@ -15,12 +16,16 @@ namespace {
 std::atomic<int64_t> handler_calls{0};
 
 struct Launch {
-  Launch(const std::vector<Buffer>& buffers, std::string_view digest, Words grid_words, Words words)
-      : kernel(cuda::FindKernel(digest)),
-        grid(ParseGrid(grid_words.begin(), grid_words.size())),
-        parameters(PackParameters(words.begin(), words.size(), buffers, cuda::EncodeTensorMap)) {
-    // The driver reads as many parameters as the cubin declares, whatever it is given.
+  Launch(cuda::Stream stream, const std::vector<Buffer>& buffers, std::string_view digest,
+         Words grid_words, Words words)
+      : kernel(cuda::FindKernel(digest)), grid(ParseGrid(grid_words.begin(), grid_words.size())) {
     const std::vector<size_t>& sizes = kernel.image().parameter_sizes;
+    std::optional<cuda::ScopedContext> for_encoding;
+    if (std::count(sizes.begin(), sizes.end(), cuda::kTensorMapBytes)) {
+      for_encoding.emplace(cuda::ContextOf(stream));
+    }
+    parameters = PackParameters(words.begin(), words.size(), buffers, cuda::EncodeTensorMap);
+    // The driver reads as many parameters as the cubin declares, whatever it is given.
     if (!std::equal(sizes.begin(), sizes.end(), parameters.begin(), parameters.end(),
                     [](size_t size, const Parameter& given) { return size == given.size; })) {
       throw std::invalid_argument("its custom call does not match its parameters");
@@ -44,9 +49,7 @@ template <bool kWait>
 ffi::Error Execute(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    std::string_view name, std::string_view digest, Words grid, Words parameters) {
   return ReportFailure(name, [&] {
-    // Encoding a tensor map needs a current context too.
-    cuda::ScopedContext scope(cuda::ContextOf(stream));
-    Launch(CollectBuffers(operands, results), digest, grid, parameters).Enqueue(stream);
+    Launch(stream, CollectBuffers(operands, results), digest, grid, parameters).Enqueue(stream);
     if (kWait) CUDA_CALL(cuStreamSynchronize, stream);
   });
 }
@@ -69,8 +72,7 @@ ffi::Error Record(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext* context, cud
       return CheckFfi(api, frame.functions->request_stream_capture(frame.recorder));
     }
 
-    cuda::ScopedContext scope(cuda::ContextOf(stream));
-    Launch launch(CollectBuffers(operands, results), digest, grid, parameters);
+    Launch launch(stream, CollectBuffers(operands, results), digest, grid, parameters);
     std::vector<record::Argument> values;
     values.reserve(launch.parameters.size());
     for (const Parameter& parameter : launch.parameters) {
@@ -102,7 +104,7 @@ ffi::Error Time(cuda::Stream stream, ffi::RemainingArgs operands, ffi::Remaining
       throw std::invalid_argument("its trial has no result for the time");
     }
     const Buffer& cache_filler = buffers[buffers.size() - 2];
-    Launch launch(buffers, digest, grid, parameters);
+    Launch launch(stream, buffers, digest, grid, parameters);
     auto prepare = [&] {
       for (size_t i = 0; i + 1 < restore.size(); i += 2) {
         const Buffer& original = buffers.at(restore[i]);

@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "csrc/pjrt/profiler.h"
+
 namespace torch_xla_triton {
 namespace {
 
@@ -94,6 +96,7 @@ void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, ExecutableSt
   adapter.table.assign(std::max(plugin.struct_size, sizeof(PJRT_Api)) / sizeof(void*) + 1, nullptr);
   std::memcpy(adapter.table.data(), &plugin, plugin.struct_size);
   auto* api = reinterpret_cast<PJRT_Api*>(adapter.table.data());
+  api->extension_start = WithCompatibleProfiler(plugin.extension_start);
   api->PJRT_Client_PlatformName = PlatformName;
   api->PJRT_LoadedExecutable_Execute = Execute;
   api->PJRT_Client_Compile = Compile;

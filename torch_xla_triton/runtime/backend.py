@@ -39,6 +39,8 @@ def current() -> Backend:
 def start_gpu() -> None:
     discovery.check_gpus()
     file = discovery.cuda_plugin()
+    # Otherwise XLA compares every pair of commands in a command buffer, to look for overlap.
+    options.add_xla_flag("xla_gpu_command_buffer_scheduling_mode", "SERIALIZE")
     plugin = _open(file)
     plugin.register_gpu_kernels(
         record=file.version == discovery.TESTED_CUDA_PLUGIN,

@@ -48,6 +48,14 @@ def _fraction(name: str, default: float) -> float:
     return value
 
 
+def add_xla_flag(name: str, value: str) -> None:
+    """The user's own setting wins."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    # A value that is no flag is the name of a file of flags.
+    if name not in flags and flags.strip()[:2] in ("", "--"):
+        os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}"
+
+
 def current_process() -> Process:
     # The same variables, in the same order, as torch_xla's coordinator reads.
     local_rank = integer("PJRT_LOCAL_PROCESS_RANK", integer("LOCAL_RANK", 0))

@@ -1,0 +1,90 @@
+"""The persistent compilation cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from torch_xla_triton.runtime import cache
+
+PROGRAM = """
+    import torch, torch_xla, torch_xla_triton, triton, triton.language as tl
+    from kernels import counter, xla
+    {start}
+
+    @triton.jit
+    def helper(value):
+        return value + {amount}
+
+    @triton.jit
+    def kernel(out):
+        tl.store(out, helper(tl.load(out)))
+
+    out = xla([0.0])
+    kernel[(1,)](out)
+    torch_xla.sync()
+    print(out.item(), (xla([3.0]) * 5).item())
+    print(counter("TritonPersistentCacheHit"), counter("TritonPersistentCacheMiss"))
+"""
+
+
+def test_a_second_process_compiles_only_what_changed(run_program, tmp_path):
+    folder = tmp_path / "a cache"
+
+    def run(amount, start):
+        return run_program(PROGRAM.format(amount=amount, start=start)).stdout.split()
+
+    ours = f"torch_xla_triton.init(cache_dir={str(folder)!r})"
+    theirs = f"torch_xla.runtime.initialize_cache({str(folder)!r})"
+    assert run(1, f"{theirs}; torch_xla_triton.init()") == ["1.0", "15.0", "0", "2"]
+    assert run(2, ours) == ["2.0", "15.0", "1", "1"]
+    assert run(1, f"torch_xla_triton.init(); {theirs}") == ["1.0", "15.0", "2", "0"]
+    assert len(list(folder.iterdir())) == 3
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache.os, "environ", {})
+    cache.use_folder(tmp_path / "new" / "folder")
+    return cache.ExecutableStore("a plugin on a device")
+
+
+def test_the_key_covers_everything(store):
+    keys = {
+        store.key(b"program", b"options"),
+        store.key(b"program", b"other"),
+        store.key(b"programo", b"ptions"),
+    }
+    keys.add(cache.ExecutableStore("another device").key(b"program", b"options"))
+    cache.os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
+    keys.add(store.key(b"program", b"options"))
+    assert len(keys) == 5
+
+
+def test_damaged_and_foreign_entries_are_rebuilt(store):
+    key, other = store.key(b"one", b""), store.key(b"two", b"")
+    store.save(key, b"executable" * 50)
+    store.save(other, b"another")
+    whole = Path(key).read_bytes()
+    for contents in whole[:-1], whole[:10], b"", b"someone else's file", Path(other).read_bytes():
+        Path(key).write_bytes(contents)
+        assert store.load(key) is None
+        store.save(key, b"rebuilt")
+        assert store.load(key) == b"rebuilt"
+
+
+def test_writers_share_a_folder(store):
+    key = store.key(b"one", b"")
+    versions = [bytes([number]) * 300_000 for number in range(40)]
+    with ThreadPoolExecutor(8) as pool:
+        seen = list(pool.map(lambda version: store.save(key, version) or store.load(key), versions))
+    assert set(seen) <= set(versions)
+    assert list(cache.folder().iterdir()) == [Path(key)]
+
+
+def test_a_read_only_cache_and_a_file_for_a_folder(store, tmp_path):
+    cache.use_folder(tmp_path, readonly=True)
+    store.save(store.key(b"one", b""), b"executable")
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(NotADirectoryError, match="needs a folder"):
+        cache.use_folder(__file__)

@@ -1,0 +1,46 @@
+"""Launches on CUDA tensors still go to Triton's own driver."""
+
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from kernels import assert_equal, copy, counter, xla
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of torch and a GPU")
+def test_one_kernel_on_xla_and_cuda_tensors():
+    x = torch.randn(8)
+    for device in "xla", "cuda", "xla", "cuda":
+        out = torch.empty(8, device=device)
+        copy[(1,)](x.to(device), out, 8, BLOCK=8)
+        assert_equal(out, x)
+    with pytest.raises(ValueError, match="'copy': argument 'x' is on cuda"):
+        copy[(1,)](x.cuda(), xla(x), 8, BLOCK=8)
+
+
+def test_routing_with_a_stand_in_for_tritons_driver(monkeypatch):
+    kernel, x = triton.jit(copy.fn), torch.randn(8)
+    on_xla = torch.empty(8, device="xla")
+    compiled = kernel[(1,)](xla(x), on_xla, 8, BLOCK=8)
+
+    # CPU tensors play CUDA's, from the moment that torch starts CUDA.
+    native = mock.Mock()
+    native.get_current_device.return_value = 0
+    native.get_current_stream.return_value = 77
+    native.get_current_target.return_value = compiled.metadata.target
+    native.utils.load_binary.return_value = "module", "function", 1, 0, 1024
+    monkeypatch.setattr(triton.runtime.driver, "_default", native)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(compiled, "module", compiled.module)  # Put back before it is unloaded.
+
+    launches, out = counter("TritonLaunches"), torch.empty(8)
+    kernel[(3,)](x, out, 8, BLOCK=8)
+    (call,) = native.launcher_cls.return_value.call_args_list
+    assert call.args[:5] == (3, 1, 1, 77, "function") and call.args[-3] is out
+    assert counter("TritonLaunches") == launches
+
+    kernel[(1,)](xla(x) * 2, on_xla, 8, BLOCK=8)
+    assert native.launcher_cls.return_value.call_count == 1
+    assert_equal(on_xla, x * 2)

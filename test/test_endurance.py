@@ -1,0 +1,79 @@
+"""Threads, long runs and abrupt ends."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from kernels import add, affine, assert_equal, over, xla
+
+
+def test_eight_threads_launch_at_once():
+    def work(number):
+        x = torch.randint(1, 99, (50,), generator=torch.Generator().manual_seed(number)).float()
+        value = step = xla(x)
+        for _ in range(12):
+            out = torch.empty_like(value)
+            over(add, x, value, step, out)
+            over(affine, x, out, out, 1, float(number))
+            value = out
+        assert_equal(value, 13 * x + 12 * number)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_memory_stays_flat_while_scalars_change(run_program, on_gpu):
+    steps, launches = (1000, 100) if on_gpu else (240, 10)
+    process = run_program(
+        f"""
+        import json, torch, torch_xla, torch_xla_triton
+        from kernels import affine, compilations, xla
+        torch_xla_triton.init()
+
+        def usage():
+            torch_xla.core.xla_model.wait_device_ops()
+            pages = int(open("/proc/self/statm").read().split()[1])
+            device = torch_xla.core.xla_model.get_memory_info()["bytes_used"] if {on_gpu} else 0
+            return pages * 4096, device, compilations()
+
+        x, total = xla([3, 5]), 0
+        for step in range({steps}):
+            for launch in range({launches}):
+                shift = 2 + step * {launches} + launch
+                affine[(1,)](x, x, 1, shift, 2, BLOCK=2)
+                total += shift
+            torch_xla.sync()
+            if step == {steps} // 4:
+                early = usage()
+        assert x.tolist() == [3 + total, 5 + total]
+        print(json.dumps([late - start for late, start in zip(usage(), early)]))
+        """
+    )
+    host_bytes, device_bytes, compilations = json.loads(process.stdout)
+    assert host_bytes < 4 << 20
+    assert device_bytes <= 64 << 10
+    assert compilations == 0
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("pass", 0), ("os.kill(os.getpid(), signal.SIGINT)", -2)]
+)
+def test_leaving_with_work_pending(run_program, ending, status):
+    process = run_program(
+        f"""
+        import os, signal, torch, torch_xla, torch_xla_triton
+        from kernels import affine, over
+        torch_xla_triton.init()
+
+        x = torch.ones(1 << 16, device="xla")
+        for _ in range(2):
+            over(affine, x, x, x, 1, 1.0)
+            torch_xla.sync()
+        over(affine, x, x, x, 1, 1.0)
+        {ending}
+        """,
+        check=False,
+    )
+    assert process.returncode == status, process.stderr
+    assert ("KeyboardInterrupt" in process.stderr) == bool(status)

@@ -1,0 +1,37 @@
+"""The examples run. test_custom_call.py runs the one with C++."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_vector_add(capsys):
+    runpy.run_path(str(ROOT / "examples" / "vector_add.py"))
+    assert "sum(x + sin x) =" in capsys.readouterr().out
+
+
+def test_llama_trains_as_in_pytorch(capsys, monkeypatch):
+    def losses(device):
+        monkeypatch.setattr(
+            "sys.argv", ["train_llama.py", "--tiny", "--steps=5", f"--device={device}"]
+        )
+        runpy.run_path(str(ROOT / "examples" / "train_llama.py"), run_name="__main__")
+        return list(map(float, re.findall(r"loss (\S+)", capsys.readouterr().out)))
+
+    expected = losses("cpu")
+    assert losses("XLA") == pytest.approx(expected, abs=5e-3)
+    assert expected[-1] < expected[0] - 0.02
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+def test_the_python_in_the_docs(page, tmp_path):
+    """A page's blocks make one program, which checks its own results."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert any("assert" in block for block in blocks)
+    program = tmp_path / "page.py"
+    program.write_text("\n".join(blocks))
+    runpy.run_path(str(program))

@@ -1,0 +1,57 @@
+"""The self-check: `python -m torch_xla_triton [auto|gpu|host]`."""
+
+import argparse
+import logging
+import platform
+import sys
+from importlib import metadata
+
+_PACKAGES = ("torch_xla_triton", "torch", "torch_xla", "triton")
+
+
+def _show(what: str, value: object) -> None:
+    print(f"{what:18}{value}", flush=True)
+
+
+def _check(wanted: str) -> None:
+    _show("Python", platform.python_version())
+    for package in _PACKAGES:
+        _show(package, metadata.version(package))
+
+    # Imported late, so that the versions are shown even if these fail.
+    logging.disable(logging.WARNING)  # torch_xla announces a device that init() then replaces.
+    from torch_xla_triton import _C, _self_check, init
+    from torch_xla_triton.runtime import backend, discovery
+
+    driver = _C.driver_version()
+    _show("NVIDIA driver", f"for CUDA {driver // 1000}.{driver % 1000 // 10}" if driver else "none")
+    if wanted != "host":
+        gpus = [f"{gpu.name} (capability {gpu.capability / 10})" for gpu in discovery.find_gpus()]
+        _show("GPU", ", ".join(gpus) or "none")
+    init(wanted)
+    running = backend.current()
+    api = "{}.{}".format(*running.plugin.api_version)
+    _show("plugin", f"{running.file.package} {running.file.version}, PJRT API {api}")
+    _show("back end", running.name)
+    _self_check.run_a_kernel()
+    _show("kernel", "ran, and its result is right")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m torch_xla_triton", description=__doc__)
+    parser.add_argument("backend", nargs="?", default="auto", type=lambda s: s.strip().lower())
+    try:
+        _check(parser.parse_args().backend)
+    except ImportError as error:
+        print(
+            f"FAILED: {error}\nInstall torch 2.9 and torch_xla 2.9.0, then reinstall this package."
+        )
+        return 1
+    except Exception as error:
+        print(f"FAILED: {error}")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
