@@ -16,6 +16,7 @@
 #include "csrc/pjrt/adapter.h"
 #include "csrc/pjrt/plugin.h"
 #include "csrc/pjrt/registry.h"
+#include "csrc/python/tracing.h"
 
 namespace py = pybind11;
 
@@ -204,4 +205,8 @@ void BindCuda(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   torch_xla_triton::BindPlugin(module);
   torch_xla_triton::BindCuda(module);
+  torch_xla_triton::python::BindFingerprint(module);
+  torch_xla_triton::python::BindFresh(module);
+  torch_xla_triton::python::BindLazyValues(module);
+  torch_xla_triton::python::BindShortcut(module);
 }

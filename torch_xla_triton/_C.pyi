@@ -1,4 +1,7 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
 
 class Plugin:
     def __init__(self, path: str) -> None: ...
@@ -39,3 +42,62 @@ def load_kernel(
 ) -> None: ...
 def blocks_per_multiprocessor(digest: str) -> int: ...
 def gpu_handler_calls() -> int: ...
+
+_Test: TypeAlias = Callable[[Tensor], bool]
+_Step: TypeAlias = Callable[[Tensor], object]
+_Write: TypeAlias = Callable[[Tensor, Tensor], None]
+_AddNode: TypeAlias = Callable[[str, list[Tensor], Any], list[Tensor]]
+_Args: TypeAlias = tuple[Any, ...]
+_Kwargs: TypeAlias = dict[str, Any]
+_Fingerprint: TypeAlias = Callable[
+    [Any, _Args, _Kwargs], tuple[Hashable, tuple[Tensor, ...]] | None
+]
+
+def make_tagging(
+    empty: Callable[..., Any], tensor_type: type, is_wrapper: _Test, value_id: _Step
+) -> Callable[..., Any]:
+    """`empty`, such that `is_fresh` knows its results."""
+
+def make_is_fresh(
+    was_written: _Test, is_base: _Test, value_id: _Step, value_id_of_base: _Step
+) -> _Test: ...
+def make_sync(is_base: _Test, sync_base: _Step, sync_view: _Step) -> Callable[[Tensor], None]: ...
+def make_overwrite(unwrap: _Step, replace: _Write, commit: _Step, sync: _Step) -> _Write: ...
+def make_apply_computation(
+    operation: str,
+    element_type: Callable[[Tensor], str],
+    convert: Callable[[Tensor, str], Tensor],
+    in_eager_mode: Callable[[], bool],
+    add_node: _AddNode,
+    add_and_run_node: _AddNode,
+) -> Callable[[Any, tuple[str, ...], Sequence[Tensor]], list[Tensor]]:
+    """`(computation, type_names, inputs) -> results`. Inputs of other XLA types are converted."""
+
+def make_fingerprint(
+    *,
+    compile_state: Callable[[Any], Hashable],
+    tensor_types: tuple[type, ...],
+    exact_types: tuple[type, ...],
+    constexpr_type: type,
+    is_base: _Test,
+    is_whole: _Test,
+) -> _Fingerprint:
+    """`(function, args, kwargs) -> (key, distinct tensors)`, or None if the launch is not plain."""
+
+def make_repeat(
+    *,
+    fingerprint: _Fingerprint,
+    current_trial: Callable[[], object],
+    needs_tritons_checks: Callable[[Any], bool],
+    bind: Callable[[Any, _Args, _Kwargs], _Kwargs],
+    is_fresh: _Test,
+    count: Callable[[], object],
+    overwrite: _Write,
+    update: _Write,
+    viewed_tensor: _Step,
+    drop_old_value: _Step,
+) -> Callable[[dict[Hashable, Any], Any, Any, _Args, _Kwargs], tuple[Any, Any]]:
+    """`(shortcuts, function, grid, args, kwargs) -> (the kernel if it was launched, grid)`.
+
+    A callable grid that has been called comes back as its result, so that it is called only once.
+    """

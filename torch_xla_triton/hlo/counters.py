@@ -4,28 +4,37 @@ torch_xla leaks a little memory on each increment, so counts gather here until s
 """
 
 import functools
+import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch_xla_triton.hlo import xlac
 
-_unreported: defaultdict[str, int] = defaultdict(int)
+# A step of one of these is atomic, so counting takes no lock. Reading one is a step too.
+_steps: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+_accounted_for: defaultdict[str, int] = defaultdict(int)
 _lock = threading.Lock()
 
 
 def add(name: str) -> None:
-    with _lock:
-        _unreported[name] += 1
+    adder(name)()
+
+
+def adder(name: str) -> Callable[[], object]:
+    return _steps[name].__next__
 
 
 def report_first(read_metrics: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(read_metrics)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with _lock:
-            while _unreported:
-                xlac.increment_counter(*_unreported.popitem())
+            for name in list(_steps):
+                steps = next(_steps[name])
+                if steps > _accounted_for[name]:
+                    xlac.increment_counter(name, steps - _accounted_for[name])
+                _accounted_for[name] = steps + 1
         return read_metrics(*args, **kwargs)
 
     return wrapper

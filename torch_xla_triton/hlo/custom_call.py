@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,23 +32,18 @@ class CustomCall:
     anchor: Array | None = None
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        typed = [
-            tensor if xlac.element_type(tensor) == name else xlac.convert(tensor, name)
-            for tensor, name in zip(inputs, self._type_names, strict=True)
-        ]
-        return xlac.apply_computation(self._computation, typed)
+        return self.apply(inputs)
 
     @functools.cached_property
+    def apply(self) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
+        """The same as calling this, with no Python frame."""
+        computation = xlac.computation_from_proto(self.name, self._module().SerializeToString())
+        type_names = tuple(ELEMENT_TYPES[array.dtype].name for array in self._inputs)
+        return functools.partial(xlac.apply_computation, computation, type_names)
+
+    @property
     def _inputs(self) -> tuple[Array, ...]:
         return (self.anchor,) if self.anchor else self.operands
-
-    @functools.cached_property
-    def _type_names(self) -> list[str]:
-        return [ELEMENT_TYPES[array.dtype].name for array in self._inputs]
-
-    @functools.cached_property
-    def _computation(self) -> Any:
-        return xlac.computation_from_proto(self.name, self._module().SerializeToString())
 
     def _module(self) -> Any:
         inputs = [array.to_proto() for array in self._inputs]

@@ -8,6 +8,8 @@ import torch_xla
 from torch_xla.core import xla_builder
 from torch_xla.experimental import plugins
 
+from torch_xla_triton import _C
+
 BINDINGS = torch_xla._XLAC
 
 # Bindings that patches.py wraps, by what they have in common.
@@ -45,9 +47,7 @@ computation_from_proto = BINDINGS._xla_op_computation_from_module_proto
 increment_counter = BINDINGS._xla_increment_counter
 # A string that changes whenever a tensor is given another lazy node or buffer.
 value_id = BINDINGS._unique_id_for_ir_and_data
-element_type = BINDINGS._get_xla_tensor_shape_type
 
-_in_eager_mode = BINDINGS._get_use_eager_mode
 _user_computation = BINDINGS._xla_user_computation
 
 
@@ -55,22 +55,32 @@ def registered_devices() -> Sequence[str]:
     return list(plugins._plugin_registry)
 
 
-def apply_computation(computation: Any, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Adds one lazy node, whose hash covers the whole computation."""
-    if not _in_eager_mode():
-        return _user_computation("xla::custom_call", operands, computation)
+def _add_and_run_node(
+    operation: str, operands: Sequence[torch.Tensor], computation: Any
+) -> list[torch.Tensor]:
     # Eager mode would run the node once for each of its results.
     with torch_xla.experimental.eager_mode_context(False):
-        results = _user_computation("xla::custom_call", operands, computation)
+        results = _user_computation(operation, operands, computation)
     compute(results)
     return results
 
 
-def convert(tensor: torch.Tensor, type_name: str) -> torch.Tensor:
+def _convert(tensor: torch.Tensor, type_name: str) -> torch.Tensor:
     """Some operators leave a tensor in another XLA type than its dtype says: pooling's indices."""
     builder = xla_builder.create_builder("convert")
     value = xla_builder.mkparam(builder, 0, xla_builder.tensor_shape(tensor))
     return _user_computation("xla::convert", [tensor], value.cast(type_name).build("convert"))[0]
+
+
+# Adds one lazy node, whose hash covers the whole computation.
+apply_computation = _C.make_apply_computation(
+    operation="xla::custom_call",
+    element_type=BINDINGS._get_xla_tensor_shape_type,
+    convert=_convert,
+    in_eager_mode=BINDINGS._get_use_eager_mode,
+    add_node=_user_computation,
+    add_and_run_node=_add_and_run_node,
+)
 
 
 def compute(tensors: Sequence[torch.Tensor]) -> None:

@@ -11,8 +11,7 @@ from torch_xla.distributed.spmd import XLAShardedTensor
 from torch_xla_triton.hlo.arrays import dtype_problem
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.kernel.compiled import Kernel
-from torch_xla_triton.launch import driver, launcher
-from torch_xla_triton.launch.shortcut import Shortcut
+from torch_xla_triton.launch import driver, launcher, shortcut
 from torch_xla_triton.tensors import storage
 
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -21,7 +20,7 @@ _SIMPLE = frozenset((int, float, bool, str, type(None)))
 
 def is_ours(args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
     values = itertools.chain(args, kwargs.values())
-    return any(tensor.is_xla for tensor in arguments.tensors_in(values)) or not driver.cuda_in_use()
+    return any(map(storage.is_on_xla, arguments.tensors_in(values))) or not driver.cuda_in_use()
 
 
 def route_jit_launches(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,34 +28,47 @@ def route_jit_launches(run: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(run)
     def wrapper(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        shortcut = Shortcut(self, grid, args, kwargs)
-        if not warmup and (compiled := shortcut.take(self, args, kwargs)):
-            return compiled
+        if not warmup and (shortcuts := getattr(self, shortcut.TABLE, None)):
+            kernel, grid = shortcut.repeat(shortcuts, self, grid, args, kwargs)
+            if kernel:
+                return kernel.compiled
         if not is_ours(args, kwargs):
             return run(self, *args, grid=grid, warmup=warmup, **kwargs)
-
-        name = self.__name__
-        args = _checked(name, self.arg_names, args)
-        kwargs = dict(zip(kwargs, _checked(name, list(kwargs), list(kwargs.values())), strict=True))
-        binder_args, binder_kwargs = args, kwargs
-        if any(map(storage.is_traced, arguments.tensors_in((*args, *kwargs.values())))):
-            binder_args = arguments.without_address(args)
-            binder_kwargs = {key: arguments.without_address(value) for key, value in kwargs.items()}
-        with jit.naming_errors(self, binder_args, binder_kwargs):
-            compiled = run(self, *binder_args, grid=grid, warmup=True, **binder_kwargs)
-            if warmup or compiled is None:
-                return compiled
-            compiled = jit.finish_loading(compiled)
-
-        kernel = Kernel.of(compiled)
-        bound = arguments.bind(self, args, kwargs)
-        if callable(shortcut.grid):
-            shortcut.grid = shortcut.grid(bound)
-        if launched := launcher.launch(kernel, shortcut.grid, list(bound.values())):
-            shortcut.remember(kernel, launched)
-        return compiled
+        return _compile_and_launch(run, self, grid, warmup, args, kwargs)
 
     return wrapper
+
+
+def _compile_and_launch(
+    run: Callable[..., Any],
+    function: Any,
+    grid: Any,
+    warmup: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    name = function.__name__
+    args = _checked(name, function.arg_names, args)
+    kwargs = dict(zip(kwargs, _checked(name, list(kwargs), list(kwargs.values())), strict=True))
+    binder_args, binder_kwargs = args, kwargs
+    if any(map(storage.is_traced, arguments.tensors_in((*args, *kwargs.values())))):
+        binder_args = arguments.without_address(args)
+        binder_kwargs = {key: arguments.without_address(value) for key, value in kwargs.items()}
+    with jit.naming_errors(function, binder_args, binder_kwargs):
+        compiled = run(function, *binder_args, grid=grid, warmup=True, **binder_kwargs)
+        if warmup or compiled is None:
+            return compiled
+        compiled = jit.finish_loading(compiled)
+
+    kernel = Kernel.of(compiled)
+    bound = arguments.bind(function, args, kwargs)
+    fingerprint = shortcut.fingerprint(function, args, kwargs)
+    launched = launcher.launch(
+        kernel, grid(bound) if callable(grid) else grid, list(bound.values())
+    )
+    if fingerprint and launched:
+        shortcut.remember(function, *fingerprint, launched)
+    return compiled
 
 
 def route_compiled_launches(run: property) -> property:
@@ -94,12 +106,14 @@ def _checked(kernel_name: str, names: Sequence[str], values: Sequence[Any]) -> t
             problem = (
                 f"is {tensor.dtype}, which Triton has no type for: pass torch.view_as_real of it"
             )
-        elif tensor.is_xla and not (storage.is_wrapper(tensor) or storage.is_traced(tensor)):
+        elif storage.is_on_xla(tensor) and not (
+            storage.is_wrapper(tensor) or storage.is_traced(tensor)
+        ):
             problem = (
                 "is a tensor subclass, or is inside an operator that PyTorch calls without"
                 " functionalization: define the operator with torch.library.custom_op or triton_op"
             )
-        elif tensor.is_xla:
+        elif storage.is_on_xla(tensor):
             problem = dtype_problem(tensor.dtype)
         if problem:
             raise TypeError(f"Triton kernel '{kernel_name}': argument '{name}' {problem}.")

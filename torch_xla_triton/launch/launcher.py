@@ -20,6 +20,10 @@ from torch_xla_triton.tensors import storage
 
 
 class Launched(NamedTuple):
+    kernel: Kernel
+    # With as many sizes as it was given.
+    grid: tuple[int, ...]
+    scalars: tuple[int, ...]
     site: sites.Site
     plan: plan.Plan
     memory: Memory
@@ -94,7 +98,7 @@ def launch(kernel: Kernel, grid: Any, values: Sequence[Any]) -> Launched | None:
     site = sites.site_of(kernel, shape, scalars)
     found = site.plan_for(kernel, scalars)
     _apply(found, memory, found.call, scalars, place)
-    return Launched(site, found, memory)
+    return Launched(kernel, sizes[: len(grid)], scalars, site, found, memory)
 
 
 def normalize_grid(kernel: Kernel, grid: Any) -> device.Grid:
@@ -125,7 +129,7 @@ def _device(kernel: Kernel, tensors: Sequence[torch.Tensor | None]) -> torch.dev
     for leaf, tensor in zip(kernel.memory, tensors, strict=True):
         if tensor is None:
             continue
-        if not tensor.is_xla:
+        if not storage.is_on_xla(tensor):
             raise ValueError(kernel.describe(f"is on {tensor.device}, not on an XLA device.", leaf))
         if place is None:
             place, owner = tensor.device, leaf.name
@@ -143,13 +147,17 @@ def _scalar(kernel: Kernel, leaf: Leaf, value: Any) -> int:
         raise type(error)(kernel.describe(f"is no {leaf.type}: {error}.", leaf)) from None
 
 
+def scalar_input(found: plan.Plan, scalars: Sequence[int], place: torch.device) -> torch.Tensor:
+    values = plan.scalar_operand([scalars[position] for position in found.runtime_scalars])
+    return xlac.upload(values, place)
+
+
 def _inputs(
     found: plan.Plan, memory: Memory, scalars: Sequence[int], place: torch.device
 ) -> list[torch.Tensor]:
     inputs = [memory.tensors[buffer] for buffer in found.inputs]
     if found.runtime_scalars:
-        values = plan.scalar_operand([scalars[position] for position in found.runtime_scalars])
-        inputs.append(xlac.upload(values, place))
+        inputs.append(scalar_input(found, scalars, place))
     if inputs:
         return inputs
     if found.outputs:

@@ -1,112 +1,98 @@
 """Repeats a launch that was seen before, without Triton's binder or our own analysis.
 
 It takes only the plainest launches: whole tensors that share no memory, and simple values. Those
-are compared exactly, so nothing of Triton's specialization is guessed here.
+are compared exactly, so nothing of Triton's specialization is guessed here. This module fills the
+tables, and csrc/python/shortcut.cc reads them.
 """
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
+from torch_xla_triton import _C
 from torch_xla_triton.hlo import counters
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.kernel.compiled import Kernel
 from torch_xla_triton.launch import launcher
+from torch_xla_triton.launch.plan import Plan
 from torch_xla_triton.tensors import fresh, geometry, storage
 
-_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
-_EXACT = frozenset((int, bool, str, type(None), tl.dtype))
-_MAX_ENTRIES = 1024
+# The attribute of a jit function that has its shortcuts, by fingerprint.
+TABLE = "_xla_shortcuts"
+_MAX_SHORTCUTS = 1024
 
 
-class _Entry(NamedTuple):
+class _Launch(NamedTuple):
+    # The launch may be repeated for as long as its site has this plan for the kernel.
+    current_plans: dict[Kernel, Plan]
+    plan: Plan
+    inputs: tuple[int, ...]
+    apply: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+
+
+class _Shortcut(NamedTuple):
     kernel: Kernel
-    # Where the buffers' tensors stand among the launch's tensors, and the written ones among those.
-    buffers: tuple[int, ...]
+    # Like `inputs`, positions among the fingerprint's tensors.
     written: tuple[int, ...]
-    # By the grid, and by which written tensors are fresh.
-    launches: dict[Hashable, tuple[Any, Any]]
+    # By whether each written tensor is fresh, and then the grid.
+    launches: dict[Hashable, _Launch]
 
 
-class Shortcut:
-    """One attempt to launch `function`. After a miss, `remember` makes the next one a hit."""
+fingerprint = _C.make_fingerprint(
+    compile_state=jit.compile_state,
+    tensor_types=(torch.Tensor, torch.nn.Parameter),
+    exact_types=(int, bool, str, type(None), tl.dtype),
+    constexpr_type=tl.constexpr,
+    is_base=storage.is_base,
+    is_whole=geometry.is_whole,
+)
+repeat = _C.make_repeat(
+    fingerprint=fingerprint,
+    current_trial=functools.partial(getattr, launcher.this_thread, "trial"),
+    needs_tritons_checks=jit.needs_tritons_checks,
+    bind=arguments.bind,
+    is_fresh=fresh.is_fresh,
+    count=counters.adder("TritonLaunches"),
+    overwrite=storage.overwrite,
+    update=storage.update,
+    viewed_tensor=storage.viewed_tensor,
+    drop_old_value=storage.drop_old_value,
+)
 
-    __slots__ = ("_entries", "_key", "_tensors", "grid")
 
-    def __init__(
-        self, function: Any, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
-        self.grid = grid
-        self._key: Hashable = None
-        self._tensors: list[torch.Tensor] = []
-        tensors = self._tensors
-        key = [jit.compile_state(function), *kwargs]
-        for value in (*args, *kwargs.values()):
-            kind = type(value)
-            if kind is tl.constexpr:
-                key.append(kind)
-                value = value.value
-                kind = type(value)
-            if kind in _TENSORS:
-                if not (value.is_xla and storage.is_wrapper(value) and geometry.is_whole(value)):
-                    return
-                tensors.append(value)
-                key += value.dtype, value.shape, value.get_device()
-            elif kind in _EXACT:
-                key += kind, value
-            elif kind is float:
-                key += kind, value.hex()
-            else:
-                return
-        if tensors and len({id(tensor.untyped_storage()) for tensor in tensors}) == len(tensors):
-            self._key = tuple(key)
-            self._entries: dict[Hashable, _Entry] = function.__dict__.setdefault(
-                "_xla_shortcuts", {}
-            )
+def remember(
+    function: Any,
+    key: Hashable,
+    tensors: Sequence[torch.Tensor],
+    launched: launcher.Launched,
+) -> None:
+    """Lets `repeat` make the next launch that has this fingerprint and grid."""
+    kernel, grid, scalars, site, plan, memory = launched
+    positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+    if not plan.outputs or not all(id(tensor) in positions for tensor in memory.tensors):
+        return
+    inputs = tuple(positions[id(memory.tensors[buffer])] for buffer in plan.inputs)
+    written = tuple(positions[id(memory.tensors[buffer])] for buffer in plan.outputs)
+    if plan.runtime_scalars:
+        apply = functools.partial(_apply_with_scalars, plan, scalars, memory.tensors[0].device)
+        launch = _Launch(site.plans, plan, inputs, apply)
+    else:
+        launch = _Launch(site.plans, plan, inputs or written[:1], plan.call.apply)
 
-    def take(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The compiled kernel, if it was launched."""
-        entry = self._key and self._entries.get(self._key)
-        if not entry or launcher.this_thread.trial or jit.needs_tritons_checks(function):
-            return None
-        if callable(self.grid):
-            self.grid = self.grid(arguments.bind(function, args, kwargs))
-        tensors = self._tensors
-        are_fresh = [fresh.is_fresh(tensors[position]) for position in entry.written]
-        site, plan = entry.launches.get(self._variant(are_fresh), (None, None))
-        if site is None or site.varying:
-            return None
+    shortcuts = function.__dict__.setdefault(TABLE, {})
+    if len(shortcuts) >= _MAX_SHORTCUTS:
+        shortcuts.clear()
+    shortcut = shortcuts.get(key)
+    if shortcut is None or shortcut.kernel is not kernel:
+        shortcut = shortcuts[key] = _Shortcut(kernel, written, {})
+    are_fresh = (buffer not in plan.inputs for buffer in plan.outputs)
+    shortcut.launches[*are_fresh, grid] = launch
 
-        counters.add("TritonLaunches")
-        inputs = [tensors[entry.buffers[buffer]] for buffer in plan.inputs or plan.outputs[:1]]
-        for position, is_fresh, result in zip(
-            entry.written, are_fresh, plan.call(inputs), strict=False
-        ):
-            (storage.overwrite if is_fresh else storage.update)(tensors[position], result)
-            storage.drop_old_value(tensors[position])
-        return entry.kernel.compiled
 
-    def remember(self, kernel: Kernel, launched: launcher.Launched) -> None:
-        site, plan, memory = launched
-        positions = {id(tensor): position for position, tensor in enumerate(self._tensors)}
-        if (
-            not self._key
-            or site.varying
-            or not plan.outputs
-            or not all(id(t) in positions for t in memory.tensors)
-        ):
-            return
-        if len(self._entries) >= _MAX_ENTRIES:
-            self._entries.clear()
-        buffers = tuple(positions[id(tensor)] for tensor in memory.tensors)
-        written = tuple(buffers[buffer] for buffer in plan.outputs)
-        entry = self._entries.setdefault(self._key, _Entry(kernel, buffers, written, {}))
-        if variant := self._variant([buffer not in plan.inputs for buffer in plan.outputs]):
-            entry.launches[variant] = site, plan
-
-    def _variant(self, are_fresh: list[bool]) -> Hashable:
-        if type(self.grid) is not tuple or any(type(size) is not int for size in self.grid):
-            return None
-        return self.grid, *are_fresh
+def _apply_with_scalars(
+    plan: Plan, scalars: Sequence[int], place: torch.device, inputs: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    return plan.call([*inputs, launcher.scalar_input(plan, scalars, place)])

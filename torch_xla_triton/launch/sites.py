@@ -37,9 +37,10 @@ class Site:
     def __init__(self, shape: plan.Shape, scalars: tuple[int, ...]) -> None:
         self._shape = shape
         self._first_scalars = scalars
-        self._plans: dict[Kernel, plan.Plan] = {}
+        # Emptied whenever one more scalar turns out to change.
+        self.plans: dict[Kernel, plan.Plan] = {}
         # Scalars that have changed, and so come from memory.
-        self.varying: frozenset[Path] = frozenset()
+        self._varying: frozenset[Path] = frozenset()
         # Scalars that have not always been multiples of 16. One kernel serves all their values, or
         # each such scalar would double the number of graphs.
         self._uneven: frozenset[Path] = frozenset()
@@ -47,7 +48,7 @@ class Site:
     def plan_for(self, kernel: Kernel, scalars: tuple[int, ...]) -> plan.Plan:
         with _lock:
             self._observe(kernel, scalars)
-            if kernel not in self._plans:
+            if kernel not in self.plans:
                 try:
                     binary = self._binary(kernel)
                 except NotImplementedError as error:
@@ -58,22 +59,22 @@ class Site:
                         stacklevel=1,
                     )
                     return constant_plan(kernel, self._shape, scalars)
-                self._plans[kernel] = plan.build(binary, self._shape, scalars)
+                self.plans[kernel] = plan.build(binary, self._shape, scalars)
                 explain.new_variant(binary, self._shape, scalars)
-            return self._plans[kernel]
+            return self.plans[kernel]
 
     def _observe(self, kernel: Kernel, scalars: tuple[int, ...]) -> None:
         values = zip(kernel.scalars, scalars, self._first_scalars, strict=True)
-        varying = self.varying.union(leaf.path for leaf, now, first in values if now != first)
+        varying = self._varying.union(leaf.path for leaf, now, first in values if now != first)
         uneven = self._uneven.union(leaf.path for leaf in kernel.scalars if not leaf.is_hinted)
-        if (varying, uneven) != (self.varying, self._uneven):
-            self.varying, self._uneven = varying, uneven
-            self._plans.clear()
+        if (varying, uneven) != (self._varying, self._uneven):
+            self._varying, self._uneven = varying, uneven
+            self.plans.clear()
 
     def _binary(self, kernel: Kernel) -> Binary:
         hinted = frozenset(leaf.path for leaf in kernel.scalars if leaf.is_hinted)
-        variant = aligned_variant(kernel, self._shape, hinted & self._uneven & self.varying)
-        return variant.binary(self.varying)
+        variant = aligned_variant(kernel, self._shape, hinted & self._uneven & self._varying)
+        return variant.binary(self._varying)
 
 
 def site_of(kernel: Kernel, shape: plan.Shape, scalars: tuple[int, ...]) -> Site:

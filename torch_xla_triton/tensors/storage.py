@@ -5,7 +5,8 @@ keeps the steps that derive it from that base.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,21 +14,24 @@ from torch._C import _functionalization
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from torch_xla_triton import _C
+
 is_wrapper = torch._is_functional_tensor
 is_base = torch._is_functional_tensor_base
-was_written = torch._functionalize_has_data_mutation
+was_written = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
 view_steps = _functionalization.get_view_meta_sequence
+# Tensor.is_xla, which torch's stubs lack.
+is_on_xla: Callable[[torch.Tensor], bool] = operator.attrgetter("is_xla")
+# What autograd takes a tensor to be a view of.
+viewed_tensor: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 _unwrap = torch._from_functional_tensor
 _commit = torch._functionalize_commit_update
+# Deriving some views runs the graph. An operator syncs too, and lets go of the GIL.
+_sync = _C.make_sync(is_base, sync_base=torch._functionalize_sync, sync_view=torch.Tensor.clone)
 
-
-def _sync(tensor: torch.Tensor) -> None:
-    if is_base(tensor):
-        torch._functionalize_sync(tensor)
-    else:
-        # Deriving some views runs the graph. An operator syncs too, and lets go of the GIL.
-        tensor.clone()
+# Gives a tensor and its views a new value. Like a CUDA launch, unseen by autograd.
+overwrite = _C.make_overwrite(_unwrap, torch._functionalize_replace, _commit, _sync)
 
 
 def step_types(*names: str) -> frozenset[type]:
@@ -41,7 +45,7 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 def is_lazy(tensor: Any) -> bool:
     """Whether `tensor` is a real XLA tensor, which the rest of this module requires."""
-    return tensor.is_xla and not is_traced(tensor) and is_wrapper(tensor)
+    return is_on_xla(tensor) and not is_traced(tensor) and is_wrapper(tensor)
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor:
@@ -63,19 +67,12 @@ def apply_steps(base: torch.Tensor, steps: Sequence[Any]) -> torch.Tensor:
 
 def _as_true_view(step: Any) -> Any:
     # This one is a true view already, and its as_tuple() reads freed memory.
-    if isinstance(step, _functionalization._unsafe_view_ViewMeta):
+    if isinstance(step, _functionalization._unsafe_view_ViewMeta):  # type: ignore[attr-defined]
         return step
     fields = list(step.as_tuple())
-    mode = [type(field) for field in fields].index(_functionalization.InverseReturnMode)
+    mode = [type(field) for field in fields].index(_functionalization.InverseReturnMode)  # type: ignore[attr-defined]
     fields[mode - 1] = True  # reapply_views
     return type(step)(tuple(fields))
-
-
-def overwrite(tensor: torch.Tensor, new: torch.Tensor) -> None:
-    """Gives `tensor` and its views a new value. Like a CUDA launch, unseen by autograd."""
-    torch._functionalize_replace(tensor, _unwrap(new))
-    _commit(tensor)
-    _sync(tensor)
 
 
 def update(tensor: torch.Tensor, new: torch.Tensor) -> None:
@@ -105,7 +102,8 @@ def commit_to_base(tensor: torch.Tensor) -> None:
 
 
 def wrap(value: torch.Tensor) -> torch.Tensor:
-    return torch._to_functional_tensor(value) if value.is_xla and not is_wrapper(value) else value
+    is_bare = is_on_xla(value) and not is_wrapper(value)
+    return torch._to_functional_tensor(value) if is_bare else value
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:
