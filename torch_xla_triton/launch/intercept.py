@@ -122,13 +122,13 @@ def _checked(kernel_name: str, names: Sequence[str], values: Sequence[Any]) -> t
     def concrete(value: Any) -> Any:
         return _SYMBOLIC[type(value)](value) if type(value) in _SYMBOLIC else value
 
-    return tuple(
-        value
-        if type(value) in _SIMPLE
-        else arguments.map_tensors(
+    def check_argument(name: str, value: Any) -> Any:
+        if type(value) in _SIMPLE:
+            return value
+        if isinstance(value, torch.Tensor):
+            return check(name, value)
+        return arguments.map_tensors(
             functools.partial(check, name), arguments.map_leaves(concrete, value)
         )
-        for name, value in zip(
-            itertools.chain(names, itertools.repeat("extra")), values, strict=False
-        )
-    )
+
+    return tuple(map(check_argument, itertools.chain(names, itertools.repeat("extra")), values))

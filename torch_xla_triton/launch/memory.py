@@ -2,7 +2,7 @@
 
 import enum
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,6 +39,7 @@ class Memory:
         # The strides on CUDA of each argument that goes as a dense copy.
         self.lost_strides: dict[int, tuple[int, ...]] = {}
         self._kernel = kernel
+        self._written = {index for index, written in enumerate(kernel.access.written) if written}
         self._buffers: list[Buffer] = []
         self._addresses: list[Address | None] = [None] * len(arguments)
         self._written_views: list[torch.Tensor] = []
@@ -63,8 +64,9 @@ class Memory:
     def _place(self, aliases: dict[int, torch.Tensor]) -> None:
         """Places arguments that share a storage."""
         first = next(iter(aliases.values()))
-        is_fresh = self._writes(aliases) and fresh.is_fresh(first)
+        is_fresh = False
         if self._writes(aliases):
+            is_fresh = fresh.is_fresh(first)
             self._written_views += aliases.values()
         if all(map(geometry.is_whole, aliases.values())):
             self._add(first, dict.fromkeys(aliases, 0), is_fresh)
@@ -117,12 +119,13 @@ class Memory:
             if view is None or other is None or geometry.overlap(view, other):
                 raise self._refusal(
                     same[0],
-                    f"is not contiguous and may overlap '{self._kernel.memory[index].name}', and one"
-                    " of them is written. Pass their base with offsets and strides, or a clone().",
+                    f"is not contiguous and may overlap '{self._kernel.memory[index].name}', and"
+                    " one of them is written. Pass their base with offsets and strides, or a"
+                    " clone().",
                 )
 
-    def _writes(self, indices: Sequence[int] | dict[int, int] | dict[int, torch.Tensor]) -> bool:
-        return any(self._kernel.access.written[index] for index in indices)
+    def _writes(self, indices: Iterable[int]) -> bool:
+        return not self._written.isdisjoint(indices)
 
     def _add(self, tensor: torch.Tensor, byte_offsets: dict[int, int], is_fresh: bool) -> None:
         role = (Role.NEW if is_fresh else Role.UPDATED) if self._writes(byte_offsets) else Role.READ
