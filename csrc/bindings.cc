@@ -130,8 +130,10 @@ void BindPlugin(py::module_& module) {
                                                 plugin.api.pjrt_api_version.minor_version);
                              })
       .def("adapt",
-           [](const Plugin& plugin, std::string platform_name, py::object store) {
-             AdaptPlugin(plugin.api, std::move(platform_name), WrapStore(Callback(store)));
+           [](const Plugin& plugin, std::string platform_name, std::string compile_options,
+              py::object store) {
+             AdaptPlugin(plugin.api, std::move(platform_name), std::move(compile_options),
+                         WrapStore(Callback(store)));
            })
       .def(
           "register_gpu_kernels",

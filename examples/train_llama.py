@@ -94,6 +94,9 @@ def make_step(model: torch.nn.Module, device: str) -> Callable[[torch.Tensor], t
         os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_triton_gemm=false {os.getenv('XLA_FLAGS', '')}"
         torch_xla_triton.init()
         torch_xla_triton.ops.use_flash_attention(model)
+        # XLA would add up the embedding's gradient in bf16, which is slow and loses common tokens.
+        table = model.get_input_embeddings()
+        table.forward = lambda ids: torch.embedding(table.weight.float(), ids).bfloat16()
         optimizer = TritonAdamW(model.to(device).parameters())
         # Tracing a step takes longer than running it.
         step = torch_xla_triton.replay(step, state=optimizer.tensors())

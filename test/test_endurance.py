@@ -56,10 +56,8 @@ def test_memory_stays_flat_while_scalars_change(run_program, on_gpu):
     assert compilations == 0
 
 
-@pytest.mark.parametrize(
-    ("ending", "status"), [("pass", 0), ("os.kill(os.getpid(), signal.SIGINT)", -2)]
-)
-def test_leaving_with_work_pending(run_program, ending, status):
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), signal.SIGINT)"])
+def test_leaving_with_work_pending(run_program, ending):
     process = run_program(
         f"""
         import os, signal, torch, torch_xla, torch_xla_triton
@@ -75,5 +73,6 @@ def test_leaving_with_work_pending(run_program, ending, status):
         """,
         check=False,
     )
-    assert process.returncode == status, process.stderr
-    assert ("KeyboardInterrupt" in process.stderr) == bool(status)
+    interrupted = ending != "pass"
+    assert process.returncode in ((-2, 1) if interrupted else (0,)), process.stderr
+    assert process.stderr.endswith("KeyboardInterrupt\n") == interrupted

@@ -95,16 +95,19 @@ def test_clusters(repeats):
 @pytest.mark.hopper
 def test_warp_specialization():
     @triton.jit
-    def specialized(a, b, out, K):
+    def specialized(a, b, out, M, N, K):
+        left = tl.make_tensor_descriptor(a, [M, K], [K, 1], [128, 64])
+        right = tl.make_tensor_descriptor(b, [N, K], [K, 1], [128, 64])
+        result = tl.make_tensor_descriptor(out, [M, N], [N, 1], [128, 128])
+        row, column = tl.program_id(0) * 128, tl.program_id(1) * 128
         total = tl.zeros((128, 128), tl.float32)
-        for k in tl.range(0, K, 64, warp_specialize=True):
-            total = tl.dot(a.load([0, k]), b.load([0, k]).T, total)
-        tl.store(out + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :], total)
+        for k in tl.range(tl.cdiv(K, 64), warp_specialize=True):
+            total = tl.dot(left.load([row, k * 64]), right.load([column, k * 64]).T, total)
+        result.store([row, column], total.to(tl.float16))
 
-    a, b = torch.randint(-2, 3, (2, 128, 256)).half()
-    out = torch.empty(128, 128, device="xla")
-    inputs = [TensorDescriptor.from_tensor(xla(t), [128, 64]) for t in (a, b)]
-    compiled = specialized[(1,)](*inputs, out, 256, num_warps=4, num_stages=2)
+    a, b = torch.randint(-2, 3, (2, 256, 256)).half()
+    out = torch.empty(256, 256, dtype=torch.float16, device="xla")
+    compiled = specialized[(2, 2)](xla(a), xla(b), out, 256, 256, 256, num_warps=4, num_stages=2)
     assert compiled.metadata.num_warps > 4
     assert_equal(out, a.float() @ b.float().T)
 

@@ -156,6 +156,16 @@ def test_a_run_reaches_the_rest_of_its_base():
     assert_equal(out, x[1:].flatten())
 
 
+def test_updates_of_slices_that_xla_would_fuse_into_the_call():
+    x = torch.randint(1, 99, (8, 64)).float()
+    whole = xla(x) * 2
+    halves = [whole[:4].clone(), whole[4:].clone()]
+    for half in halves:
+        over(affine, half, half, half, 1, 0.5)
+    torch_xla.sync()
+    assert_equal(torch.cat([*halves, whole]), torch.cat([2 * x + 0.5, 2 * x]))
+
+
 def test_kernels_see_row_major_memory_whatever_xla_prefers():
     a, b = torch.randint(-4, 5, (2, 8, 16)).float(), torch.randint(-4, 5, (16, 24)).float()
     image, weight = (

@@ -154,7 +154,8 @@ def test_jax_keeps_working_on_the_same_plugin(run_program, jax_first):
         pytest.skip("needs JAX and jax-triton")
     process = run_program(
         f"""
-        import jax, jax_triton, torch, torch_xla_triton
+        import os, jax, jax_triton, torch, torch_xla_triton
+        del os.environ["TRITON_CACHE_DIR"]  # jax-triton empties it, and no Triton launch works then.
         from kernels import copy, xla
 
         def use_jax():

@@ -13,6 +13,7 @@ from torch_xla_triton.hlo import counters, graphs, xlac
 from torch_xla_triton.tensors import storage
 
 _LARGEST_COMPARED = 64
+_ORDERING_ROUNDS = 3
 
 
 @dataclass
@@ -20,9 +21,9 @@ class _Recording:
     hash: bytes
     # Each parameter: a position among the state and arguments, a constant, or None for the seed.
     inputs: list[int | torch.Tensor | None]
-    # The positions of the tensors that the first results replace.
+    # The positions of the tensors that the last results replace.
     updated: list[int]
-    # The step's return value, flattened, with None for each of the remaining results.
+    # The step's return value, flattened, with None for each of the first results.
     leaves: list[tuple[Any] | None]
     structure: pytree.TreeSpec
     is_confirmed: bool = False
@@ -37,9 +38,9 @@ class _Recording:
             for source in self.inputs
         ]
         results = iter(graphs.run(self.hash, inputs))
-        for position in self.updated:
-            storage.overwrite(tensors[position], next(results))
         leaves = [next(results) if leaf is None else leaf[0] for leaf in self.leaves]
+        for position, result in zip(self.updated, results, strict=True):
+            storage.overwrite(tensors[position], result)
         return pytree.tree_unflatten(leaves, self.structure)
 
     def repeats(self, earlier: "_Recording") -> bool:
@@ -142,22 +143,31 @@ def _record(step: Callable[[], Any], tensors: list[torch.Tensor], state_count: i
             if not all(map(storage.is_lazy, returned)) or not (updated or returned):
                 raise ValueError("replay: the step must update or return tensors, all on XLA.")
             leaves = [None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in leaves]
-            results = list(map(_copy, [*(tensors[i] for i in updated), *returned]))
+            returned = list(map(_copy, returned))
+            new_values = {position: _copy(tensors[position]) for position in updated}
         finally:
             for position in changed():
                 storage.overwrite(tensors[position], originals[position])
 
     positions = {handle: position for position, handle in enumerate(handles)}
-    inputs = [
-        parameter
-        if parameter is None
-        else positions.get(graphs.buffer_handles([parameter])[0], parameter)
-        for parameter in graphs.inputs_of(results)
-    ]
+
+    def parameters() -> list[int | torch.Tensor | None]:
+        found = graphs.inputs_of([*returned, *(new_values[position] for position in updated)])
+        return [p if p is None else positions.get(graphs.buffer_handles([p])[0], p) for p in found]
+
+    # XLA pairs donated parameters with results of their size in order, and copies where that is not
+    # the tensor's own buffer. The order of the results in turn changes that of the parameters.
+    for _ in range(_ORDERING_ROUNDS):
+        order = {
+            source: rank for rank, source in enumerate(parameters()) if isinstance(source, int)
+        }
+        updated.sort(key=lambda position: order.get(position, len(order)))
+    inputs = parameters()
     # A scalar's buffer may be one that torch_xla shares again by the next call.
     donated = [originals[i] for i in updated if i < state_count and tensors[i].dim() > 0]
-    graph = graphs.compile_graph(results, donated)
-    del results, returned
+    graph = graphs.compile_graph([*returned, *(new_values[i] for i in updated)], donated)
+    returned.clear()
+    new_values.clear()
     if left := graphs.pending_shapes():
         raise ValueError(
             f"replay: the step leaves tensors behind, such as {left[:4]}. Add them to `state`, return"

@@ -47,9 +47,11 @@ struct Launch {
 
 template <bool kWait>
 ffi::Error Execute(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   std::string_view name, std::string_view digest, Words grid, Words parameters) {
+                   std::string_view name, std::string_view digest, Words grid, Words parameters,
+                   Words aliases) {
   return ReportFailure(name, [&] {
-    Launch(stream, CollectBuffers(operands, results), digest, grid, parameters).Enqueue(stream);
+    Launch(stream, CollectBuffers(operands, results, aliases), digest, grid, parameters)
+        .Enqueue(stream);
     if (kWait) CUDA_CALL(cuStreamSynchronize, stream);
   });
 }
@@ -63,7 +65,7 @@ record::Frame& FindRecordFrame(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext*
 
 ffi::Error Record(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext* context, cuda::Stream stream,
                   ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view name,
-                  std::string_view digest, Words grid, Words parameters) {
+                  std::string_view digest, Words grid, Words parameters, Words aliases) {
   return ReportFailure(name, [&] {
     record::Frame& frame = FindRecordFrame(api, context);
     const cuda::KernelImage& image = cuda::FindKernel(digest).image();
@@ -72,7 +74,7 @@ ffi::Error Record(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext* context, cud
       return CheckFfi(api, frame.functions->request_stream_capture(frame.recorder));
     }
 
-    Launch launch(stream, CollectBuffers(operands, results), digest, grid, parameters);
+    Launch launch(stream, CollectBuffers(operands, results, aliases), digest, grid, parameters);
     std::vector<record::Argument> values;
     values.reserve(launch.parameters.size());
     for (const Parameter& parameter : launch.parameters) {
@@ -96,7 +98,7 @@ ffi::Error Record(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext* context, cud
 
 ffi::Error Time(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                 std::string_view name, std::string_view digest, Words grid, Words parameters,
-                Words restore) {
+                Words aliases) {
   return ReportFailure(name, [&] {
     cuda::ScopedContext scope(cuda::ContextOf(stream));
     std::vector<Buffer> buffers = CollectBuffers(operands, results);
@@ -106,9 +108,9 @@ ffi::Error Time(cuda::Stream stream, ffi::RemainingArgs operands, ffi::Remaining
     const Buffer& cache_filler = buffers[buffers.size() - 2];
     Launch launch(stream, buffers, digest, grid, parameters);
     auto prepare = [&] {
-      for (size_t i = 0; i + 1 < restore.size(); i += 2) {
-        const Buffer& original = buffers.at(restore[i]);
-        const Buffer& copy = buffers.at(restore[i + 1]);
+      for (size_t i = 0; i + 1 < aliases.size(); i += 2) {
+        const Buffer& original = buffers.at(aliases[i]);
+        const Buffer& copy = buffers.at(aliases[i + 1]);
         CUDA_CALL(cuMemcpyAsync, copy.address, original.address, std::min(copy.size, original.size),
                   stream);
       }
@@ -149,7 +151,7 @@ XLA_FFI_Error* RecordOnGpu(XLA_FFI_CallFrame* frame) {
 }
 
 XLA_FFI_Error* TimeOnGpu(XLA_FFI_CallFrame* frame) {
-  static auto* handler = BindOnStream().Attr<Words>("restore").To(Time).release();
+  static auto* handler = BindOnStream().To(Time).release();
   return handler->Call(frame);
 }
 

@@ -19,8 +19,8 @@ XLA_FFI_Error* ExecuteOnGpuAndWait(XLA_FFI_CallFrame* frame);
 XLA_FFI_Error* RecordOnGpu(XLA_FFI_CallFrame* frame);
 
 // Times a kernel. Its results are the launch's, then a buffer that is written to empty the L2
-// cache, then the median in milliseconds. `restore` pairs each operand that the kernel updates
-// with the result that stands in for it, so that every run starts from the same values.
+// cache, then the median in milliseconds. Each result named in `aliases` is a copy, and is
+// restored from its operand before every run.
 XLA_FFI_Error* TimeOnGpu(XLA_FFI_CallFrame* frame);
 
 // How often a kernel was launched or recorded. Replaying a command buffer adds nothing.

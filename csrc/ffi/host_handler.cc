@@ -19,9 +19,9 @@ void EncodeForInterpreter(const cuda::TensorMapSpec& spec, void* destination) {
 }
 
 ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view name,
-                   std::string_view digest, Words grid, Words parameters) {
+                   std::string_view digest, Words grid, Words parameters, Words aliases) {
   return ReportFailure(name, [&] {
-    std::vector<Buffer> buffers = CollectBuffers(operands, results);
+    std::vector<Buffer> buffers = CollectBuffers(operands, results, aliases);
     GetInterpreter()(
         digest, ParseGrid(grid.begin(), grid.size()),
         PackParameters(parameters.begin(), parameters.size(), buffers, EncodeForInterpreter),

@@ -18,7 +18,8 @@ using Words = ffi::Span<const int64_t>;
 
 inline constexpr char kKernelCallTarget[] = "triton_kernel_call";
 
-// Appends the signature common to all Triton custom calls to `binding`.
+// Appends the signature common to all Triton custom calls to `binding`. `aliases` pairs the
+// buffer of each operand that is updated in place with that of its result.
 template <typename Binding>
 auto BindKernelCall(Binding binding) {
   return std::move(binding)
@@ -27,7 +28,8 @@ auto BindKernelCall(Binding binding) {
       .template Attr<std::string_view>("name")
       .template Attr<std::string_view>("digest")
       .template Attr<Words>("grid")
-      .template Attr<Words>("parameters");
+      .template Attr<Words>("parameters")
+      .template Attr<Words>("aliases");
 }
 
 // Operands, then results.
@@ -41,6 +43,19 @@ inline std::vector<Buffer> CollectBuffers(ffi::RemainingArgs operands, ffi::Rema
   for (size_t i = 0; i < results.size(); ++i) {
     ffi::AnyBuffer buffer = *results.get<ffi::AnyBuffer>(i).value();
     buffers.push_back({buffer.untyped_data(), buffer.size_bytes(), /*is_result=*/true});
+  }
+  return buffers;
+}
+
+// The same, for a launch. Some of XLA's passes drop the aliasing that a custom call asks for, and
+// the kernel would then update uninitialised memory.
+inline std::vector<Buffer> CollectBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                          Words aliases) {
+  std::vector<Buffer> buffers = CollectBuffers(operands, results);
+  for (size_t i = 0; i + 1 < aliases.size(); i += 2) {
+    if (buffers.at(aliases[i]).address != buffers.at(aliases[i + 1]).address) {
+      throw std::runtime_error("XLA did not give it the buffer that it updates in place");
+    }
   }
   return buffers;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "csrc/pjrt/profiler.h"
@@ -13,6 +14,7 @@ namespace {
 struct Adapter {
   const PJRT_Api* plugin = nullptr;
   std::string platform_name;
+  std::string compile_options;
   ExecutableStore store;
   std::string refusal = "torch_xla_triton.init() has not been called";
   // The plugin's table is longer than the PJRT_Api of our header.
@@ -44,7 +46,15 @@ PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args* args) {
 }
 
 PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
-  return CompileThroughStore(*adapter.plugin, adapter.store, args);
+  // Joining serialized messages merges them.
+  std::string options =
+      std::string(args->compile_options, args->compile_options_size) + adapter.compile_options;
+  const char* original = std::exchange(args->compile_options, options.data());
+  size_t original_size = std::exchange(args->compile_options_size, options.size());
+  PJRT_Error* error = CompileThroughStore(*adapter.plugin, adapter.store, args);
+  args->compile_options = original;
+  args->compile_options_size = original_size;
+  return error;
 }
 
 // A fault on the device surfaces in whatever XLA does next, with no word of the kernel.
@@ -89,9 +99,11 @@ const PJRT_Api* RefusingApi() {
 
 }  // namespace
 
-void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, ExecutableStore store) {
+void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string compile_options,
+                 ExecutableStore store) {
   adapter.plugin = &plugin;
   adapter.platform_name = std::move(platform_name);
+  adapter.compile_options = std::move(compile_options);
   adapter.store = std::move(store);
   adapter.table.assign(std::max(plugin.struct_size, sizeof(PJRT_Api)) / sizeof(void*) + 1, nullptr);
   std::memcpy(adapter.table.data(), &plugin, plugin.struct_size);

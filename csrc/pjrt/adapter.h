@@ -9,7 +9,9 @@
 namespace torch_xla_triton {
 
 // Makes GetPjrtApi() serve `plugin` under `platform_name`. torch_xla aborts on the name "cuda".
-void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, ExecutableStore store);
+// `compile_options`, a serialized CompileOptionsProto, is merged into those of every compilation.
+void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string compile_options,
+                 ExecutableStore store);
 
 // Makes GetPjrtApi() serve a plugin that fails to start with `reason`. torch_xla raises that as an
 // exception on every use of the device, whereas an exception from Python makes it abort.

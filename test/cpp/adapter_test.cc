@@ -14,7 +14,7 @@ namespace {
 PJRT_Api plugin;
 
 const PJRT_Api& Adapt(const PJRT_Api& api = plugin, ExecutableStore store = {}) {
-  AdaptPlugin(api, "gpu", std::move(store));
+  AdaptPlugin(api, "gpu", "", std::move(store));
   return *GetPjrtApi();
 }
 

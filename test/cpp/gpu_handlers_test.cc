@@ -32,7 +32,8 @@ Call CallTo(const std::string& digest, int device = 0) {
           {{"name", "add"},
            {"digest", digest},
            {"grid", Words{5, 3, 2}},
-           {"parameters", Words{kPointer, 0, 16, kPointer, 1, 0, kScalar, 4, 1000}}},
+           {"parameters", Words{kPointer, 0, 16, kPointer, 1, 0, kScalar, 4, 1000}},
+           {"aliases", Words{}}},
           {fake_cuda::StreamOn(device)}};
 }
 
@@ -171,6 +172,7 @@ TEST(RefusesADamagedCallBeforeTheDriverSeesIt) {
     CHECK(fake_cuda::GetHistory().launches.empty());
     return error;
   };
+  CHECK_CONTAINS(run_with("aliases", Words{0, 1}), "the buffer that it updates in place");
   CHECK_CONTAINS(run_with("parameters", Words{kPointer, 0, 0}), "does not match its parameters");
   CHECK_CONTAINS(run_with("parameters", Words{kPointer, 0, 0, kPointer, 1, 0, kScalar, 8, 0}),
                  "does not match its parameters");
@@ -208,7 +210,7 @@ Call LoadTrial() {
   call.operands.push_back(Bytes(64, 'o'));
   call.results = {Bytes(64), Bytes(32, 'x'), Bytes(sizeof(float))};
   call.attributes["parameters"] = Words{kPointer, 0, 0, kPointer, 2, 0, kScalar, 4, 1000};
-  call.attributes["restore"] = Words{1, 2};
+  call.attributes["aliases"] = Words{1, 2};
   return call;
 }
 
@@ -225,7 +227,7 @@ TEST(ReportsAFailedTrialAndFreesItsEvents) {
   Fail("cuLaunchKernelEx 1");
   CHECK_CONTAINS(call.Run(TimeOnGpu), "'add' failed: cuLaunchKernelEx");
   Fail("");
-  call.attributes["restore"] = Words{1, -1};
+  call.attributes["aliases"] = Words{1, -1};
   CHECK_CONTAINS(call.Run(TimeOnGpu), "'add' failed");
   call.results.pop_back();
   CHECK_CONTAINS(call.Run(TimeOnGpu), "no result for the time");

@@ -14,11 +14,14 @@ using fake_ffi::Call;
 using fake_ffi::Words;
 
 Call KernelCall(Words parameters) {
-  return {
-      {Bytes(64)},
-      {Bytes(32)},
-      {{"name", "add"}, {"digest", "abc"}, {"grid", Words{5, 3, 2}}, {"parameters", parameters}},
-      {}};
+  return {{Bytes(64)},
+          {Bytes(32)},
+          {{"name", "add"},
+           {"digest", "abc"},
+           {"grid", Words{5, 3, 2}},
+           {"parameters", parameters},
+           {"aliases", Words{}}},
+          {}};
 }
 
 std::string Front(const Parameter& parameter, size_t size) {

@@ -1,4 +1,4 @@
-"""The fields of XLA's hlo.proto that a custom call needs. No run-time dependency ships them."""
+"""The fields of XLA's protocol buffers that we write. No run-time dependency ships them."""
 
 from typing import Any
 
@@ -58,10 +58,13 @@ _MESSAGES = {
         "id": (5, "int"),
         "entry_computation_id": (6, "int"),
     },
+    "OptionValue": {"text": (1, "string")},
+    "Option": {"name": (1, "string"), "value": (2, "OptionValue")},
+    "CompileOptions": {"overrides": (7, "Option*")},
 }
 
 
-def _module_class() -> Any:
+def _message_classes() -> dict[str, Any]:
     file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", syntax="proto3")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)
@@ -72,9 +75,9 @@ def _module_class() -> Any:
             field.type = _SCALARS.get(kind, _Field.TYPE_MESSAGE)
             if kind not in _SCALARS:
                 field.type_name = f".{kind}"
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Module"))
+    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
 
 
-Module = _module_class()
+_classes = _message_classes()
+Module = _classes["Module"]
+CompileOptions = _classes["CompileOptions"]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,7 +35,6 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     call: CustomCall
-    attributes: dict[str, Any]
     # The buffers that are the call's operands, and those that are its first results.
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -44,17 +43,10 @@ class Plan:
 
     def as_trial(self) -> CustomCall:
         """The call that times this launch, on copies. Its last result is the time."""
-        first_result = len(self.call.operands)
-        restore = [
-            n for operand, result in self.call.aliases for n in (operand, first_result + result)
-        ]
         return replace(
             self.call,
             target="triton_kernel_trial",
             results=(*self.call.results, _CACHE_FILLER, Array((1,), torch.float32)),
-            attributes=format_attributes(
-                {**self.attributes, "restore": np.array(restore, np.int64)}
-            ),
             aliases=(),
         )
 
@@ -97,11 +89,13 @@ def build(binary: Binary, shape: Shape, scalars: Sequence[int]) -> Plan:
     words = _records(binary, shape, addresses, scalars, slots)
     words += parameters.pointer_record(scratch) + parameters.pointer_record(None)
 
+    aliases = tuple((inputs.index(index), i) for i, index in enumerate(outputs) if index in inputs)
     attributes = {
         "name": kernel.name,
         "digest": binary.digest,
         "grid": shape.grid,
         "parameters": words,
+        "aliases": np.array([(i, len(operands) + j) for i, j in aliases], np.int64).ravel(),
     }
     call = CustomCall(
         target="triton_kernel_call",
@@ -109,13 +103,11 @@ def build(binary: Binary, shape: Shape, scalars: Sequence[int]) -> Plan:
         operands=tuple(operands),
         results=tuple(results),
         attributes=format_attributes(attributes),
-        aliases=tuple(
-            (inputs.index(index), i) for i, index in enumerate(outputs) if index in inputs
-        ),
+        aliases=aliases,
         has_side_effect=kernel.access.has_effects,
         anchor=None if operands else results[0],
     )
-    return Plan(call, attributes, tuple(inputs), tuple(outputs), tuple(runtime))
+    return Plan(call, tuple(inputs), tuple(outputs), tuple(runtime))
 
 
 def _records(

@@ -39,8 +39,6 @@ def current() -> Backend:
 def start_gpu() -> None:
     discovery.check_gpus()
     file = discovery.cuda_plugin()
-    # Otherwise XLA compares every pair of commands in a command buffer, to look for overlap.
-    options.add_xla_flag("xla_gpu_command_buffer_scheduling_mode", "SERIALIZE")
     plugin = _open(file)
     plugin.register_gpu_kernels(
         record=file.version == discovery.TESTED_CUDA_PLUGIN,
@@ -69,5 +67,7 @@ def _open(file: discovery.PluginFile) -> _C.Plugin:
 def _adopt(backend: Backend, hardware: str) -> None:
     global _current
     environment = f"{backend.file.package} {backend.file.version} {hardware}"
-    backend.plugin.adapt(backend.name, cache.ExecutableStore(environment))
+    backend.plugin.adapt(
+        backend.name, options.compile_options(backend.name), cache.ExecutableStore(environment)
+    )
     _current = backend

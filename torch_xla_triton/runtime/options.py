@@ -4,7 +4,9 @@ import os
 from typing import Any, NamedTuple
 
 from torch_xla_triton import _C
+from torch_xla_triton.hlo import proto
 
+_SCHEDULING = "xla_gpu_command_buffer_scheduling_mode"
 _BOOLEANS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -48,12 +50,17 @@ def _fraction(name: str, default: float) -> float:
     return value
 
 
-def add_xla_flag(name: str, value: str) -> None:
-    """The user's own setting wins."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    # A value that is no flag is the name of a file of flags.
-    if name not in flags and flags.strip()[:2] in ("", "--"):
-        os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}"
+def compile_options(backend: str) -> bytes:
+    """The XLA flags that every compilation gets, as a CompileOptionsProto."""
+    flags = {}
+    if backend == "gpu":
+        # This fusion hands a custom call a slice in place, and drops the call's aliasing.
+        flags["xla_gpu_enable_dynamic_slice_fusion"] = "false"
+        # Otherwise XLA compares every pair of commands in a command buffer, looking for overlap.
+        if _SCHEDULING not in os.environ.get("XLA_FLAGS", ""):
+            flags[_SCHEDULING] = "SERIALIZE"
+    overrides = [{"name": name, "value": {"text": value}} for name, value in flags.items()]
+    return proto.CompileOptions(overrides=overrides).SerializeToString()
 
 
 def current_process() -> Process:
