@@ -115,6 +115,20 @@ def test_keywords_defaults_and_callable_grids():
         assert_equal(out, kwargs.get("start", 5) + kwargs.get("STEP", 3) * torch.arange(10))
 
 
+def test_repeats_tell_apart_which_arguments_are_one_tensor():
+    a, b = torch.randn(2, 29)
+    x, y = xla(a), xla(b)
+    for _ in range(3):
+        results = [torch.empty_like(x), torch.empty_like(x), x.clone(), y.clone(), y.clone()]
+        apart, twice, first, second, viewed = results
+        over(add, x, x, y, apart)
+        over(add, x, x, x, twice)
+        over(add, x, first, y, first)
+        over(add, x, x, second, second)
+        over(add, x, viewed.view(-1), viewed, viewed)
+        assert_equal(torch.stack(results), torch.stack([a + b, 2 * a, a + b, a + b, 2 * b]))
+
+
 def test_a_callable_grid_is_asked_on_every_launch():
     sizes = iter([1, 1, 3, 1])
     for expected in 4, 4, 12, 4:
@@ -178,8 +192,23 @@ def test_tuples_and_constexprs_of_every_kind(pack):
 
 @pytest.mark.parametrize(
     "name",
-    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
-    " float8_e4m3fn float8_e5m2".split(),
+    [
+        "bool",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "uint8",
+        "uint16",
+        "uint32",
+        "uint64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+        "float8_e4m3fn",
+        "float8_e5m2",
+    ],
 )
 def test_every_dtype(name):
     dtype = getattr(torch, name)

@@ -48,7 +48,7 @@ def test_missing_unknown_and_unusable_arguments(x):
         copy[(1,)](x, x, 4)
     with pytest.raises(KeyError, match=r"(?s)colour.*'copy'"):
         copy[(1,)](x, x, 4, BLOCK=4, colour=1)
-    with pytest.raises(TypeError, match="'copy': argument 'n': .*list"):
+    with pytest.raises(TypeError, match=r"'copy': argument 'n': .*list"):
         copy[(1,)](x, x, [4], BLOCK=4)
     with pytest.raises(OverflowError, match="'copy': argument 'n'"):
         copy[(1,)](x, x, 2**70, BLOCK=4)

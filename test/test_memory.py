@@ -310,6 +310,6 @@ def test_the_stride_of_a_base_draws_a_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         row_sum[(4,)](query, out, query.stride(0), 8, BLOCK=8)
-        with pytest.raises(UserWarning, match="'row_sum': argument 'x' .* 'row_stride' is 24"):
+        with pytest.raises(UserWarning, match=r"'row_sum': argument 'x' .* 'row_stride' is 24"):
             row_sum[(4,)](query, out, fused.stride(0), 8, BLOCK=8)
     assert_close(out, x[:, 8:16].sum(1))

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch_xla
 import torch_xla.debug.metrics as metrics
 import triton
 import triton.language as tl

@@ -155,7 +155,7 @@ def test_jax_keeps_working_on_the_same_plugin(run_program, jax_first):
     process = run_program(
         f"""
         import os, jax, jax_triton, torch, torch_xla_triton
-        del os.environ["TRITON_CACHE_DIR"]  # jax-triton empties it, and no Triton launch works then.
+        del os.environ["TRITON_CACHE_DIR"]  # jax-triton empties it, which breaks Triton.
         from kernels import copy, xla
 
         def use_jax():

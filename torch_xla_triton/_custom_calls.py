@@ -95,7 +95,7 @@ def custom_call(
     for position, tensor in enumerate(inputs):
         if (
             not isinstance(tensor, torch.Tensor)
-            or not tensor.is_xla
+            or not storage.is_on_xla(tensor)
             or tensor.device != inputs[0].device
         ):
             raise ValueError(

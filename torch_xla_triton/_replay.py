@@ -100,7 +100,7 @@ def replay(step: Callable[..., Any], state: Iterable[torch.Tensor]) -> Callable[
     return run
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad
     return type(leaf), leaf
@@ -170,7 +170,7 @@ def _record(step: Callable[[], Any], tensors: list[torch.Tensor], state_count: i
     new_values.clear()
     if left := graphs.pending_shapes():
         raise ValueError(
-            f"replay: the step leaves tensors behind, such as {left[:4]}. Add them to `state`, return"
-            " them, or drop them, as zero_grad() does."
+            f"replay: the step leaves tensors behind, such as {left[:4]}. Add them to `state`,"
+            " return them, or drop them, as zero_grad() does."
         )
     return _Recording(graph, inputs, updated, leaves, structure)

@@ -89,7 +89,7 @@ def _patch_torch_xla() -> None:
     _wrap(torch_xla.amp.autocast, "__init__", amp.autocast_on_any_device)
     _wrap(torch_xla.experimental.scan, "value_and_grad_partitioned", scan.rehearse_backward)
     _wrap(torch_xla.experimental.scan, "aot_function", scan.refuse_writes_to_inputs)
-    sys.modules["torch_xla.experimental.triton"] = torch_xla.experimental.triton = compat
+    sys.modules["torch_xla.experimental.triton"] = vars(torch_xla.experimental)["triton"] = compat
     setattr(xlac.BINDINGS, xlac.REMOVED_GPU_CUSTOM_CALL, compat.gpu_custom_call)
     setattr(xlac.BINDINGS, xlac.REGISTER_CUSTOM_CALL_TARGET, compat.register_custom_call_target)
     _wrap(xlac.BINDINGS, xlac.CUSTOM_CALL, compat.route_legacy_targets)

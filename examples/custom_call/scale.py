@@ -1,4 +1,4 @@
-"""Builds scale.cu, registers its two functions and calls them. It needs jaxlib for XLA's headers."""
+"""Builds scale.cu, registers its two functions and calls them. XLA's headers come from jaxlib."""
 
 import ctypes
 import struct

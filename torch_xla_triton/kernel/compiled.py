@@ -60,9 +60,7 @@ class Kernel:
             return found
         except Exception as error:
             warnings.warn(
-                self.describe(
-                    f"could not be analysed ({error!r}), so every tensor counts as written."
-                ),
+                self.describe(f"could not be analysed ({error!r}): all tensors count as written."),
                 stacklevel=1,
             )
             return access.Access(
@@ -137,7 +135,7 @@ class Kernel:
     def without_hints(self, paths: frozenset[tuple[int, ...]]) -> "Kernel":
         """What Triton compiles when the arguments at `paths` are not multiples of 16."""
         if paths not in self._without_hints:
-            hints = {
+            hints: dict[tuple[int, ...], Any] = {
                 path: [] if path in paths else hint
                 for path, hint in self.compiled.src.attrs.items()
             }

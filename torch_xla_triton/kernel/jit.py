@@ -29,7 +29,8 @@ def check_version() -> None:
         )
     if knobs.runtime.interpret:
         raise RuntimeError(
-            "TRITON_INTERPRET does not work on XLA tensors: unset it. init('host') interprets kernels."
+            "TRITON_INTERPRET does not work on XLA tensors: unset it."
+            " init('host') interprets kernels."
         )
 
 
@@ -100,7 +101,11 @@ def naming_errors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         raise
     except (TypeError, OverflowError) as error:
         values = dict(zip(function.arg_names, args, strict=False)) | kwargs
-        culprits = [p.name for p in function.params if not p.is_constexpr and not _has_type(values.get(p.name))]
+        culprits = [
+            p.name
+            for p in function.params
+            if not p.is_constexpr and not _has_type(values.get(p.name))
+        ]
         subject = f" argument '{culprits[0]}':" if culprits else ""
         problem = str(error).replace("dynamic_func", name)
         raise type(error)(f"Triton kernel '{name}':{subject} {problem}") from error

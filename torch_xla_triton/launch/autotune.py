@@ -23,7 +23,7 @@ class _NothingToStore(Exception):
 
 
 class _Tuning(dict[str, Any]):
-    """One search. It takes the place of `Autotuner.nargs`, so that it ends when Triton drops that."""
+    """One search. It replaces `Autotuner.nargs`, so that it ends when Triton drops that."""
 
     def __init__(
         self, named_args: dict[str, Any], tensors: Sequence[torch.Tensor], name: str

@@ -46,8 +46,8 @@ def warn_of_base_strides(
                 warnings.warn(
                     kernel.describe(
                         f"is a strided view, which the kernel gets as a dense copy, but '{name}' is"
-                        f" {number}, a stride of its base. Pass the view's own stride(), or the base"
-                        " and an offset.",
+                        f" {number}, a stride of its base. Pass the view's own stride(), or the"
+                        " base and an offset.",
                         kernel.memory[index],
                     ),
                     stacklevel=1,

@@ -108,7 +108,8 @@ def cuda_plugin() -> PluginFile:
         )
     if _series(plugin.version) < _series(TESTED_CUDA_PLUGIN):
         raise RuntimeError(
-            f"{plugin.package} {plugin.version} is too old: {TESTED_CUDA_PLUGIN} is needed. {remedy}"
+            f"{plugin.package} {plugin.version} is too old: {TESTED_CUDA_PLUGIN} is needed."
+            f" {remedy}"
         )
     if plugin.version != TESTED_CUDA_PLUGIN:
         warnings.warn(

@@ -93,7 +93,7 @@ def client_options(backend: str) -> dict[str, Any]:
     if backend == "host":
         return {"cpu_device_count": integer("CPU_NUM_DEVICES", 1, minimum=1)}
     process = current_process()
-    options = {
+    options: dict[str, Any] = {
         "allocator": "cuda_async" if flag("PJRT_ALLOCATOR_CUDA_ASYNC") else "default",
         "preallocate": flag("PJRT_ALLOCATOR_PREALLOCATE", default=True),
         "memory_fraction": _fraction("PJRT_ALLOCATOR_FRACTION", 0.75),

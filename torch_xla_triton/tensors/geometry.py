@@ -86,7 +86,7 @@ def overlap(first: Geometry, second: Geometry) -> bool:
         return np.lib.stride_tricks.as_strided(origin, shape, strides)[1:]
 
     try:
-        return np.shares_memory(addresses(first), addresses(second), max_work=_MAX_OVERLAP_WORK)  # type: ignore[arg-type]
+        return np.shares_memory(addresses(first), addresses(second), max_work=_MAX_OVERLAP_WORK)
     except np.exceptions.TooHardError:
         return True
 
