@@ -127,6 +127,23 @@ def test_variables_that_change_xlas_types(run_program):
     assert "[6, 7, 8, 9]" in process.stdout
 
 
+def test_the_gpus_compile_options_reach_xla(run_program, tmp_path):
+    run_program(
+        """
+        import torch, torch_xla_triton
+        from torch_xla_triton.runtime import options
+        for_the_gpu = options.compile_options("gpu")
+        options.compile_options = lambda backend: for_the_gpu
+        torch_xla_triton.init()
+        assert (torch.ones(2, device="xla") + 1).tolist() == [2, 2]
+        """,
+        XLA_FLAGS=f"--xla_dump_to={tmp_path} --xla_gpu_enable_dynamic_slice_fusion=true",
+    )
+    dumped = "".join(path.read_text() for path in tmp_path.glob("*debug_options*"))
+    assert "xla_gpu_command_buffer_scheduling_mode: SERIALIZE" in dumped
+    assert "xla_gpu_enable_dynamic_slice_fusion: true" not in dumped
+
+
 @pytest.mark.subprocess
 def test_the_self_check(on_gpu):
     process = subprocess.run(

@@ -112,6 +112,34 @@ TEST(CompilesThroughTheStore) {
   CHECK(lookups == 1);
 }
 
+TEST(AddsItsOwnCompileOptions) {
+  plugin = fake_pjrt::MakeApi();
+  plugin.PJRT_Client_Compile = [](PJRT_Client_Compile_Args* args) {
+    return new PJRT_Error{std::string(args->compile_options, args->compile_options_size)};
+  };
+  ExecutableStore store;
+  store.key = [](auto, auto) { return std::nullopt; };
+  AdaptPlugin(plugin, "gpu", " and ours", store);
+  PJRT_Program program{};
+  PJRT_Client_Compile_Args args{0, nullptr, nullptr, &program, "theirs", 6, nullptr};
+  CHECK_THROWS("theirs and ours", CheckPjrt(plugin, GetPjrtApi()->PJRT_Client_Compile(&args)));
+  CHECK(args.compile_options_size == 6);
+}
+
+TEST(OffersAProfilerOfTheSizeThatTorchXlaWants) {
+  struct Extension {
+    PJRT_Extension_Base base;
+    size_t* table;
+  };
+  size_t longer_table[13] = {sizeof(longer_table), 0, 1, 2, 3, 4, 5, 6, 7, 8};
+  Extension theirs{{sizeof(theirs), PJRT_Extension_Type_Profiler, nullptr}, longer_table};
+  plugin = fake_pjrt::MakeApi();
+  plugin.extension_start = &theirs.base;
+  auto* ours = reinterpret_cast<const Extension*>(Adapt().extension_start);
+  CHECK(ours->base.type == PJRT_Extension_Type_Profiler && ours->base.next == &theirs.base);
+  CHECK(ours->table[0] == 80 && std::equal(ours->table + 1, ours->table + 10, longer_table + 1));
+}
+
 TEST(SaysHowToFindAKernelThatFaulted) {
   for (std::string fault :
        {"CUDA_ERROR_ILLEGAL_ADDRESS", "an illegal memory access was encountered",

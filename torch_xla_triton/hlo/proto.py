@@ -58,14 +58,14 @@ _MESSAGES = {
         "id": (5, "int"),
         "entry_computation_id": (6, "int"),
     },
-    "OptionValue": {"text": (1, "string")},
+    "OptionValue": {"text": (1, "string"), "flag": (2, "bool")},
     "Option": {"name": (1, "string"), "value": (2, "OptionValue")},
     "CompileOptions": {"overrides": (7, "Option*")},
 }
 
 
 def _message_classes() -> dict[str, Any]:
-    file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", syntax="proto3")
+    file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", syntax="proto2")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)
         for name, (number, declared) in fields.items():

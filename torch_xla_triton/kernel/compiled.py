@@ -89,7 +89,7 @@ class Kernel:
         if text and ptx.parameter_sizes(text) != self.parameter_sizes():
             raise NotImplementedError(
                 self.describe(
-                    f"takes parameters that this package does not expect of Triton {triton.__version__}."
+                    f"takes parameters that we do not expect of Triton {triton.__version__}."
                 )
             )
 

@@ -52,14 +52,14 @@ def _fraction(name: str, default: float) -> float:
 
 def compile_options(backend: str) -> bytes:
     """The XLA flags that every compilation gets, as a CompileOptionsProto."""
-    flags = {}
+    flags: dict[str, dict[str, Any]] = {}
     if backend == "gpu":
         # This fusion hands a custom call a slice in place, and drops the call's aliasing.
-        flags["xla_gpu_enable_dynamic_slice_fusion"] = "false"
+        flags["xla_gpu_enable_dynamic_slice_fusion"] = {"flag": False}
         # Otherwise XLA compares every pair of commands in a command buffer, looking for overlap.
         if _SCHEDULING not in os.environ.get("XLA_FLAGS", ""):
-            flags[_SCHEDULING] = "SERIALIZE"
-    overrides = [{"name": name, "value": {"text": value}} for name, value in flags.items()]
+            flags[_SCHEDULING] = {"text": "SERIALIZE"}
+    overrides = [{"name": name, "value": value} for name, value in flags.items()]
     return proto.CompileOptions(overrides=overrides).SerializeToString()
 
 
