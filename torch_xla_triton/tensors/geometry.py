@@ -19,7 +19,7 @@ _KNOWN_STEPS = _RESHAPING_STEPS | storage.step_types(
     *("transpose_int", "transpose_", "permute", "expand", "diagonal", "unfold"),
 )
 _AS_STRIDED_STEPS = storage.step_types("as_strided", "as_strided_")
-_MAX_OVERLAP_WORK = 100_000
+_MAX_OVERLAP_WORK: Any = 100_000  # Some NumPy stubs take only the two special values.
 
 
 class Geometry(NamedTuple):
