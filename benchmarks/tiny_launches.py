@@ -13,6 +13,8 @@ from benchmarks import kernels
 from benchmarks.devices import Xla, check, open_device, seconds
 
 LINKS = 1000
+# Dynamo is slow to trace launches.
+COMPILED_LINKS = 200
 ELEMENTS = 256
 # More than XLA keeps command buffers for, so that every step's addresses are new.
 BUFFERS = 40
@@ -74,11 +76,13 @@ def run(device_name: str, scratch: Path) -> Iterator[dict[str, float]]:
 def run_compiled(_variant: str, scratch: Path) -> Iterator[dict[str, float]]:
     device = Xla()
     x, y = _inputs("xla", 2)
-    compiled = torch.compile(chain, backend="openxla", fullgraph=True)
-    check("the compiled chain", compiled(x, y), x.cpu() + LINKS * y.cpu(), 0)
+    compiled = torch.compile(
+        lambda x, y: chain(x, y, COMPILED_LINKS), backend="openxla", fullgraph=True
+    )
+    check("the compiled chain", compiled(x, y), x.cpu() + COMPILED_LINKS * y.cpu(), 0)
     yield {}
     steps = [seconds(lambda: (compiled(x, y), device.finish())) for _ in range(50)]
-    yield {"us": statistics.median(steps) * 1e6 / LINKS}
+    yield {"us": statistics.median(steps) * 1e6 / COMPILED_LINKS}
 
 
 def run_scaling(links: str, scratch: Path) -> Iterator[dict[str, float]]:
