@@ -42,6 +42,29 @@ def test_a_second_process_compiles_only_what_changed(run_program, tmp_path):
     assert len(list(folder.iterdir())) == 3
 
 
+def test_tritons_cache_may_come_from_an_installation_that_is_gone(run_program, tmp_path):
+    program = f"""
+        import os, torch
+        os.environ["TRITON_CACHE_DIR"] = {str(tmp_path / "kernels")!r}
+        import torch_xla_triton
+        from kernels import add, xla
+        torch_xla_triton.init()
+
+        x = torch.randn(80)
+        compiled = add.warmup(*[torch.float32] * 3, 64, BLOCK=64, grid=(1,))
+        for start in STARTS:
+            out = torch.empty(64, device="xla")
+            compiled[(1, 1, 1)](xla(x)[start:], xla(x), out, 64, 64)
+            assert torch.equal(out.cpu(), x[start : start + 64] + x[:64])
+    """
+    run_program(program.replace("STARTS", "[0]"))
+    [metadata] = (tmp_path / "kernels").glob("*/add.json")
+    assert "/triton/backends/" in metadata.read_text()
+    metadata.write_text(metadata.read_text().replace("/triton/backends/", "/gone/triton/backends/"))
+    # A misaligned slice needs a variant, which is compiled with the cached kernel's options.
+    run_program(program.replace("STARTS", "[0, 1]"))
+
+
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setattr(cache.os, "environ", {})

@@ -18,6 +18,7 @@ from torch_xla_triton.kernel import access, ptx, signature
 
 # Triton appends a pointer to global scratch memory, and one to the profiler's.
 _SCRATCH_POINTERS = [signature.POINTER_BYTES] * 2
+_BUNDLED_LIBDEVICE = "triton/backends/nvidia/lib/libdevice.10.bc"
 
 
 class Kernel:
@@ -111,6 +112,12 @@ class Kernel:
         # Warp specialization adds its warps to the metadata's count.
         if asked := re.search(r'"ttg.num-warps" = (\d+)', self.compiled.asm.get("ttgir", "")):
             options["num_warps"] = int(asked[1])
+        # Triton's cache names the file of the installation that filled it, which may be gone.
+        options["extern_libs"] = tuple(
+            (name, path)
+            for name, path in options["extern_libs"]
+            if not path.endswith(_BUNDLED_LIBDEVICE)
+        )
         return options
 
     @functools.cached_property
