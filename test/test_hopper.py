@@ -151,6 +151,10 @@ def test_programmatic_dependent_launch():
     assert_equal(on_device, x + sum(range(2, 12)))
 
 
+# Newer Tritons renamed it.
+async_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+
+
 @gluon.jit
 def gluon_scale(source, out, factor):
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
@@ -159,7 +163,7 @@ def gluon_scale(source, out, factor):
     barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(barrier, count=1)
     mbarrier.expect(barrier, 512)
-    tma.async_copy_global_to_shared(source, [start], barrier, staged)
+    async_load(source, [start], barrier, staged)
     mbarrier.wait(barrier, 0)
     gl.store(out + start + gl.arange(0, 128, layout), staged.load(layout) * factor)
 
