@@ -19,6 +19,7 @@ torch_xla_triton.init()
 import torch  # noqa: E402
 import torch_xla  # noqa: E402
 
+from torch_xla_triton.hlo.custom_call import CustomCall  # noqa: E402
 from torch_xla_triton.runtime import backend  # noqa: E402
 
 # Autograd counts devices once, so a backward pass on the CPU must not come first.
@@ -90,3 +91,18 @@ def clean_graph():
     """For tests that count compilations: nothing of an earlier test is pending."""
     gc.collect()
     torch_xla.sync(wait=True)
+
+
+@pytest.fixture
+def fresh_compiler(clean_graph):
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def lowered_calls(monkeypatch):
+    """Every custom call that is put into an XLA graph."""
+    calls, lower = [], CustomCall.__call__
+    monkeypatch.setattr(
+        CustomCall, "__call__", lambda call, inputs: calls.append(call) or lower(call, inputs)
+    )
+    return calls

@@ -1,4 +1,4 @@
-"""Kernels, and differentiable functions made of them, for the integration tests."""
+"""Kernels, differentiable functions made of them, and helpers for the integration tests."""
 
 import torch
 import triton
@@ -35,6 +35,13 @@ def store_then_scale(p, q, N: tl.constexpr):
     tl.store(p + index, 5.0)
     tl.debug_barrier()
     tl.store(q + index, tl.load(q + index) * 4)
+
+
+@triton.jit
+def two_results(x, first, second, N: tl.constexpr):
+    index = tl.arange(0, N)
+    tl.store(first + index, tl.load(x + index) + 1)
+    tl.store(second + index, tl.load(x + index) * 3)
 
 
 def elementwise(kernel, *inputs):
@@ -89,3 +96,7 @@ SQUARES = {
 
 def leaves(*tensors, device="xla"):
     return [tensor.detach().to(device).requires_grad_() for tensor in tensors]
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="openxla", fullgraph=True, **options)
