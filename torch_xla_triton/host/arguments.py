@@ -58,10 +58,14 @@ class Parameters:
         return {name: _fill(semantic, item, remaining) for name, item in self._templates.items()}
 
 
+def tuple_of(values: Iterator, fields: Sequence[str] | None) -> Any:
+    items = list(values)
+    return tl.tuple(items, tl.tuple_type([item.type for item in items], fields))
+
+
 def _fill(semantic: Any, template: Any, leaves: Iterator[Leaf]) -> Any:
     if isinstance(template, _Tuple):
-        items = [_fill(semantic, item, leaves) for item in template.items]
-        return tl.tuple(items, tl.tuple_type([item.type for item in items], template.fields))
+        return tuple_of((_fill(semantic, item, leaves) for item in template.items), template.fields)
     if not isinstance(template, core.base_type):
         return template
     leaf = next(leaves)

@@ -19,6 +19,7 @@ from triton.compiler.code_generator import CodeGenerator, flatten_values_to_ir
 from triton.language import core
 from triton.runtime.interpreter import TensorHandle
 
+from torch_xla_triton.host.arguments import tuple_of
 from torch_xla_triton.host.arithmetic import uniform
 from torch_xla_triton.host.builder import WAITS_FOREVER
 from torch_xla_triton.host.semantic import HostSemantic
@@ -34,13 +35,8 @@ _MAX_IDLE_POLLS = 10_000
 def _as_kernel_value(value: Any) -> Any:
     """A Python value as a jit function receives it."""
     if isinstance(value, tuple):
-        return _tuple_of(map(_as_kernel_value, value), getattr(value, "_fields", None))
+        return tuple_of(map(_as_kernel_value, value), getattr(value, "_fields", None))
     return value if isinstance(value, core.base_value) else tl.constexpr(value)
-
-
-def _tuple_of(values: Iterator, fields: Sequence[str] | None) -> Any:
-    items = list(values)
-    return tl.tuple(items, tl.tuple_type([item.type for item in items], fields))
 
 
 @cache
@@ -151,7 +147,7 @@ class Evaluator(CodeGenerator):
     def _as_tensors(self, value: Any) -> Any:
         if isinstance(value, tl.tuple):
             items = (_as_kernel_value(self._as_tensors(item)) for item in value)
-            return _tuple_of(items, value.type.fields)
+            return tuple_of(items, value.type.fields)
         is_number = isinstance(core._unwrap_if_constexpr(value), int | float)
         return self.semantic.to_tensor(value) if is_number else value
 
