@@ -1,4 +1,4 @@
-"""Every use of torch_xla's private API."""
+"""torch_xla's private API, apart from what graphs.py needs to run a graph again."""
 
 from collections.abc import Sequence
 from typing import Any
