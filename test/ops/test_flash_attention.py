@@ -5,7 +5,9 @@ import torch
 from attention_reference import TOLERANCES, check_attention, relative_error
 from torch.nn.functional import scaled_dot_product_attention
 
+from torch_xla_triton.hlo.graphs import pending_shapes
 from torch_xla_triton.ops import flash_attention
+from torch_xla_triton.ops.attention import configs
 
 
 def random_mask(*shape):
@@ -64,9 +66,22 @@ def test_autocast_casts_the_inputs():
 
 
 def test_torch_compile_captures_one_graph():
-    """This also runs the pointer loads that GPUs without TMA use."""
     compiled = torch.compile(flash_attention, backend="openxla", fullgraph=True)
     check_attention(70, 90, heads=2, key_heads=1, is_causal=True, attention=compiled)
+
+
+@pytest.mark.parametrize("heads_last", [False, True])
+def test_gpus_without_descriptors(monkeypatch, heads_last):
+    monkeypatch.setattr(configs, "_compute_capability", lambda: 80)
+    check_attention(70, 90, heads=2, key_heads=1, is_causal=True, heads_last=heads_last)
+
+
+def test_results_that_outlive_a_sync_are_computed_once(clean_graph):
+    *inputs, upstream = (torch.randn(1, 2, 20, 64).half().to("xla") for _ in range(4))
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    output = flash_attention(*inputs)
+    grads = torch.autograd.grad(output, inputs, upstream)
+    assert pending_shapes() == ["f16[1,2,20,64]"] * (1 + len(grads))
 
 
 @pytest.mark.gpu

@@ -179,14 +179,12 @@ def flash_attention_key_value_gradient(
     store_tile(value_grad, grad_place, start, v_grad.to(v.dtype), TMA)
 
 
-def _sum_groups(grad: torch.Tensor, key: torch.Tensor, problem: Problem) -> torch.Tensor:
+def _sum_groups(grad: torch.Tensor, problem: Problem) -> torch.Tensor:
     """Adds up the gradients of the query heads that share a key head."""
     if problem.group_size == 1:
         return grad
-    heads_share_rows = grad.shape[2] > problem.head_size
-    head_stride = problem.head_size * (1 if heads_share_rows else grad.shape[1])
-    groups = grad.view(-1, problem.group_size, head_stride)
-    return groups.sum(1, dtype=torch.float32).to(grad.dtype).view(key.shape)
+    groups = grad.unflatten(problem.heads_dim, (-1, problem.group_size))
+    return groups.sum(problem.heads_dim + 1, dtype=torch.float32).to(grad.dtype)
 
 
 def backward(
@@ -199,12 +197,17 @@ def backward(
     log_sums: torch.Tensor,
     output_grad: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    config = select_config(problem.head_size, mask)
+    config = select_config(query, mask)
     head_size, tma = problem.head_size, config.tma
+    ungrouped = list(key.shape)
+    ungrouped[problem.heads_dim] = problem.heads_per_batch
+    grads = [query.new_empty(shape) for shape in (query.shape, ungrouped, ungrouped)]
+    query, key, value, output, output_grad, query_grad, key_grad, value_grad = map(
+        problem.as_rows, (query, key, value, output, output_grad, *grads)
+    )
 
     tiling = config.query_gradient
     tiles = log_sums.shape[1] // tiling.queries
-    query_grad = torch.empty_like(query)
     baselines = torch.empty_like(log_sums)
     flash_attention_query_gradient[(problem.heads * tiles,)](
         tiled(query, tiling.queries, head_size, tma),
@@ -221,8 +224,6 @@ def backward(
 
     tiling = config.key_value_gradient
     tiles = ceil_div(key.shape[1], tiling.keys)
-    key_grad = key.new_empty((query.shape[0], key.shape[1], query.shape[2]))
-    value_grad = torch.empty_like(key_grad)
     flash_attention_key_value_gradient[(problem.heads * tiles,)](
         tiled(query, tiling.queries, head_size, tma),
         tiled(key, tiling.keys, head_size, tma),
@@ -235,4 +236,4 @@ def backward(
         **mask_arguments(problem, mask, tiles, tiling.keys, transposed=True),
         **size_arguments(problem, query, key, config, tiling),
     )
-    return query_grad, _sum_groups(key_grad, key, problem), _sum_groups(value_grad, key, problem)
+    return grads[0], _sum_groups(grads[1], problem), _sum_groups(grads[2], problem)

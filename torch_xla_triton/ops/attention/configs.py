@@ -48,12 +48,13 @@ def _compute_capability() -> int:
     return triton.runtime.driver.active.get_current_target().arch
 
 
-def select_config(head_size: int, mask: torch.Tensor | None) -> Config:
+def select_config(query: torch.Tensor, mask: torch.Tensor | None) -> Config:
     capability = _compute_capability()
     if capability < 80:
         raise RuntimeError(
             f"flash_attention needs compute capability 8.0 or later, not {capability / 10}"
         )
-    # Dynamo captures TMA descriptors only where torch itself sees a Hopper GPU.
-    table = _HOPPER if capability == 90 and not torch.compiler.is_compiling() else _PORTABLE
-    return table[head_size, varies_by_query(mask)]
+    # Under torch.compile, descriptors are tested with our own capture of launches only.
+    has_descriptors = query.device.type == "xla" or not torch.compiler.is_compiling()
+    table = _HOPPER if capability == 90 and has_descriptors else _PORTABLE
+    return table[query.shape[3], varies_by_query(mask)]

@@ -111,10 +111,11 @@ def forward(
     mask: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the output, and the base-2 logarithm of each query's softmax denominator."""
-    config = select_config(problem.head_size, mask)
+    config = select_config(query, mask)
     tiling = config.forward
+    result = query.new_empty(query.shape)
+    query, key, value, output = map(problem.as_rows, (query, key, value, result))
     tiles = padded(query.shape[1]) // tiling.queries
-    output = torch.empty_like(query)
     log_sums = query.new_empty((problem.heads, padded(query.shape[1])), dtype=torch.float32)
     flash_attention_forward[(problem.heads * tiles,)](
         tiled(query, tiling.queries, problem.head_size, config.tma),
@@ -125,4 +126,4 @@ def forward(
         **mask_arguments(problem, mask, tiles, tiling.queries, transposed=False),
         **size_arguments(problem, query, key, config, tiling),
     )
-    return output, log_sums
+    return result, log_sums

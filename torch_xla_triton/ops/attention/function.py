@@ -54,14 +54,13 @@ def flash_attention(
         check_mask(attn_mask, query, key)
         attn_mask = _as_dense_mask(attn_mask, key.shape[2])
 
-    batch, heads, length, head_size = query.shape
+    batch, heads, _, head_size = query.shape
     scale = head_size**-0.5 if scale is None else float(scale)
-    problem = Problem(batch, heads, heads // key.shape[1], head_size, bool(is_causal), scale)
-    query, key, value = (_as_rows(tensor, heads_last) for tensor in (query, key, value))
-    output = _FlashAttention.apply(query, key, value, attn_mask, problem)
-    if heads_last:
-        return output.view(batch, length, heads, head_size).transpose(1, 2)
-    return output.view(batch, heads, length, head_size)
+    group_size = heads // key.shape[1]
+    problem = Problem(batch, heads, group_size, head_size, bool(is_causal), scale, bool(heads_last))
+    inputs = [(t.transpose(1, 2) if heads_last else t).contiguous() for t in (query, key, value)]
+    output = _FlashAttention.apply(*inputs, attn_mask, problem)
+    return output.transpose(1, 2) if heads_last else output
 
 
 def _as_dense_mask(mask: torch.Tensor, key_length: int) -> torch.Tensor:
@@ -69,17 +68,9 @@ def _as_dense_mask(mask: torch.Tensor, key_length: int) -> torch.Tensor:
     return mask.expand(-1, -1, -1, key_length).contiguous()
 
 
-def _as_rows(tensor: torch.Tensor, heads_last: bool) -> torch.Tensor:
-    rows = tensor.transpose(1, 2).flatten(2) if heads_last else tensor.flatten(0, 1)
-    return _dense(rows)
-
-
-def _dense(rows: torch.Tensor) -> torch.Tensor:
-    # contiguous() leaves any stride on a dimension of size 1, and TMA checks them all.
-    return rows.contiguous().view(-1).view(rows.shape)
-
-
 class _FlashAttention(torch.autograd.Function):
+    """It saves and returns no views: XLA would copy each one that is alive at a sync."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -99,6 +90,6 @@ class _FlashAttention(torch.autograd.Function):
     def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, mask, output, log_sums = ctx.saved_tensors
         grads = backward(
-            ctx.problem, query, key, value, mask, output, log_sums, _dense(output_grad)
+            ctx.problem, query, key, value, mask, output, log_sums, output_grad.contiguous()
         )
         return *grads, None, None

@@ -18,10 +18,25 @@ class Problem(NamedTuple):
     head_size: int
     causal: bool
     scale: float
+    # Whether tensors are [batch, length, heads, head size], not [batch, heads, length, head size].
+    heads_last: bool
 
     @property
     def heads(self) -> int:
         return self.batch * self.heads_per_batch
+
+    @property
+    def heads_dim(self) -> int:
+        return 2 if self.heads_last else 1
+
+    def as_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The view of a contiguous tensor that the kernels take: [outer, length, columns]."""
+        first, second, third, head_size = tensor.shape
+        # contiguous() leaves any stride on a dimension of size 1, and TMA checks them all.
+        flat = tensor.view(-1)
+        if self.heads_last:
+            return flat.view(first, second, third * head_size)
+        return flat.view(first * second, third, head_size)
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
