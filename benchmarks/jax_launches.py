@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -22,19 +22,24 @@ def add(x, y, n, out, BLOCK: tl.constexpr):
     kernels.add(x, y, out, n, BLOCK)
 
 
-@jax.jit
-def chain(x: jax.Array, y: jax.Array) -> jax.Array:
+def _chain(x: jax.Array, y: jax.Array, after: Callable[[jax.Array], jax.Array]) -> jax.Array:
     for _ in range(LINKS):
         x = jax_triton.triton_call(x, y, ELEMENTS, kernel=add, out_shape=x, grid=1, BLOCK=ELEMENTS)
+        x = after(x)
     return x
+
+
+chain = jax.jit(lambda x, y: _chain(x, y, lambda value: value))
+mixed_chain = jax.jit(lambda x, y: _chain(x, y, abs))
 
 
 def run(_variant: str, scratch: Path) -> Iterator[dict[str, float]]:
     values = np.random.default_rng(0).integers(1, 100, (BUFFERS + 2, ELEMENTS)).astype(np.float32)
     x, y, *others = map(jax.device_put, values)
-    np.testing.assert_array_equal(chain(x, y), values[0] + LINKS * values[1])
+    for run_chain in (chain, mixed_chain):
+        np.testing.assert_array_equal(run_chain(x, y), values[0] + LINKS * values[1])
     yield {}
-    steps = steps_with_new_buffers(chain, x, y, itertools.cycle(others))
+    steps = steps_with_new_buffers(chain, mixed_chain, x, y, itertools.cycle(others))
     held = []
     for name, step in {"same_buffers_us": lambda: chain(x, y), **steps}.items():
         keep = held.append if name in steps else id

@@ -48,7 +48,14 @@ ROWS = [
         for key, title in (
             ("new_batch_us", "new input and output"),
             ("all_new_us", "all read a new buffer"),
+            ("mixed_us", "new input, XLA operators between"),
         )
+    ),
+    Row(
+        "a graph of one launch (µs)",
+        "launch/xla:one_launch_us",
+        "eager launch",
+        "launch/cuda:one_launch_us",
     ),
     Row("all of it, compiled (µs)", "launch/compiled:us", "eager launch", "launch/cuda:eager_us"),
     *(

@@ -28,11 +28,21 @@ def chain(x: torch.Tensor, y: torch.Tensor, links: int = LINKS) -> torch.Tensor:
     return x
 
 
-def steps_with_new_buffers(run_chain: Any, x: Any, y: Any, new: Iterator[Any]) -> dict[str, Any]:
+def mixed_chain(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """An operator of XLA's follows each launch, so that none is part of a batch."""
+    for _ in range(LINKS):
+        x = chain(x, y, 1).abs()
+    return x
+
+
+def steps_with_new_buffers(
+    plain: Any, mixed: Any, x: Any, y: Any, new: Iterator[Any]
+) -> dict[str, Any]:
     """A new batch enters the first launch, as in training; or every launch reads a new buffer."""
     return {
-        "new_batch_us": lambda: run_chain(next(new), y),
-        "all_new_us": lambda: run_chain(x, next(new)),
+        "new_batch_us": lambda: plain(next(new), y),
+        "all_new_us": lambda: plain(x, next(new)),
+        "mixed_us": lambda: mixed(next(new), y),
     }
 
 
@@ -49,6 +59,7 @@ def run(device_name: str, scratch: Path) -> Iterator[dict[str, float]]:
 
     if device_name == "cuda":
         yield {"eager_us": device.device_seconds(lambda: chain(x, y), runs=30) * per_launch}
+        yield {"one_launch_us": device.device_seconds(lambda: chain(x, y, 1), runs=30) * 1e6}
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             out = chain(x, y)
@@ -63,14 +74,17 @@ def run(device_name: str, scratch: Path) -> Iterator[dict[str, float]]:
         held.clear()
     yield {"trace_us": statistics.median(tracing) * per_launch}
     yield {"same_buffers_us": device.device_seconds(lambda: chain(x, y), runs=30) * per_launch}
+    yield {"one_launch_us": device.device_seconds(lambda: chain(x, y, 1), runs=30) * 1e6}
     new = itertools.cycle(others)
     # Results are held, so that the output's address is new too.
-    for name, step in steps_with_new_buffers(chain, x, y, new).items():
+    for name, step in steps_with_new_buffers(chain, mixed_chain, x, y, new).items():
         median = device.device_seconds(lambda step=step: held.append(step()), runs=BUFFERS)
         yield {name: median * per_launch}
-    out = chain(x, others[7])
-    device.finish()
-    check("the chain on a new buffer", out, x.cpu() + LINKS * others[7].cpu(), 0)
+    for run_chain in (chain, mixed_chain):
+        out = run_chain(x, others[7])
+        device.finish()
+        check("the chain on a new buffer", out, x.cpu() + LINKS * others[7].cpu(), 0)
+        del out
 
 
 def run_compiled(_variant: str, scratch: Path) -> Iterator[dict[str, float]]:

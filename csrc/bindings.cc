@@ -9,7 +9,10 @@
 
 #include "csrc/cuda/devices.h"
 #include "csrc/cuda/kernel.h"
+#include "csrc/ffi/batch.h"
+#include "csrc/ffi/gpu_batch_handler.h"
 #include "csrc/ffi/gpu_handlers.h"
+#include "csrc/ffi/gpu_launch.h"
 #include "csrc/ffi/host_handler.h"
 #include "csrc/ffi/kernel_call.h"
 #include "csrc/ffi/legacy_handler.h"
@@ -66,6 +69,14 @@ ExecutableStore WrapStore(Callback store) {
         store.With([&](py::handle self) { self.attr("save")(key, py::bytes(executable)); });
       },
       [store] { store.With([](py::handle self) { self.attr("count_hit")(); }); },
+  };
+}
+
+Rewrite WrapRewrite(Callback rewrite) {
+  return [rewrite](std::string_view program) {
+    return rewrite.With([&](py::handle function) {
+      return function(py::bytes(program)).cast<std::optional<std::string>>();
+    });
   };
 }
 
@@ -131,9 +142,9 @@ void BindPlugin(py::module_& module) {
                              })
       .def("adapt",
            [](const Plugin& plugin, std::string platform_name, std::string compile_options,
-              py::object store) {
+              py::object store, py::function rewrite) {
              AdaptPlugin(plugin.api, std::move(platform_name), std::move(compile_options),
-                         WrapStore(Callback(store)));
+                         WrapStore(Callback(store)), WrapRewrite(Callback(rewrite)));
            })
       .def(
           "register_gpu_kernels",
@@ -144,6 +155,7 @@ void BindPlugin(py::module_& module) {
               RegisterHandler(plugin.api, kKernelCallTarget,
                               OnlyExecute(blocking ? ExecuteOnGpuAndWait : ExecuteOnGpu));
             }
+            RegisterHandler(plugin.api, kKernelBatchTarget, OnlyExecute(ExecuteBatchOnGpu));
             RegisterHandler(plugin.api, kKernelTrialTarget, OnlyExecute(TimeOnGpu));
           },
           py::arg("record"), py::arg("blocking"))
@@ -151,6 +163,7 @@ void BindPlugin(py::module_& module) {
            [](const Plugin& plugin, py::function interpreter) {
              SetInterpreter(WrapInterpreter(Callback(interpreter)));
              RegisterHandler(plugin.api, kKernelCallTarget, OnlyExecute(ExecuteOnHost));
+             RegisterHandler(plugin.api, kKernelBatchTarget, OnlyExecute(ExecuteBatchOnHost));
            })
       .def("register_handler",
            [](const Plugin& plugin, const std::string& name, Stage instantiate, Stage prepare,

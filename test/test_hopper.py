@@ -32,6 +32,10 @@ def matmul(a, b, out, K, TILE: tl.constexpr):
     out.store([row, column], total.to(tl.float16))
 
 
+# Enough launches for one of XLA's command buffers, and enough for a batch.
+MANY = [6, 16]
+
+
 def check_matmul(tile, repeats=1, **options):
     a, b = torch.randint(-2, 3, (2, 256, 128)).half()
     outputs = [torch.empty(256, 256, dtype=torch.float16, device="xla") for _ in range(repeats)]
@@ -42,6 +46,7 @@ def check_matmul(tile, repeats=1, **options):
     torch_xla.sync()
     for scale, out in enumerate(outputs, start=1):
         assert_equal(out, scale * a.float() @ b.float().T)
+    return outputs
 
 
 @pytest.mark.parametrize("with_allocator", [False, True])
@@ -60,9 +65,11 @@ def test_descriptors_made_on_the_device(with_allocator):
     contextvars.copy_context().run(negate_twice)
 
 
-def test_descriptors_made_on_the_host_follow_their_buffers():
+@pytest.mark.parametrize("repeats", MANY)
+def test_descriptors_made_on_the_host_follow_their_buffers(repeats):
+    held = []  # So that no address comes round again.
     for _ in range(3):
-        check_matmul(128, repeats=6)
+        held += check_matmul(128, repeats=repeats)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
@@ -87,9 +94,11 @@ def test_a_misaligned_descriptor_is_refused():
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("repeats", [1, 6])
+@pytest.mark.parametrize("repeats", [1, *MANY])
 def test_clusters(repeats):
-    check_matmul(128, num_ctas=2, repeats=repeats)
+    held = []
+    for _ in range(2):
+        held += check_matmul(128, num_ctas=2, repeats=repeats)
 
 
 @pytest.mark.hopper
@@ -123,13 +132,14 @@ def sum_after_a_grid_barrier(x, arrived, out):
 
 
 @pytest.mark.gpu
-def test_cooperative_launch():
+@pytest.mark.parametrize("repeats", MANY)
+def test_cooperative_launch(repeats):
     x = torch.randint(1, 9, (16,))
     on_device, out = xla(x), torch.empty(16, dtype=torch.int64, device="xla")
-    for _ in range(6):
+    for _ in range(repeats):
         arrived = torch.zeros(1, dtype=torch.int32, device="xla")
         sum_after_a_grid_barrier[(16,)](on_device, arrived, out, launch_cooperative_grid=True)
-    assert out.tolist() == [64 * x.sum()] * 16
+    assert out.tolist() == [2**repeats * x.sum()] * 16
     with pytest.raises(ValueError, match="is cooperative with 100000 blocks, but only"):
         sum_after_a_grid_barrier[(100_000,)](on_device, arrived, out, launch_cooperative_grid=True)
 

@@ -153,13 +153,16 @@ def test_a_model_trains_and_stops_compiling(clean_graph):
 
 
 @pytest.mark.gpu
-def test_a_repeated_graph_replays_from_a_command_buffer(clean_graph):
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_repeated_graph_replays_from_a_cuda_graph(clean_graph, batched):
     start = torch.randn(64)
     x = xla(start)
     calls = []
     for _ in range(8):
         for _ in range(50):
             over(affine, x, x, x, 1.0, 0.5)
+            if not batched:
+                x.clamp_(min=-100)
         torch_xla.sync()
         torch_xla.core.xla_model.wait_device_ops()
         calls.append(_C.gpu_handler_calls())
@@ -178,7 +181,7 @@ def test_a_chain_of_launches_follows_new_input_buffers(on_gpu):
         for _ in range(links):
             out = torch.empty_like(value)
             over(add, out, value, step, out)
-            value = out
+            value = out.abs()  # Keeps the launches out of a batch.
         value = value * 2
         torch_xla.sync()
         held.append(value)

@@ -14,6 +14,9 @@ using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 using Stream = struct OpaqueStream*;
 using Event = struct OpaqueEvent*;
+using GraphHandle = struct OpaqueGraph*;
+using GraphNode = struct OpaqueGraphNode*;
+using GraphExecutable = struct OpaqueGraphExecutable*;
 
 struct LaunchAttribute {
   int id;
@@ -27,6 +30,15 @@ struct LaunchConfig {
   Stream stream;
   LaunchAttribute* attributes;
   unsigned attribute_count;
+};
+
+struct KernelNodeParameters {
+  Function function;
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  void** parameters;
+  void* unused[3];
 };
 
 // X(name, suffix of the exported symbol, parameters...)
@@ -47,6 +59,16 @@ struct LaunchConfig {
   X(cuFuncSetAttribute, "", Function, int, int)                                                \
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor, "", int*, Function, int, size_t)              \
   X(cuLaunchKernelEx, "", const LaunchConfig*, Function, void**, void**)                       \
+  X(cuGraphCreate, "", GraphHandle*, unsigned)                                                 \
+  X(cuGraphDestroy, "", GraphHandle)                                                           \
+  X(cuGraphAddKernelNode, "_v2", GraphNode*, GraphHandle, const GraphNode*, size_t,            \
+    const KernelNodeParameters*)                                                               \
+  X(cuGraphKernelNodeSetAttribute, "", GraphNode, int, const void*)                            \
+  X(cuGraphInstantiateWithFlags, "", GraphExecutable*, GraphHandle, unsigned long long)        \
+  X(cuGraphExecDestroy, "", GraphExecutable)                                                   \
+  X(cuGraphExecKernelNodeSetParams, "_v2", GraphExecutable, GraphNode,                         \
+    const KernelNodeParameters*)                                                               \
+  X(cuGraphLaunch, "", GraphExecutable, Stream)                                                \
   X(cuStreamGetCtx, "", Stream, Context*)                                                      \
   X(cuStreamSynchronize, "", Stream)                                                           \
   X(cuMemcpyAsync, "", void*, const void*, size_t, Stream)                                     \

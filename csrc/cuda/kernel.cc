@@ -54,8 +54,7 @@ int Kernel::BlocksPerMultiprocessor() const {
   return blocks;
 }
 
-void Kernel::Launch(Stream stream, Dim3 grid, void** parameters) const {
-  Context context = ContextOf(stream);
+Configuration Kernel::Configure(Context context, Dim3 grid) const {
   auto loaded = std::find_if(functions_.begin(), functions_.end(),
                              [context](const auto& entry) { return entry.first == context; });
   if (loaded == functions_.end()) {
@@ -65,21 +64,24 @@ void Kernel::Launch(Stream stream, Dim3 grid, void** parameters) const {
   // Programmatic dependent launch is never requested. XLA chooses the preceding kernel and reuses
   // its buffers, so what a kernel does before its own wait would race with it.
   const Dim3& cluster = image_.cluster;
-  LaunchAttribute attributes[3];
-  unsigned count = 0;
-  if (image_.cooperative) attributes[count++] = {kCooperative, {1}};
+  std::vector<LaunchAttribute> attributes;
+  if (image_.cooperative) attributes.push_back({kCooperative, {1}});
   if (image_.clustered()) {
-    attributes[count++] = {kClusterDimensions, {cluster[0], cluster[1], cluster[2]}};
-    attributes[count++] = {kClusterScheduling, {kSpreadClusters}};
+    attributes.push_back({kClusterDimensions, {cluster[0], cluster[1], cluster[2]}});
+    attributes.push_back({kClusterScheduling, {kSpreadClusters}});
   }
-  LaunchConfig config{{grid[0] * cluster[0], grid[1] * cluster[1], grid[2] * cluster[2]},
-                      {image_.threads, 1, 1},
-                      image_.shared_bytes,
-                      stream,
-                      attributes,
-                      count};
+  Dim3 blocks{grid[0] * cluster[0], grid[1] * cluster[1], grid[2] * cluster[2]};
+  return {loaded->second, blocks, image_.threads, image_.shared_bytes, std::move(attributes)};
+}
+
+void Kernel::Launch(Stream stream, Dim3 grid, void** parameters) const {
+  Context context = ContextOf(stream);
+  auto [function, blocks, threads, shared_bytes, attributes] = Configure(context, grid);
+  LaunchConfig config{
+      {blocks[0], blocks[1], blocks[2]}, {threads, 1, 1}, shared_bytes, stream, attributes.data(),
+      unsigned(attributes.size())};
   ScopedContext scope(context);
-  CUDA_CALL(cuLaunchKernelEx, &config, loaded->second, parameters, nullptr);
+  CUDA_CALL(cuLaunchKernelEx, &config, function, parameters, nullptr);
 }
 
 const Kernel& LoadKernel(const std::string& digest, KernelImage image,

@@ -26,6 +26,15 @@ struct KernelImage {
   bool clustered() const { return cluster != Dim3{1, 1, 1}; }
 };
 
+// A launch in the driver's terms.
+struct Configuration {
+  Function function;
+  Dim3 blocks;
+  unsigned threads;
+  unsigned shared_bytes;
+  std::vector<LaunchAttribute> attributes;
+};
+
 class Kernel {
  public:
   // Loads `image` into the primary context of each device, which is the context XLA uses.
@@ -37,6 +46,7 @@ class Kernel {
   int BlocksPerMultiprocessor() const;
 
   // `grid` counts Triton programs: clusters, not blocks.
+  Configuration Configure(Context context, Dim3 grid) const;
   void Launch(Stream stream, Dim3 grid, void** parameters) const;
 
  private:

@@ -8,7 +8,6 @@
 namespace torch_xla_triton::cuda {
 
 constexpr size_t kTensorMapBytes = 128;
-constexpr size_t kTensorMapAlignment = 64;
 constexpr int kMaxTensorMapRank = 5;
 
 // Dimensions run from the innermost outwards, as the driver wants them.
@@ -23,7 +22,7 @@ struct TensorMapSpec {
   std::array<uint32_t, kMaxTensorMapRank> box;
 };
 
-// Writes kTensorMapBytes to `destination`, which is aligned to kTensorMapAlignment.
+// Writes kTensorMapBytes to `destination`.
 void EncodeTensorMap(const TensorMapSpec& spec, void* destination);
 
 }  // namespace torch_xla_triton::cuda

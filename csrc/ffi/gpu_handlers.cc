@@ -1,56 +1,21 @@
 #include "csrc/ffi/gpu_handlers.h"
 
 #include <algorithm>
-#include <atomic>
-#include <optional>
 
-#include "csrc/cuda/kernel.h"
 #include "csrc/cuda/timing.h"
 #include "csrc/ffi/errors.h"
-#include "csrc/ffi/kernel_call.h"
+#include "csrc/ffi/gpu_launch.h"
 #include "csrc/ffi/record_abi.h"
 
 namespace torch_xla_triton {
 namespace {
-
-std::atomic<int64_t> handler_calls{0};
-
-struct Launch {
-  Launch(cuda::Stream stream, const std::vector<Buffer>& buffers, std::string_view digest,
-         Words grid_words, Words words)
-      : kernel(cuda::FindKernel(digest)), grid(ParseGrid(grid_words.begin(), grid_words.size())) {
-    const std::vector<size_t>& sizes = kernel.image().parameter_sizes;
-    std::optional<cuda::ScopedContext> for_encoding;
-    if (std::count(sizes.begin(), sizes.end(), cuda::kTensorMapBytes)) {
-      for_encoding.emplace(cuda::ContextOf(stream));
-    }
-    parameters = PackParameters(words.begin(), words.size(), buffers, cuda::EncodeTensorMap);
-    // The driver reads as many parameters as the cubin declares, whatever it is given.
-    if (!std::equal(sizes.begin(), sizes.end(), parameters.begin(), parameters.end(),
-                    [](size_t size, const Parameter& given) { return size == given.size; })) {
-      throw std::invalid_argument("its custom call does not match its parameters");
-    }
-    handler_calls.fetch_add(1, std::memory_order_relaxed);
-  }
-
-  void Enqueue(cuda::Stream stream) {
-    std::vector<void*> values;
-    values.reserve(parameters.size());
-    for (Parameter& parameter : parameters) values.push_back(parameter.bytes);
-    kernel.Launch(stream, grid, values.data());
-  }
-
-  const cuda::Kernel& kernel;
-  cuda::Dim3 grid;
-  std::vector<Parameter> parameters;
-};
 
 template <bool kWait>
 ffi::Error Execute(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    std::string_view name, std::string_view digest, Words grid, Words parameters,
                    Words aliases) {
   return ReportFailure(name, [&] {
-    Launch(stream, CollectBuffers(operands, results, aliases), digest, grid, parameters)
+    GpuLaunch(stream, {name, digest, grid, parameters}, CollectBuffers(operands, results, aliases))
         .Enqueue(stream);
     if (kWait) CUDA_CALL(cuStreamSynchronize, stream);
   });
@@ -68,13 +33,14 @@ ffi::Error Record(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext* context, cud
                   std::string_view digest, Words grid, Words parameters, Words aliases) {
   return ReportFailure(name, [&] {
     record::Frame& frame = FindRecordFrame(api, context);
-    const cuda::KernelImage& image = cuda::FindKernel(digest).image();
+    GpuLaunch launch(stream, {name, digest, grid, parameters},
+                     CollectBuffers(operands, results, aliases));
+    const cuda::KernelImage& image = launch.kernel.image();
     if (image.cooperative || image.clustered()) {
       // A recorded launch cannot carry their attributes.
       return CheckFfi(api, frame.functions->request_stream_capture(frame.recorder));
     }
 
-    Launch launch(stream, CollectBuffers(operands, results, aliases), digest, grid, parameters);
     std::vector<record::Argument> values;
     values.reserve(launch.parameters.size());
     for (const Parameter& parameter : launch.parameters) {
@@ -106,7 +72,7 @@ ffi::Error Time(cuda::Stream stream, ffi::RemainingArgs operands, ffi::Remaining
       throw std::invalid_argument("its trial has no result for the time");
     }
     const Buffer& cache_filler = buffers[buffers.size() - 2];
-    Launch launch(stream, buffers, digest, grid, parameters);
+    GpuLaunch launch(stream, {name, digest, grid, parameters}, buffers);
     auto prepare = [&] {
       for (size_t i = 0; i + 1 < aliases.size(); i += 2) {
         const Buffer& original = buffers.at(aliases[i]);
@@ -154,7 +120,5 @@ XLA_FFI_Error* TimeOnGpu(XLA_FFI_CallFrame* frame) {
   static auto* handler = BindOnStream().To(Time).release();
   return handler->Call(frame);
 }
-
-int64_t GpuHandlerCalls() { return handler_calls.load(); }
 
 }  // namespace torch_xla_triton

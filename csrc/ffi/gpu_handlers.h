@@ -1,8 +1,6 @@
 // The handlers of the GPU back end. They are thread-safe and never touch Python.
 #pragma once
 
-#include <cstdint>
-
 #include "xla/ffi/api/c_api.h"
 
 namespace torch_xla_triton {
@@ -22,8 +20,5 @@ XLA_FFI_Error* RecordOnGpu(XLA_FFI_CallFrame* frame);
 // cache, then the median in milliseconds. Each result named in `aliases` is a copy, and is
 // restored from its operand before every run.
 XLA_FFI_Error* TimeOnGpu(XLA_FFI_CallFrame* frame);
-
-// How often a kernel was launched or recorded. Replaying a command buffer adds nothing.
-int64_t GpuHandlerCalls();
 
 }  // namespace torch_xla_triton

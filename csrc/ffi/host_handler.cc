@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "csrc/ffi/kernel_call.h"
+#include "csrc/ffi/batch.h"
 
 namespace torch_xla_triton {
 namespace {
@@ -18,14 +18,28 @@ void EncodeForInterpreter(const cuda::TensorMapSpec& spec, void* destination) {
   std::memcpy(destination, words, sizeof(words));
 }
 
+void Interpret(const KernelCall& call, const std::vector<Buffer>& buffers) {
+  GetInterpreter()(call.digest, ParseGrid(call.grid.begin(), call.grid.size()),
+                   PackParameters(call.parameters.begin(), call.parameters.size(), buffers,
+                                  EncodeForInterpreter),
+                   buffers);
+}
+
 ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view name,
                    std::string_view digest, Words grid, Words parameters, Words aliases) {
   return ReportFailure(name, [&] {
+    Interpret({name, digest, grid, parameters}, CollectBuffers(operands, results, aliases));
+  });
+}
+
+ffi::Error ExecuteBatch(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                        std::string_view /*key*/, ffi::Dictionary calls, Words steps,
+                        Words aliases) {
+  return ReportBatchFailure([&] {
     std::vector<Buffer> buffers = CollectBuffers(operands, results, aliases);
-    GetInterpreter()(
-        digest, ParseGrid(grid.begin(), grid.size()),
-        PackParameters(parameters.begin(), parameters.size(), buffers, EncodeForInterpreter),
-        buffers);
+    for (const Step& step : ReadSteps(calls, steps, aliases, buffers)) {
+      NameFailure(step.call.name, [&] { Interpret(step.call, step.buffers); });
+    }
   });
 }
 
@@ -35,6 +49,11 @@ void SetInterpreter(Interpreter interpreter) { GetInterpreter() = std::move(inte
 
 XLA_FFI_Error* ExecuteOnHost(XLA_FFI_CallFrame* frame) {
   static auto* handler = BindKernelCall(ffi::Ffi::Bind()).To(Execute).release();
+  return handler->Call(frame);
+}
+
+XLA_FFI_Error* ExecuteBatchOnHost(XLA_FFI_CallFrame* frame) {
+  static auto* handler = BindBatch(ffi::Ffi::Bind()).To(ExecuteBatch).release();
   return handler->Call(frame);
 }
 

@@ -1,4 +1,4 @@
-// The handler of the host back end. It packs parameters as the GPU's does, for an interpreter.
+// The handlers of the host back end. They pack parameters as the GPU's do, for an interpreter.
 #pragma once
 
 #include <array>
@@ -19,5 +19,6 @@ using Interpreter = std::function<void(std::string_view digest, std::array<unsig
 void SetInterpreter(Interpreter interpreter);
 
 XLA_FFI_Error* ExecuteOnHost(XLA_FFI_CallFrame* frame);
+XLA_FFI_Error* ExecuteBatchOnHost(XLA_FFI_CallFrame* frame);
 
 }  // namespace torch_xla_triton

@@ -1,7 +1,7 @@
 // What every handler of a Triton custom call shares: its attributes, buffers and error reporting.
 #pragma once
 
-#include <exception>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -17,6 +17,13 @@ namespace ffi = xla::ffi;
 using Words = ffi::Span<const int64_t>;
 
 inline constexpr char kKernelCallTarget[] = "triton_kernel_call";
+
+struct KernelCall {
+  std::string_view name;
+  std::string_view digest;
+  Words grid;
+  Words parameters;
+};
 
 // Appends the signature common to all Triton custom calls to `binding`. `aliases` pairs the
 // buffer of each operand that is updated in place with that of its result.
@@ -60,17 +67,30 @@ inline std::vector<Buffer> CollectBuffers(ffi::RemainingArgs operands, ffi::Rema
   return buffers;
 }
 
-// No exception may cross into the plugin.
+struct KernelFailure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 template <typename Body>
-ffi::Error ReportFailure(std::string_view kernel_name, Body body) {
+void NameFailure(std::string_view kernel_name, Body body) {
   try {
     body();
-    return ffi::Error::Success();
   } catch (const std::exception& failure) {
     std::string subject = "Triton kernel '" + std::string(kernel_name) + "' failed";
     std::string message = failure.what();
     bool is_named = message.find(subject) != message.npos;
-    return ffi::Error::Internal(is_named ? message : subject + ": " + message);
+    throw KernelFailure(is_named ? message : subject + ": " + message);
+  }
+}
+
+// No exception may cross into the plugin.
+template <typename Body>
+ffi::Error ReportFailure(std::string_view kernel_name, Body body) {
+  try {
+    NameFailure(kernel_name, body);
+    return ffi::Error::Success();
+  } catch (const KernelFailure& failure) {
+    return ffi::Error::Internal(failure.what());
   }
 }
 

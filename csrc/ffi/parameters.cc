@@ -3,37 +3,13 @@
 #include <cstring>
 #include <limits>
 #include <stdexcept>
-#include <string>
+
+#include "csrc/ffi/reader.h"
 
 namespace torch_xla_triton {
 namespace {
 
 constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
-constexpr int64_t kInt64Max = std::numeric_limits<int64_t>::max();
-
-[[noreturn]] void Damaged(const std::string& what) {
-  throw std::invalid_argument("its custom call is damaged: " + what);
-}
-
-class Reader {
- public:
-  Reader(const int64_t* words, size_t count) : next_(words), end_(words + count) {}
-
-  bool done() const { return next_ == end_; }
-
-  int64_t Read(const char* what, int64_t min = -kInt64Max - 1, int64_t max = kInt64Max) {
-    if (done()) Damaged(std::string(what) + " is missing");
-    int64_t word = *next_++;
-    if (word < min || word > max) {
-      Damaged(std::string(what) + " " + std::to_string(word) + " is out of range");
-    }
-    return word;
-  }
-
- private:
-  const int64_t* next_;
-  const int64_t* end_;
-};
 
 void* ReadAddress(Reader& reader, const std::vector<Buffer>& buffers) {
   const Buffer& buffer = buffers[reader.Read("buffer", 0, int64_t(buffers.size()) - 1)];
@@ -41,7 +17,7 @@ void* ReadAddress(Reader& reader, const std::vector<Buffer>& buffers) {
   // the same memory, the kernel would read its own writes.
   for (const Buffer& other : buffers) {
     if (!buffer.is_result && other.is_result && other.address == buffer.address && other.size > 0) {
-      throw std::runtime_error("XLA placed an input and a separate output in the same memory");
+      throw std::runtime_error(kInputSharesWithOutput);
     }
   }
   return static_cast<char*>(buffer.address) + reader.Read("offset", 0, buffer.size);

@@ -23,10 +23,17 @@ struct Buffer {
   void* address;
   size_t size;
   bool is_result;
+
+  bool operator==(const Buffer& other) const {
+    return address == other.address && size == other.size && is_result == other.is_result;
+  }
 };
 
+inline constexpr char kInputSharesWithOutput[] =
+    "XLA placed an input and a separate output in the same memory";
+
 struct Parameter {
-  alignas(cuda::kTensorMapAlignment) unsigned char bytes[cuda::kTensorMapBytes];
+  unsigned char bytes[cuda::kTensorMapBytes];
   size_t size;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iostream>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -16,6 +17,7 @@ struct Adapter {
   std::string platform_name;
   std::string compile_options;
   ExecutableStore store;
+  Rewrite rewrite;
   std::string refusal = "torch_xla_triton.init() has not been called";
   // The plugin's table is longer than the PJRT_Api of our header.
   std::vector<void*> table;
@@ -45,15 +47,33 @@ PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args* args) {
   return error;
 }
 
+// The original program gives the same results, so a failure costs only speed.
+std::optional<std::string> Rewritten(const PJRT_Program& program) {
+  if (std::string_view(program.format, program.format_size) != "hlo") return std::nullopt;
+  try {
+    return adapter.rewrite({program.code, program.code_size});
+  } catch (const std::exception& failure) {
+    std::cerr << "torch_xla_triton: could not batch launches: " << failure.what() << "\n";
+    return std::nullopt;
+  }
+}
+
 PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
+  PJRT_Program program = *args->program;
+  std::optional<std::string> code = Rewritten(program);
+  if (code) {
+    program.code = code->data();
+    program.code_size = code->size();
+  }
   // Joining serialized messages merges them.
   std::string options =
       std::string(args->compile_options, args->compile_options_size) + adapter.compile_options;
-  const char* original = std::exchange(args->compile_options, options.data());
-  size_t original_size = std::exchange(args->compile_options_size, options.size());
-  PJRT_Error* error = CompileThroughStore(*adapter.plugin, adapter.store, args);
-  args->compile_options = original;
-  args->compile_options_size = original_size;
+  PJRT_Client_Compile_Args adapted = *args;
+  adapted.program = &program;
+  adapted.compile_options = options.data();
+  adapted.compile_options_size = options.size();
+  PJRT_Error* error = CompileThroughStore(*adapter.plugin, adapter.store, &adapted);
+  args->executable = adapted.executable;
   return error;
 }
 
@@ -100,11 +120,12 @@ const PJRT_Api* RefusingApi() {
 }  // namespace
 
 void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string compile_options,
-                 ExecutableStore store) {
+                 ExecutableStore store, Rewrite rewrite) {
   adapter.plugin = &plugin;
   adapter.platform_name = std::move(platform_name);
   adapter.compile_options = std::move(compile_options);
   adapter.store = std::move(store);
+  adapter.rewrite = std::move(rewrite);
   adapter.table.assign(std::max(plugin.struct_size, sizeof(PJRT_Api)) / sizeof(void*) + 1, nullptr);
   std::memcpy(adapter.table.data(), &plugin, plugin.struct_size);
   auto* api = reinterpret_cast<PJRT_Api*>(adapter.table.data());

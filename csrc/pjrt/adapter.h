@@ -1,17 +1,23 @@
 // The PJRT plugin that torch_xla loads: a stock plugin's table with a few entries replaced.
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "csrc/pjrt/compile_cache.h"
 #include "pjrt_c_api.h"
 
 namespace torch_xla_triton {
 
+// From a serialized HloModuleProto to the one to compile in its place, if any.
+using Rewrite = std::function<std::optional<std::string>(std::string_view program)>;
+
 // Makes GetPjrtApi() serve `plugin` under `platform_name`. torch_xla aborts on the name "cuda".
 // `compile_options`, a serialized CompileOptionsProto, is merged into those of every compilation.
 void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string compile_options,
-                 ExecutableStore store);
+                 ExecutableStore store, Rewrite rewrite);
 
 // Makes GetPjrtApi() serve a plugin that fails to start with `reason`. torch_xla raises that as an
 // exception on every use of the device, whereas an exception from Python makes it abort.

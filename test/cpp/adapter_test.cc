@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 #include <vector>
 
 #include "csrc/pjrt/plugin.h"
@@ -13,8 +14,10 @@ namespace {
 
 PJRT_Api plugin;
 
+std::optional<std::string> Unchanged(std::string_view) { return std::nullopt; }
+
 const PJRT_Api& Adapt(const PJRT_Api& api = plugin, ExecutableStore store = {}) {
-  AdaptPlugin(api, "gpu", "", std::move(store));
+  AdaptPlugin(api, "gpu", "", std::move(store), Unchanged);
   return *GetPjrtApi();
 }
 
@@ -119,11 +122,34 @@ TEST(AddsItsOwnCompileOptions) {
   };
   ExecutableStore store;
   store.key = [](auto, auto) { return std::nullopt; };
-  AdaptPlugin(plugin, "gpu", " and ours", store);
+  AdaptPlugin(plugin, "gpu", " and ours", store, Unchanged);
   PJRT_Program program{};
   PJRT_Client_Compile_Args args{0, nullptr, nullptr, &program, "theirs", 6, nullptr};
   CHECK_THROWS("theirs and ours", CheckPjrt(plugin, GetPjrtApi()->PJRT_Client_Compile(&args)));
   CHECK(args.compile_options_size == 6);
+}
+
+std::string CompiledProgram(std::string_view format, Rewrite rewrite) {
+  plugin = fake_pjrt::MakeApi();
+  plugin.PJRT_Client_Compile = [](PJRT_Client_Compile_Args* args) {
+    return new PJRT_Error{std::string(args->program->code, args->program->code_size)};
+  };
+  ExecutableStore store;
+  store.key = [](auto, auto) { return std::nullopt; };
+  AdaptPlugin(plugin, "gpu", "", store, std::move(rewrite));
+  char code[] = "original";
+  PJRT_Program program{0, nullptr, code, 8, format.data(), format.size()};
+  PJRT_Client_Compile_Args args{0, nullptr, nullptr, &program, "", 0, nullptr};
+  return testing::MessageOf([&] { CheckPjrt(plugin, GetPjrtApi()->PJRT_Client_Compile(&args)); });
+}
+
+TEST(RewritesHloWhereItCan) {
+  auto extend = [](std::string_view program) { return std::string(program) + ", rewritten"; };
+  CHECK(CompiledProgram("hlo", extend) == "original, rewritten");
+  CHECK(CompiledProgram("mlir", extend) == "original");
+  CHECK(CompiledProgram("hlo", Unchanged) == "original");
+  CHECK(CompiledProgram("hlo", [](auto) -> std::string { throw std::runtime_error("planned"); }) ==
+        "original");
 }
 
 TEST(OffersAProfilerOfTheSizeThatTorchXlaWants) {

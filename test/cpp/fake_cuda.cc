@@ -42,6 +42,25 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct KernelNodeParameters {
+  Module* function;
+  Dim3 grid;
+  Dim3 block;
+  unsigned shared_bytes;
+  char** parameters;
+  void** extra;
+  void* kernel;
+  void* context;
+};
+
+struct Node {
+  size_t position;
+  Launch launch;
+};
+
+// An executable is a copy of its graph.
+using Graph = std::deque<Node>;
+
 // A context and a stream are both a pointer to their device's ordinal.
 int ordinals[] = {0, 1, 2, 3, 4, 5, 6, 7};
 thread_local std::vector<int*> contexts;
@@ -64,6 +83,12 @@ std::vector<int> Capabilities() { return Numbers(Variable("FAKE_CUDA_GPUS", "90 
 int PlannedFailure(const std::string& function) {
   std::string plan = Variable("FAKE_CUDA_FAILURE", "");
   return plan.rfind(function + " ", 0) == 0 ? std::stoi(plan.substr(function.size())) : kSuccess;
+}
+
+std::vector<std::string> CopyParameters(const Module& function, char** parameters) {
+  std::vector<std::string> copies;
+  for (int size : Numbers(function.cubin)) copies.emplace_back(*parameters++, size);
+  return copies;
 }
 
 int Describe(int result, const char* ErrorText::* field, const char** text) {
@@ -205,9 +230,72 @@ int cuLaunchKernelEx(const LaunchConfig* config, Module* function, char** parame
   for (unsigned i = 0; i < config->attribute_count; ++i) {
     launch.attributes[config->attributes[i].id] = config->attributes[i].value;
   }
-  for (int size : Numbers(function->cubin)) launch.parameters.emplace_back(*parameters++, size);
+  launch.parameters = CopyParameters(*function, parameters);
   history.launches.push_back(std::move(launch));
   clock_milliseconds += kLaunchMilliseconds;
+  return kSuccess;
+}
+
+int cuGraphCreate(Graph** graph, unsigned) {
+  ENTER_CONTEXT();
+  ++history.live_graphs;
+  *graph = new Graph;
+  return kSuccess;
+}
+
+int cuGraphDestroy(Graph* graph) {
+  ENTER();
+  --history.live_graphs;
+  delete graph;
+  return kSuccess;
+}
+
+int cuGraphAddKernelNode_v2(Node** node, Graph* graph, Node* const* after, size_t after_count,
+                            const KernelNodeParameters* given) {
+  ENTER_CONTEXT();
+  bool is_chained = graph->empty() || (after_count == 1 && *after == &graph->back());
+  if (!is_chained || given->extra || given->kernel || given->context) return kInvalidValue;
+  Launch launch{*given->function,
+                nullptr,
+                given->grid,
+                given->block,
+                given->shared_bytes,
+                {},
+                CopyParameters(*given->function, given->parameters)};
+  *node = &graph->emplace_back(Node{graph->size(), launch});
+  return kSuccess;
+}
+
+int cuGraphKernelNodeSetAttribute(Node* node, int id, const Dim3* value) {
+  ENTER_CONTEXT();
+  node->launch.attributes[id] = *value;
+  return kSuccess;
+}
+
+int cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) {
+  ENTER_CONTEXT();
+  ++history.live_graphs;
+  *executable = new Graph(*graph);
+  return kSuccess;
+}
+
+int cuGraphExecDestroy(Graph* executable) { return cuGraphDestroy(executable); }
+
+int cuGraphExecKernelNodeSetParams_v2(Graph* executable, Node* node,
+                                      const KernelNodeParameters* given) {
+  ENTER_CONTEXT();
+  ++history.node_updates;
+  Launch& launch = executable->at(node->position).launch;
+  launch.parameters = CopyParameters(*given->function, given->parameters);
+  return kSuccess;
+}
+
+int cuGraphLaunch(Graph* executable, int* stream) {
+  ENTER_CONTEXT();
+  for (const Node& node : *executable) {
+    if (*stream != node.launch.function.device) return kInvalidContext;
+    history.launches.emplace_back(node.launch).stream = stream;
+  }
   return kSuccess;
 }
 

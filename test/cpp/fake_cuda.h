@@ -54,6 +54,9 @@ struct History {
   int contexts_retained = 0;
   int synchronizations = 0;
   int live_events = 0;
+  // Graphs and their executables.
+  int live_graphs = 0;
+  int node_updates = 0;
 };
 
 // Each launch advances the clock of events by this much.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <list>
 #include <map>
 #include <memory>
 #include <string>
@@ -69,11 +70,58 @@ inline XLA_FFI_Handler_Traits TraitsOf(XLA_FFI_Handler* handler) {
   return metadata.traits;
 }
 
+struct Attribute;
+// XLA passes them sorted by name.
+using Attributes = std::map<std::string, Attribute>;
+struct Attribute : std::variant<std::string, Words, std::shared_ptr<Attributes>> {
+  using variant::variant;
+};
+
+inline Attribute Nested(Attributes attributes) {
+  return std::make_shared<Attributes>(std::move(attributes));
+}
+
+// Attributes in the layout of the C API.
+struct Encoded {
+  explicit Encoded(Attributes& attributes) {
+    auto span = [&](const std::string& text) {
+      return &spans.emplace_back(XLA_FFI_ByteSpan{text.data(), text.size()});
+    };
+    for (auto& [name, value] : attributes) {
+      names.push_back(span(name));
+      if (auto* words = std::get_if<Words>(&value)) {
+        types.push_back(XLA_FFI_AttrType_ARRAY);
+        values.push_back(&arrays.emplace_back(
+            XLA_FFI_Array{XLA_FFI_DataType_S64, words->size(), words->data()}));
+      } else if (auto* text = std::get_if<std::string>(&value)) {
+        types.push_back(XLA_FFI_AttrType_STRING);
+        values.push_back(span(*text));
+      } else {
+        types.push_back(XLA_FFI_AttrType_DICTIONARY);
+        values.push_back(&nested.emplace_back(*std::get<2>(value)).table);
+      }
+    }
+    table = {XLA_FFI_Attrs_STRUCT_SIZE,
+             nullptr,
+             int64_t(names.size()),
+             types.data(),
+             names.data(),
+             values.data()};
+  }
+
+  XLA_FFI_Attrs table;
+  std::deque<XLA_FFI_ByteSpan> spans;
+  std::deque<XLA_FFI_Array> arrays;
+  std::list<Encoded> nested;
+  std::vector<XLA_FFI_AttrType> types;
+  std::vector<XLA_FFI_ByteSpan*> names;
+  std::vector<void*> values;
+};
+
 struct Call {
   std::vector<Bytes> operands;
   std::vector<Bytes> results;
-  // XLA passes them sorted by name.
-  std::map<std::string, std::variant<std::string, Words>> attributes;
+  Attributes attributes;
   XLA_FFI_ExecutionContext context;
 
   // The handler's error, or the empty string.
@@ -93,26 +141,7 @@ struct Call {
     std::vector arg_types(args.size(), XLA_FFI_ArgType_BUFFER);
     std::vector ret_types(rets.size(), XLA_FFI_RetType_BUFFER);
 
-    std::deque<XLA_FFI_ByteSpan> spans;
-    std::deque<XLA_FFI_Array> arrays;
-    auto span = [&](const std::string& text) {
-      return &spans.emplace_back(XLA_FFI_ByteSpan{text.data(), text.size()});
-    };
-    std::vector<XLA_FFI_AttrType> types;
-    std::vector<XLA_FFI_ByteSpan*> names;
-    std::vector<void*> values;
-    for (auto& [name, value] : attributes) {
-      names.push_back(span(name));
-      if (auto* words = std::get_if<Words>(&value)) {
-        types.push_back(XLA_FFI_AttrType_ARRAY);
-        values.push_back(&arrays.emplace_back(
-            XLA_FFI_Array{XLA_FFI_DataType_S64, words->size(), words->data()}));
-      } else {
-        types.push_back(XLA_FFI_AttrType_STRING);
-        values.push_back(span(std::get<std::string>(value)));
-      }
-    }
-
+    Encoded encoded(attributes);
     XLA_FFI_CallFrame frame{
         XLA_FFI_CallFrame_STRUCT_SIZE,
         nullptr,
@@ -121,8 +150,7 @@ struct Call {
         XLA_FFI_ExecutionStage(stage),
         {XLA_FFI_Args_STRUCT_SIZE, nullptr, int64_t(args.size()), arg_types.data(), args.data()},
         {XLA_FFI_Rets_STRUCT_SIZE, nullptr, int64_t(rets.size()), ret_types.data(), rets.data()},
-        {XLA_FFI_Attrs_STRUCT_SIZE, nullptr, int64_t(names.size()), types.data(), names.data(),
-         values.data()},
+        encoded.table,
         nullptr};
     std::unique_ptr<XLA_FFI_Error> error(handler(&frame));
     return error ? error->message : "";

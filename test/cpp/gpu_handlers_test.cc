@@ -6,7 +6,7 @@
 #include <set>
 
 #include "csrc/cuda/kernel.h"
-#include "csrc/ffi/parameters.h"
+#include "csrc/ffi/gpu_launch.h"
 #include "test/cpp/fake_cuda.h"
 #include "test/cpp/fake_ffi.h"
 #include "test/cpp/testing.h"
@@ -165,7 +165,7 @@ TEST(RefusesADeviceThatTheKernelIsNotLoadedOn) {
 }
 
 TEST(RefusesADamagedCallBeforeTheDriverSeesIt) {
-  auto run_with = [](const char* name, decltype(Call::attributes)::mapped_type value) {
+  auto run_with = [](const char* name, fake_ffi::Attribute value) {
     Call call = Load();
     call.attributes[name] = value;
     std::string error = call.Run(ExecuteOnGpu);

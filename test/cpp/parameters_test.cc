@@ -22,7 +22,6 @@ const Words kMatrixMap = {kTensorMap, 1, 16, 7, 3, 1, 2, 8, 4, 4, 6, 32, 2};
 std::vector<cuda::TensorMapSpec> encoded;
 
 void Encode(const cuda::TensorMapSpec& spec, void* destination) {
-  CHECK(reinterpret_cast<uintptr_t>(destination) % cuda::kTensorMapAlignment == 0);
   std::memset(destination, 0, cuda::kTensorMapBytes);
   encoded.push_back(spec);
 }

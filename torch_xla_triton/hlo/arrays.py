@@ -1,5 +1,6 @@
 """The arrays that a custom call takes and returns."""
 
+import math
 import os
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ ELEMENT_TYPES = {
     torch.float8_e5m2fnuz: ElementType("f8e5m2fnuz", 24),
     torch.float8_e4m3fnuz: ElementType("f8e4m3fnuz", 25),
 }
+_DTYPES = {element.number: dtype for dtype, element in ELEMENT_TYPES.items()}
 # Variables that make torch_xla hold a tensor in another type than its dtype says.
 _RETYPING_VARIABLES = {
     "XLA_USE_BF16": (torch.bfloat16, torch.float32, torch.float64),
@@ -47,6 +49,15 @@ class Array(NamedTuple):
     dtype: torch.dtype
     # Dimensions from the slowest in memory to the fastest. None is row-major.
     order: tuple[int, ...] | None = None
+
+    @property
+    def byte_count(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @staticmethod
+    def from_proto(shape: Any) -> "Array":
+        order = tuple(shape.layout.minor_to_major)[::-1]
+        return Array(tuple(shape.dimensions), _DTYPES[shape.element_type], order)
 
     def to_proto(self) -> dict[str, Any]:
         order = range(len(self.shape)) if self.order is None else self.order

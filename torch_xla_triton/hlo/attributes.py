@@ -1,12 +1,18 @@
 """Writes a custom call's typed attributes as the MLIR dictionary that XLA's FFI reads."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _PLAIN_BYTES = frozenset(range(0x20, 0x7F)) - set(b'"\\')
 _TYPE_PREFIXES = {"i": "i", "u": "ui", "f": "f"}
+
+
+class Formatted(NamedTuple):
+    """A result of `format_attributes`, as a value in another."""
+
+    text: str
 
 
 def format_attributes(attributes: Mapping[str, Any]) -> str:
@@ -28,6 +34,8 @@ def _format(name: str, value: Any) -> str:
         return "true" if value else "false"
     if isinstance(value, str | bytes):
         return _quote(value)
+    if isinstance(value, Formatted):
+        return value.text
     if isinstance(value, Mapping):
         return format_attributes(value)
 

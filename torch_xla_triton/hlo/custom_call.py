@@ -45,14 +45,49 @@ class CustomCall:
     def _inputs(self) -> tuple[Array, ...]:
         return (self.anchor,) if self.anchor else self.operands
 
+    @property
+    def _identifier(self) -> str:
+        return re.sub(r"[^A-Za-z0-9_]|^(?![A-Za-z])", "_", self.name)
+
+    def instruction(self, call_id: int, operand_ids: Sequence[int], as_tuple: bool) -> Any:
+        results = [array.to_proto() for array in self.results]
+        return proto.Instruction(
+            # XLA aborts on a name that does not end in its id.
+            name=f"{self._identifier}.{call_id}",
+            id=call_id,
+            opcode="custom-call",
+            shape={"element_type": _TUPLE, "tuple_shapes": results} if as_tuple else results[0],
+            metadata={"op_type": self.target, "op_name": self._identifier},
+            operand_ids=operand_ids,
+            custom_call_target=self.target,
+            custom_call_api_version=_TYPED_FFI,
+            custom_call_has_side_effect=self.has_side_effect,
+            backend_config=self.attributes,
+            constrain_layout=True,
+            operand_shapes_with_layout=[array.to_proto() for array in self.operands],
+            output_operand_aliasing=[
+                {"operand_index": operand, "output_shape_index": [output] if as_tuple else []}
+                for operand, output in self.aliases
+            ],
+        )
+
+    @staticmethod
+    def from_instruction(call: Any) -> "CustomCall":
+        return CustomCall(
+            target=call.custom_call_target,
+            name=call.name,
+            operands=tuple(map(Array.from_proto, call.operand_shapes_with_layout)),
+            results=tuple(map(Array.from_proto, call.shape.tuple_shapes or [call.shape])),
+            attributes=call.backend_config,
+            aliases=tuple(
+                (alias.operand_index, next(iter(alias.output_shape_index), 0))
+                for alias in call.output_operand_aliasing
+            ),
+            has_side_effect=call.custom_call_has_side_effect,
+        )
+
     def _module(self) -> Any:
         inputs = [array.to_proto() for array in self._inputs]
-        results = [array.to_proto() for array in self.results]
-        is_tuple = len(results) > 1
-        result = {"element_type": _TUPLE, "tuple_shapes": results} if is_tuple else results[0]
-
-        # XLA aborts on a name that does not end in its id.
-        name = re.sub(r"[^A-Za-z0-9_]|^(?![A-Za-z])", "_", self.name)
         call_id = len(inputs) + 1
         computation_id = call_id + 1
         parameters = [
@@ -65,31 +100,14 @@ class CustomCall:
             }
             for i, shape in enumerate(inputs)
         ]
-        call = {
-            "name": f"{name}.{call_id}",
-            "id": call_id,
-            "opcode": "custom-call",
-            "shape": result,
-            "metadata": {"op_type": self.target, "op_name": name},
-            "operand_ids": range(1, len(self.operands) + 1),
-            "custom_call_target": self.target,
-            "custom_call_api_version": _TYPED_FFI,
-            "custom_call_has_side_effect": self.has_side_effect,
-            "backend_config": self.attributes,
-            "constrain_layout": True,
-            "operand_shapes_with_layout": inputs[: len(self.operands)],
-            "output_operand_aliasing": [
-                {"operand_index": operand, "output_shape_index": [output] if is_tuple else []}
-                for operand, output in self.aliases
-            ],
-        }
+        call = self.instruction(call_id, range(1, len(self.operands) + 1), len(self.results) > 1)
         signature = {
             "parameters": inputs,
             "parameter_names": [f"p{i}" for i in range(len(inputs))],
-            "result": result,
+            "result": call.shape,
         }
         computation = {
-            "name": f"call_{name}.{computation_id}",
+            "name": f"call_{self._identifier}.{computation_id}",
             "id": computation_id,
             "instructions": [*parameters, call],
             "root_id": call_id,

@@ -1,4 +1,4 @@
-"""The fields of XLA's protocol buffers that we write. No run-time dependency ships them."""
+"""The fields of XLA's protocol buffers that we read or write. No run-time dependency ships them."""
 
 from typing import Any
 
@@ -26,6 +26,7 @@ _MESSAGES = {
         "parameter_names": (3, "string*"),
     },
     "Metadata": {"op_type": (1, "string"), "op_name": (2, "string")},
+    "Sharding": {},
     "Alias": {"output_shape_index": (1, "int*"), "operand_index": (2, "int")},
     "Instruction": {
         "name": (1, "string"),
@@ -33,9 +34,12 @@ _MESSAGES = {
         "shape": (3, "Shape"),
         "metadata": (7, "Metadata"),
         "parameter_number": (9, "int"),
+        "tuple_index": (13, "int"),
         "custom_call_target": (28, "string"),
         "id": (35, "int"),
         "operand_ids": (36, "int*"),
+        "called_computation_ids": (38, "int*"),
+        "sharding": (40, "Sharding"),
         "backend_config": (43, "string"),
         "constrain_layout": (56, "bool"),
         "operand_shapes_with_layout": (57, "Shape*"),
@@ -79,5 +83,6 @@ def _message_classes() -> dict[str, Any]:
 
 
 _classes = _message_classes()
+Instruction = _classes["Instruction"]
 Module = _classes["Module"]
 CompileOptions = _classes["CompileOptions"]

@@ -12,6 +12,7 @@ from torch_xla_triton.hlo import counters
 from torch_xla_triton.hlo.arrays import Array
 from torch_xla_triton.hlo.attributes import format_attributes
 from torch_xla_triton.hlo.custom_call import CustomCall
+from torch_xla_triton.hlo.rewrite import KERNEL_CALL
 from torch_xla_triton.kernel import parameters
 from torch_xla_triton.kernel.compiled import Binary
 from torch_xla_triton.kernel.parameters import Address, DescriptorFields
@@ -98,7 +99,7 @@ def build(binary: Binary, shape: Shape, scalars: Sequence[int]) -> Plan:
         "aliases": np.array([(i, len(operands) + j) for i, j in aliases], np.int64).ravel(),
     }
     call = CustomCall(
-        target="triton_kernel_call",
+        target=KERNEL_CALL,
         name=kernel.name,
         operands=tuple(operands),
         results=tuple(results),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch_xla_triton import _C
+from torch_xla_triton.hlo import rewrite
 from torch_xla_triton.runtime import cache, discovery, options
 
 
@@ -41,8 +42,7 @@ def start_gpu() -> None:
     file = discovery.cuda_plugin()
     plugin = _open(file)
     plugin.register_gpu_kernels(
-        record=file.version == discovery.TESTED_CUDA_PLUGIN,
-        blocking=options.flag("CUDA_LAUNCH_BLOCKING"),
+        record=file.version == discovery.TESTED_CUDA_PLUGIN, blocking=_is_blocking()
     )
     hardware = [(gpu.name, gpu.capability, gpu.multiprocessors) for gpu in _C.list_devices()]
     _adopt(Backend("gpu", file, plugin), repr((hardware, _C.driver_version())))
@@ -53,6 +53,11 @@ def start_host(interpreter: Callable[..., None]) -> None:
     plugin = _open(file)
     plugin.register_host_kernels(interpreter)
     _adopt(Backend("host", file, plugin), cache.processor_features())
+
+
+def _is_blocking() -> bool:
+    """Whether every launch runs and is waited for on its own, so that a fault names its kernel."""
+    return options.flag("CUDA_LAUNCH_BLOCKING")
 
 
 def _open(file: discovery.PluginFile) -> _C.Plugin:
@@ -68,6 +73,9 @@ def _adopt(backend: Backend, hardware: str) -> None:
     global _current
     environment = f"{backend.file.package} {backend.file.version} {hardware}"
     backend.plugin.adapt(
-        backend.name, options.compile_options(backend.name), cache.ExecutableStore(environment)
+        backend.name,
+        options.compile_options(backend.name),
+        cache.ExecutableStore(environment),
+        (lambda program: None) if _is_blocking() else rewrite.batch_small_launches,
     )
     _current = backend

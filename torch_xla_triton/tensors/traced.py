@@ -60,8 +60,13 @@ def _memory_order(block: torch.Tensor) -> list[int]:
     return sorted(range(block.dim()), key=lambda dim: -int(block.stride()[dim]))
 
 
+def _permuted(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    # Even a permutation that changes nothing would keep two launches out of one batch.
+    return tensor if order == sorted(order) else tensor.permute(order)
+
+
 def in_memory_order(block: torch.Tensor) -> torch.Tensor:
-    return block.detach().permute(_memory_order(block))
+    return _permuted(block.detach(), _memory_order(block))
 
 
 def is_fresh(block: torch.Tensor) -> bool:
@@ -75,7 +80,7 @@ def is_fresh(block: torch.Tensor) -> bool:
 def overwrite(block: torch.Tensor, new_in_memory_order: torch.Tensor) -> None:
     """Like a CUDA launch, unseen by autograd."""
     order = _memory_order(block)
-    new = new_in_memory_order.permute([order.index(dim) for dim in range(block.dim())])
+    new = _permuted(new_in_memory_order, [order.index(dim) for dim in range(block.dim())])
     if not isinstance(block, FunctionalTensor):
         if is_recording():
             block.detach().copy_(new)
