@@ -220,8 +220,8 @@ void BindCuda(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   torch_xla_triton::BindPlugin(module);
   torch_xla_triton::BindCuda(module);
-  torch_xla_triton::python::BindFingerprint(module);
   torch_xla_triton::python::BindFresh(module);
   torch_xla_triton::python::BindLazyValues(module);
+  torch_xla_triton::python::BindOverridable(module);
   torch_xla_triton::python::BindShortcut(module);
 }

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -53,16 +53,16 @@ _Test: TypeAlias = Callable[[Tensor], bool]
 _Step: TypeAlias = Callable[[Tensor], object]
 _Write: TypeAlias = Callable[[Tensor, Tensor], None]
 _AddNode: TypeAlias = Callable[[str, list[Tensor], Any], list[Tensor]]
-_Args: TypeAlias = tuple[Any, ...]
-_Kwargs: TypeAlias = dict[str, Any]
-_Fingerprint: TypeAlias = Callable[
-    [Any, _Args, _Kwargs], tuple[Hashable, tuple[Tensor, ...]] | None
-]
 
 def make_tagging(
     empty: Callable[..., Any], tensor_type: type, is_wrapper: _Test, value_id: _Step
 ) -> Callable[..., Any]:
     """`empty`, such that `is_fresh` knows its results."""
+
+def make_overridable(
+    function: Callable[..., Any], is_overridden: Callable[..., bool], handle: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`function`, or `handle` where `is_overridden` is true of the positional arguments."""
 
 def make_is_fresh(
     was_written: _Test, is_base: _Test, value_id: _Step, value_id_of_base: _Step
@@ -79,31 +79,32 @@ def make_apply_computation(
 ) -> Callable[[Any, tuple[str, ...], Sequence[Tensor]], list[Tensor]]:
     """`(computation, type_names, inputs) -> results`. Inputs of other XLA types are converted."""
 
-def make_fingerprint(
+def make_shortcut(
     *,
-    compile_state: Callable[[Any], Hashable],
-    tensor_types: tuple[type, ...],
-    exact_types: tuple[type, ...],
+    settings: Sequence[tuple[object, str]],
+    tensor_type: type,
+    parameter_type: type,
     constexpr_type: type,
+    dtype_type: type,
     is_base: _Test,
     is_whole: _Test,
-) -> _Fingerprint:
-    """`(function, args, kwargs) -> (key, distinct tensors)`, or None if the launch is not plain."""
-
-def make_repeat(
-    *,
-    fingerprint: _Fingerprint,
-    current_trial: Callable[[], object],
-    needs_tritons_checks: Callable[[Any], bool],
-    bind: Callable[[Any, _Args, _Kwargs], _Kwargs],
+    table: str,
+    dynamo_hook: Callable[[], object],
+    checked_attributes: tuple[str, ...],
+    needs_checks: Callable[[Any], bool],
+    this_thread: object,
+    call_grid: Callable[..., Any],
     is_fresh: _Test,
     count: Callable[[], object],
     overwrite: _Write,
     update: _Write,
-    viewed_tensor: _Step,
     drop_old_value: _Step,
-) -> Callable[[dict[Hashable, Any], Any, Any, _Args, _Kwargs], tuple[Any, Any]]:
-    """`(shortcuts, function, grid, args, kwargs) -> (the kernel if it was launched, grid)`.
+) -> tuple[Callable[..., tuple[bytes, list[Tensor]] | None], Callable[..., Any]]:
+    """`fingerprint` and `repeat`.
 
-    A callable grid that has been called comes back as its result, so that it is called only once.
+    `fingerprint(function, *args, **kwargs)` gives a key and the distinct tensors, or None if the
+    launch is not plain. The key covers `settings`: attributes, whose owner None is the function.
+
+    `repeat(otherwise, function, grid, *args, **kwargs)` launches and gives the compiled kernel, or
+    else gives `otherwise(function, grid, *args, **kwargs)`.
     """

@@ -39,13 +39,14 @@ def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
 
 def _wrap_builtin(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     original = getattr(owner, name)
-    dynamo.leave_uncompiled(StandIn.__call__)
-    setattr(owner, name, StandIn(original, wrapper(original)))
+    dynamo.leave_uncompiled(StandIn.hand_over)
+    setattr(owner, name, StandIn(original, dynamo.leave_uncompiled(wrapper(original))))
 
 
 def _patch_triton() -> None:
     triton.runtime.driver.set_active(driver.Driver())
     _wrap(triton.JITFunction, "run", intercept.route_jit_launches)
+    _wrap(triton.JITFunction, "__getitem__", intercept.go_straight_to_shortcut)
     _wrap(CompiledKernel, "run", intercept.route_compiled_launches)
     _wrap(Autotuner, "_bench", autotune.try_on_private_copies)
     _wrap(Autotuner, "check_disk_cache", autotune.store_only_real_times)

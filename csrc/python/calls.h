@@ -4,6 +4,9 @@
 
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
+#include <array>
+#include <tuple>
 #include <utility>
 
 namespace torch_xla_triton::python {
@@ -29,8 +32,8 @@ inline py::object Find(py::handle dict, py::handle key) {
   return Share(value);
 }
 
-template <typename... Arguments>
-py::object Call(py::handle function, const Arguments&... arguments) {
+template <typename... Objects>
+py::object Call(py::handle function, const Objects&... arguments) {
   PyObject* pointers[] = {arguments.ptr()..., nullptr};
   return Own(PyObject_Vectorcall(function.ptr(), pointers, sizeof...(arguments), nullptr));
 }
@@ -39,55 +42,60 @@ inline py::object CallMethod(py::handle object, py::handle name) {
   return Own(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
 }
 
-namespace internal {
+// Those of a call, as the interpreter passes them: the positional ones, and then the named ones.
+struct Arguments {
+  PyObject* const* values;
+  size_t positional;
+  // A tuple, or null.
+  PyObject* names;
 
-// Runs the body that `owner` holds for the interpreter, which wants null in place of an exception.
-template <typename Body, typename... Arguments>
-PyObject* Run(PyObject* owner, Arguments... arguments) {
-  try {
-    const Body& body = *static_cast<Body*>(PyCapsule_GetPointer(owner, nullptr));
-    return py::object(body(py::handle(arguments)...)).release().ptr();
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const py::builtin_exception& error) {
-    error.set_error();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
+  size_t named() const { return names ? PyTuple_GET_SIZE(names) : 0; }
+  py::handle name(size_t index) const { return PyTuple_GET_ITEM(names, index); }
+
+  Arguments After(size_t count) const {
+    if (positional < count) throw py::type_error("too few arguments");
+    return {values + count, positional - count, names};
   }
-  return nullptr;
-}
 
-template <typename Body, size_t... kIndices>
-auto PositionalEntry(std::index_sequence<kIndices...>) {
-  return +[](PyObject* owner, PyObject* const* arguments, Py_ssize_t count) {
-    if (count == sizeof...(kIndices)) return Run<Body>(owner, arguments[kIndices]...);
-    return PyErr_Format(PyExc_TypeError, "expected %zu arguments", sizeof...(kIndices));
+  py::object PassTo(py::handle function) const {
+    return Own(PyObject_Vectorcall(function.ptr(), values, positional, names));
+  }
+};
+
+// `body(Arguments)` as a Python function.
+template <typename Body>
+py::object VariadicBuiltin(const char* name, Body body) {
+  // The interpreter wants null in place of an exception.
+  auto entry = +[](PyObject* owner, PyObject* const* values, Py_ssize_t count,
+                   PyObject* names) -> PyObject* {
+    try {
+      const Body& held = *static_cast<Body*>(PyCapsule_GetPointer(owner, nullptr));
+      return py::object(held(Arguments{values, size_t(count), names})).release().ptr();
+    } catch (py::error_already_set& error) {
+      error.restore();
+    } catch (const py::builtin_exception& error) {
+      error.set_error();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
   };
-}
-
-template <typename Body, typename Entry>
-py::object MakeBuiltin(const char* name, int convention, Entry* entry, Body body) {
   static PyMethodDef definition = {
-      name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry)), convention,
-      nullptr};
+      name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry)),
+      METH_FASTCALL | METH_KEYWORDS, nullptr};
   py::capsule owner(new Body(std::move(body)), [](void* held) { delete static_cast<Body*>(held); });
   return Own(PyCFunction_New(&definition, owner.ptr()));
 }
 
-}  // namespace internal
-
 // `body` as a Python function of `kCount` positional arguments.
 template <size_t kCount, typename Body>
 py::object Builtin(const char* name, Body body) {
-  auto entry = internal::PositionalEntry<Body>(std::make_index_sequence<kCount>());
-  return internal::MakeBuiltin(name, METH_FASTCALL, entry, std::move(body));
-}
-
-// `body(args, kwargs)` as a Python function of any arguments. `kwargs` may be null.
-template <typename Body>
-py::object VariadicBuiltin(const char* name, Body body) {
-  return internal::MakeBuiltin(name, METH_VARARGS | METH_KEYWORDS,
-                               internal::Run<Body, PyObject*, PyObject*>, std::move(body));
+  return VariadicBuiltin(name, [body](Arguments given) {
+    if (given.positional != kCount || given.names) throw py::type_error("wrong arguments");
+    std::array<py::handle, kCount> values;
+    std::copy_n(given.values, kCount, values.begin());
+    return std::apply(body, values);
+  });
 }
 
 }  // namespace torch_xla_triton::python

@@ -11,10 +11,11 @@ constexpr char kTag[] = "_xla_empty_value";
 py::object MakeTagging(py::object empty, py::type tensor_type, py::function is_wrapper,
                        py::function value_id) {
   auto body = [=, tag = Intern(kTag), is_xla = Intern("is_xla"), out = Intern("out"),
-               storage = Intern("untyped_storage")](py::handle args, py::handle kwargs) {
-    py::object result = Own(PyObject_Call(empty.ptr(), args.ptr(), kwargs.ptr()));
+               storage = Intern("untyped_storage")](Arguments given) {
+    py::object result = given.PassTo(empty);
     if (py::type::handle_of(result).is(tensor_type) && IsTrue(py::getattr(result, is_xla)) &&
-        IsTrue(Call(is_wrapper, result)) && !(kwargs && Find(kwargs, out))) {
+        IsTrue(Call(is_wrapper, result)) &&
+        !(given.names && py::handle(given.names).contains(out))) {
       py::setattr(CallMethod(result, storage), tag, Call(value_id, result));
     }
     return result;

@@ -1,12 +1,14 @@
 // Finds a launch in the tables that launch/shortcut.py fills, and repeats it.
-#include "csrc/python/calls.h"
+#include <pybind11/stl.h>
+
+#include "csrc/python/fingerprint.h"
 #include "csrc/python/tracing.h"
 
 namespace torch_xla_triton::python {
 namespace {
 
 // The fields of the named tuples there.
-enum ShortcutField { kKernel, kWritten, kLaunches };
+enum ShortcutField { kKernel, kCompiled, kWritten, kLaunches };
 enum LaunchField { kCurrentPlans, kPlan, kInputs, kApply };
 
 py::handle Item(py::handle tuple, Py_ssize_t index) {
@@ -15,12 +17,8 @@ py::handle Item(py::handle tuple, Py_ssize_t index) {
   return item;
 }
 
-py::tuple Select(py::handle tensors, py::handle positions) {
-  py::tuple selected(py::len(positions));
-  for (size_t i = 0; i < selected.size(); ++i) {
-    selected[i] = Item(tensors, PyLong_AsSsize_t(Item(positions, i).ptr()));
-  }
-  return selected;
+py::handle TensorAt(const Summary& summary, py::handle positions, size_t index) {
+  return summary.tensors.at(PyLong_AsSize_t(Item(positions, index).ptr()));
 }
 
 // Other sizes may equal an int, and still be an error.
@@ -33,25 +31,47 @@ bool IsTupleOfInts(py::handle grid) {
 }
 
 struct Repeat {
-  py::object operator()(py::handle shortcuts, py::handle function, py::handle grid, py::handle args,
-                        py::handle kwargs) const {
-    py::object found = Call(fingerprint, function, args, kwargs);
-    py::object shortcut = found.is_none() ? py::object() : Find(shortcuts, Item(found, 0));
-    if (!shortcut || !Call(current_trial).is_none() ||
-        IsTrue(Call(needs_tritons_checks, function))) {
-      return py::make_tuple(py::none(), grid);
+  py::object operator()(Arguments given) const {
+    Arguments arguments = given.After(3);
+    py::handle otherwise = given.values[0], function = given.values[1], grid = given.values[2];
+    Summary summary;
+    py::object shortcuts = py::getattr(function, table, py::none()), shortcut;
+    // Dynamo would compile the steps that are written in Python. `otherwise` keeps it out.
+    if (!shortcuts.is_none() && Call(dynamo_hook).is_none() &&
+        fingerprint.Summarize(function, arguments, summary)) {
+      shortcut = Find(shortcuts, py::bytes(summary.key));
+    }
+    if (!shortcut || !py::getattr(this_thread, trial).is_none() || NeedsTritonsChecks(function)) {
+      return given.After(1).PassTo(otherwise);
     }
     py::object sizes =
-        PyCallable_Check(grid.ptr()) ? Call(grid, Call(bind, function, args, kwargs)) : Share(grid);
-    bool launched = IsTupleOfInts(sizes) && Launch(shortcut, sizes, Item(found, 1));
-    return py::make_tuple(launched ? Item(shortcut, kKernel) : Py_None, sizes);
+        PyCallable_Check(grid.ptr()) ? given.After(1).PassTo(call_grid) : Share(grid);
+    if (IsTupleOfInts(sizes) && Launch(shortcut, sizes, summary)) {
+      return Share(Item(shortcut, kCompiled));
+    }
+
+    // A callable grid is called only once.
+    std::vector values(given.values + 1, given.values + given.positional + given.named());
+    values[1] = sizes.ptr();
+    return Arguments{values.data(), given.positional - 1, given.names}.PassTo(otherwise);
   }
 
-  bool Launch(py::handle shortcut, py::handle grid, py::handle tensors) const {
-    py::tuple written = Select(tensors, Item(shortcut, kWritten));
-    py::tuple variant(written.size() + 1);
-    for (size_t i = 0; i < written.size(); ++i) variant[i] = Call(is_fresh, Item(written, i));
-    variant[written.size()] = grid;
+  bool NeedsTritonsChecks(py::handle function) const {
+    for (py::handle name : checked_attributes) {
+      if (py::bool_(py::getattr(function, name))) return IsTrue(Call(needs_checks, function));
+    }
+    return false;
+  }
+
+  bool Launch(py::handle shortcut, py::handle grid, const Summary& summary) const {
+    py::handle written = Item(shortcut, kWritten);
+    size_t outputs = py::len(written);
+    py::tuple variant(outputs + 1);
+    for (size_t i = 0; i < outputs; ++i) {
+      PyTuple_SET_ITEM(variant.ptr(), i,
+                       Call(is_fresh, TensorAt(summary, written, i)).release().ptr());
+    }
+    PyTuple_SET_ITEM(variant.ptr(), outputs, grid.inc_ref().ptr());
     py::object launch = Find(Item(shortcut, kLaunches), variant);
     if (!launch ||
         !Find(Item(launch, kCurrentPlans), Item(shortcut, kKernel)).is(Item(launch, kPlan))) {
@@ -59,28 +79,47 @@ struct Repeat {
     }
 
     Call(count);
-    py::list results = Call(Item(launch, kApply), Select(tensors, Item(launch, kInputs)));
-    for (size_t i = 0; i < written.size(); ++i) {
-      py::handle tensor = Item(written, i);
+    py::handle positions = Item(launch, kInputs);
+    py::list inputs(py::len(positions));
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      PyList_SET_ITEM(inputs.ptr(), i, TensorAt(summary, positions, i).inc_ref().ptr());
+    }
+    py::list results = Call(Item(launch, kApply), inputs);
+    for (size_t i = 0; i < outputs; ++i) {
+      py::handle tensor = TensorAt(summary, written, i);
       Call(IsTrue(Item(variant, i)) ? overwrite : update, tensor, results[i]);
-      if (!Call(viewed_tensor, tensor).is_none()) Call(drop_old_value, tensor);
+      if (!py::getattr(tensor, viewed).is_none()) Call(drop_old_value, tensor);
     }
     return true;
   }
 
-  py::object fingerprint, current_trial, needs_tritons_checks, bind, is_fresh, count, overwrite,
-      update, viewed_tensor, drop_old_value;
+  Fingerprint fingerprint;
+  py::tuple checked_attributes;
+  py::object table, dynamo_hook, needs_checks, this_thread, call_grid, is_fresh, count, overwrite,
+      update, drop_old_value;
+  py::object trial = Intern("trial"), viewed = Intern("_base");
 };
 
-py::object MakeRepeat(py::kwargs steps) {
-  return Builtin<5>(
-      "repeat", Repeat{steps["fingerprint"], steps["current_trial"], steps["needs_tritons_checks"],
-                       steps["bind"], steps["is_fresh"], steps["count"], steps["overwrite"],
-                       steps["update"], steps["viewed_tensor"], steps["drop_old_value"]});
+py::tuple MakeShortcut(py::kwargs given) {
+  Fingerprint fingerprint(given);
+  auto summarize = [fingerprint](Arguments call) -> py::object {
+    Summary summary;
+    Arguments arguments = call.After(1);
+    if (!fingerprint.Summarize(call.values[0], arguments, summary)) return py::none();
+    return py::make_tuple(py::bytes(summary.key), summary.tensors);
+  };
+  Repeat repeat{fingerprint,           given["checked_attributes"],
+                given["table"],        given["dynamo_hook"],
+                given["needs_checks"], given["this_thread"],
+                given["call_grid"],    given["is_fresh"],
+                given["count"],        given["overwrite"],
+                given["update"],       given["drop_old_value"]};
+  return py::make_tuple(VariadicBuiltin("fingerprint", summarize),
+                        VariadicBuiltin("repeat", repeat));
 }
 
 }  // namespace
 
-void BindShortcut(py::module_& module) { module.def("make_repeat", MakeRepeat); }
+void BindShortcut(py::module_& module) { module.def("make_shortcut", MakeShortcut); }
 
 }  // namespace torch_xla_triton::python

@@ -6,9 +6,9 @@
 
 namespace torch_xla_triton::python {
 
-void BindFingerprint(pybind11::module_& module);
 void BindFresh(pybind11::module_& module);
 void BindLazyValues(pybind11::module_& module);
+void BindOverridable(pybind11::module_& module);
 void BindShortcut(pybind11::module_& module);
 
 }  // namespace torch_xla_triton::python

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from triton.runtime.jit import MockTensor, TensorWrapper
 
-_PLAIN = frozenset((int, float, bool, str, type(None)))
+PLAIN_TYPES = frozenset((int, float, bool, str, type(None)))
 
 
 def tensor_in(value: Any) -> torch.Tensor | None:
     """`value` itself, or the tensor behind `triton.reinterpret` or a tensor descriptor."""
     if isinstance(value, torch.Tensor):
         return value
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN_TYPES:
         return None
     base = getattr(value, "base", None)
     return tensor_in(base) if isinstance(base, torch.Tensor | TensorWrapper) else None

@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import triton
@@ -15,6 +15,22 @@ from triton.runtime.jit import mangle_type
 
 _OLDEST, _NEWEST = (3, 5), (3, 9)
 _MISSING = object()
+
+# What Triton's choice of compiled kernel depends on, apart from the launch's arguments: attributes
+# of the jit function (None) and of the knobs, as far as this release has them.
+COMPILE_SETTINGS = [
+    (owner, name)
+    for owner, name in (
+        (None, "hash"),
+        (None, "debug"),
+        (knobs.runtime, "debug"),
+        (knobs.compilation, "instrumentation_mode"),
+        (knobs.compilation, "fpsan_homomorphic_casts"),
+    )
+    if owner is None or hasattr(owner, name)
+]
+# While these attributes of a jit function are empty, `needs_tritons_checks` is false.
+CHECKED_ATTRIBUTES = ("used_global_vals", "pre_run_hooks")
 
 
 def check_version() -> None:
@@ -32,16 +48,6 @@ def check_version() -> None:
             "TRITON_INTERPRET does not work on XLA tensors: unset it."
             " init('host') interprets kernels."
         )
-
-
-def compile_state(function: Any) -> Hashable:
-    """What Triton's choice of compiled kernel depends on, apart from the launch's arguments."""
-    return (
-        function.hash,
-        function.debug,
-        knobs.runtime.debug,
-        getattr(knobs.compilation, "instrumentation_mode", ""),  # Triton 3.5 lacks it.
-    )
 
 
 def needs_tritons_checks(function: Any) -> bool:

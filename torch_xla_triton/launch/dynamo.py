@@ -15,7 +15,7 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import variables
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, GetItemSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import functions
 from torch._dynamo.variables.base import VariableTracker
@@ -27,6 +27,7 @@ from triton.runtime.jit import TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton.kernel import arguments, jit
+from torch_xla_triton.launch import shortcut
 from torch_xla_triton.launch.recorded import RecordedLaunch, replay
 
 Function = Callable[..., Any]
@@ -52,12 +53,23 @@ def recognize_kernels(wrap: Function) -> Function:
         if issubclass(type(value), triton.JITFunction | Autotuner):
             self.install_guards(GuardBuilder.ID_MATCH)
             return _KernelVariable(value, None, None, source=self.source)
+        if type(value) is functools.partial and value.func is shortcut.repeat:
+            return _bound_kernel(self, value)
         variable = wrap(self, value)
         if type(variable) is functions.CreateTMADescriptorStableVariable:
             return _FromTensorVariable(source=self.source)
         return variable
 
     return wrapper
+
+
+def _bound_kernel(builder: Any, launcher: functools.partial[Any]) -> VariableTracker:
+    """A `kernel[grid]` that was made outside the compiled function."""
+    held = AttrSource(builder.source, "args")
+    kernel, grid = (
+        VariableTracker.build(builder.tx, launcher.args[i], GetItemSource(held, i)) for i in (1, 2)
+    )
+    return kernel.call_method(builder.tx, "__getitem__", [grid], {})
 
 
 def launch_on_tracers_tensors(call_triton_kernel: Function) -> Function:

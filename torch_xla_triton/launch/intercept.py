@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import triton
 from torch_xla.distributed.spmd import XLAShardedTensor
 
 from torch_xla_triton.hlo.arrays import dtype_problem
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.kernel.compiled import Kernel
-from torch_xla_triton.launch import driver, launcher, shortcut
+from torch_xla_triton.launch import driver, dynamo, launcher, shortcut
 from torch_xla_triton.tensors import storage
 
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_SIMPLE = frozenset((int, float, bool, str, type(None)))
 
 
 def is_ours(args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
@@ -26,17 +26,36 @@ def is_ours(args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
 def route_jit_launches(run: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `JITFunction.run`, which would read addresses that XLA tensors do not have."""
 
+    def route(function: Any, grid: Any, /, *args: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if not is_ours(args, kwargs):
+            return run(function, *args, grid=grid, warmup=warmup, **kwargs)
+        return _compile_and_launch(run, function, grid, warmup, args, kwargs)
+
     @functools.wraps(run)
     def wrapper(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if not warmup and (shortcuts := getattr(self, shortcut.TABLE, None)):
-            kernel, grid = shortcut.repeat(shortcuts, self, grid, args, kwargs)
-            if kernel:
-                return kernel.compiled
-        if not is_ours(args, kwargs):
-            return run(self, *args, grid=grid, warmup=warmup, **kwargs)
-        return _compile_and_launch(run, self, grid, warmup, args, kwargs)
+        if warmup:
+            return route(self, grid, *args, warmup=True, **kwargs)
+        return shortcut.repeat(route, self, grid, *args, **kwargs)
 
     return wrapper
+
+
+def go_straight_to_shortcut(getitem: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `kernel[grid]`, whose way to `run` takes a sixth of the time of a repeated launch."""
+    routed_run = triton.JITFunction.run
+
+    @functools.wraps(getitem)
+    def wrapper(self: Any, grid: Any) -> Any:
+        if shortcut.TABLE in self.__dict__ and getattr(self.run, "__func__", None) is routed_run:
+            return functools.partial(shortcut.repeat, _run, self, grid)
+        return getitem(self, grid)
+
+    return wrapper
+
+
+@dynamo.leave_uncompiled
+def _run(function: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function.run(*args, grid=grid, warmup=False, **kwargs)
 
 
 def _compile_and_launch(
@@ -62,7 +81,7 @@ def _compile_and_launch(
 
     kernel = Kernel.of(compiled)
     bound = arguments.bind(function, args, kwargs)
-    fingerprint = shortcut.fingerprint(function, args, kwargs)
+    fingerprint = shortcut.fingerprint(function, *args, **kwargs)
     launched = launcher.launch(
         kernel, grid(bound) if callable(grid) else grid, list(bound.values())
     )
@@ -123,7 +142,7 @@ def _checked(kernel_name: str, names: Sequence[str], values: Sequence[Any]) -> t
         return _SYMBOLIC[type(value)](value) if type(value) in _SYMBOLIC else value
 
     def check_argument(name: str, value: Any) -> Any:
-        if type(value) in _SIMPLE:
+        if type(value) in arguments.PLAIN_TYPES:
             return value
         if isinstance(value, torch.Tensor):
             return check(name, value)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
 from torch_xla_triton import _C
 from torch_xla_triton.hlo import counters
@@ -35,37 +36,42 @@ class _Launch(NamedTuple):
 
 class _Shortcut(NamedTuple):
     kernel: Kernel
+    compiled: Any
     # Like `inputs`, positions among the fingerprint's tensors.
     written: tuple[int, ...]
     # By whether each written tensor is fresh, and then the grid.
     launches: dict[Hashable, _Launch]
 
 
-fingerprint = _C.make_fingerprint(
-    compile_state=jit.compile_state,
-    tensor_types=(torch.Tensor, torch.nn.Parameter),
-    exact_types=(int, bool, str, type(None), tl.dtype),
+def _call_grid(function: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return grid(arguments.bind(function, args, kwargs))
+
+
+fingerprint, repeat = _C.make_shortcut(
+    settings=jit.COMPILE_SETTINGS,
+    tensor_type=torch.Tensor,
+    parameter_type=torch.nn.Parameter,
     constexpr_type=tl.constexpr,
+    dtype_type=tl.dtype,
     is_base=storage.is_base,
     is_whole=geometry.is_whole,
-)
-repeat = _C.make_repeat(
-    fingerprint=fingerprint,
-    current_trial=functools.partial(getattr, launcher.this_thread, "trial"),
-    needs_tritons_checks=jit.needs_tritons_checks,
-    bind=arguments.bind,
+    table=TABLE,
+    dynamo_hook=get_eval_frame_callback,
+    checked_attributes=jit.CHECKED_ATTRIBUTES,
+    needs_checks=jit.needs_tritons_checks,
+    this_thread=launcher.this_thread,
+    call_grid=_call_grid,
     is_fresh=fresh.is_fresh,
     count=counters.adder("TritonLaunches"),
     overwrite=storage.overwrite,
     update=storage.update,
-    viewed_tensor=storage.viewed_tensor,
     drop_old_value=storage.drop_old_value,
 )
 
 
 def remember(
     function: Any,
-    key: Hashable,
+    key: bytes,
     tensors: Sequence[torch.Tensor],
     launched: launcher.Launched,
 ) -> None:
@@ -87,7 +93,7 @@ def remember(
         shortcuts.clear()
     shortcut = shortcuts.get(key)
     if shortcut is None or shortcut.kernel is not kernel:
-        shortcut = shortcuts[key] = _Shortcut(kernel, written, {})
+        shortcut = shortcuts[key] = _Shortcut(kernel, kernel.compiled, written, {})
     are_fresh = (buffer not in plan.inputs for buffer in plan.outputs)
     shortcut.launches[*are_fresh, grid] = launch
 

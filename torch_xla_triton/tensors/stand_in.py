@@ -5,12 +5,15 @@ of which were filled before `init()`.
 """
 
 import functools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.overrides import handle_torch_function, has_torch_function_variadic
+
+from torch_xla_triton import _C
 
 Function = Callable[..., Any]
 
@@ -21,14 +24,14 @@ class StandIn:
 
     def __init__(self, original: Function, replacement: Function) -> None:
         functools.update_wrapper(self, original)
-        self._replacement = replacement
+        self._call = _C.make_overridable(replacement, has_torch_function_variadic, self.hand_over)
         self._is_method = isinstance(original, types.MethodDescriptorType)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # The last item lets a mode be noticed when there is no positional argument.
-        if has_torch_function(args or (None,)):
-            return handle_torch_function(self, (*args, *kwargs.values()), *args, **kwargs)
-        return self._replacement(*args, **kwargs)
+    # A method would cost every call a Python frame.
+    __call__: Any = property(operator.attrgetter("_call"))
+
+    def hand_over(self, /, *args: Any, **kwargs: Any) -> Any:
+        return handle_torch_function(self, (*args, *kwargs.values()), *args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_bound = instance is not None and self._is_method

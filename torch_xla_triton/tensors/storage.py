@@ -22,8 +22,6 @@ was_written = torch._functionalize_has_data_mutation  # type: ignore[attr-define
 view_steps = _functionalization.get_view_meta_sequence
 # Tensor.is_xla, which torch's stubs lack.
 is_on_xla: Callable[[torch.Tensor], bool] = operator.attrgetter("is_xla")
-# What autograd takes a tensor to be a view of.
-viewed_tensor: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 _unwrap = torch._from_functional_tensor
 _commit = torch._functionalize_commit_update
