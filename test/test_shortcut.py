@@ -51,6 +51,14 @@ def test_a_changed_debug_setting_compiles_again(store, monkeypatch):
     assert store[(1,)](out).metadata.debug
 
 
+@pytest.mark.skipif(triton.__version__ < "3.9", reason="its launches do not ask the hook")
+def test_a_new_pipeline_hook_compiles_again(store, monkeypatch):
+    out = torch.empty(1, device="xla")
+    [plain] = {store[(1,)](out).hash for _ in range(3)}
+    monkeypatch.setattr(triton.knobs.runtime, "add_stages_inspection_hook", lambda *_: ("a", "1"))
+    assert store[(1,)](out).hash != plain
+
+
 @pytest.mark.parametrize("where", ["kernel", "class"])
 def test_a_replaced_run_sees_every_launch(store, monkeypatch, where):
     assert stored(store[(1,)], 3) == 32

@@ -24,6 +24,7 @@ COMPILE_SETTINGS = [
         (None, "hash"),
         (None, "debug"),
         (knobs.runtime, "debug"),
+        (knobs.runtime, "add_stages_inspection_hook"),
         (knobs.compilation, "instrumentation_mode"),
         (knobs.compilation, "fpsan_homomorphic_casts"),
     )
