@@ -43,6 +43,13 @@ def test_an_unsupported_dtype(x):
         over(copy, x, xla([1j] * 4), x)
 
 
+def test_a_retyping_variable_that_is_off(x, monkeypatch):
+    monkeypatch.setenv("XLA_USE_BF16", " False")
+    out = torch.empty_like(x)
+    over(triton.jit(copy.fn), x, x, out)
+    assert_equal(out, x)
+
+
 def test_missing_unknown_and_unusable_arguments(x):
     with pytest.raises(TypeError, match=r"'copy'.* missing .*'BLOCK'"):
         copy[(1,)](x, x, 4)

@@ -36,6 +36,7 @@ ELEMENT_TYPES = {
     torch.float8_e4m3fnuz: ElementType("f8e4m3fnuz", 25),
 }
 _DTYPES = {element.number: dtype for dtype, element in ELEMENT_TYPES.items()}
+_UNSET = ("", "0", "false")
 # Variables that make torch_xla hold a tensor in another type than its dtype says.
 _RETYPING_VARIABLES = {
     "XLA_USE_BF16": (torch.bfloat16, torch.float32, torch.float64),
@@ -74,6 +75,6 @@ def dtype_problem(dtype: torch.dtype) -> str | None:
     if dtype not in ELEMENT_TYPES:
         return f"is {dtype}, which XLA does not carry"
     for variable, retyped in _RETYPING_VARIABLES.items():
-        if dtype in retyped and os.environ.get(variable, "") not in ("", "0", "false"):
+        if dtype in retyped and os.environ.get(variable, "").strip().lower() not in _UNSET:
             return f"is {dtype}, but {variable} makes XLA hold it in another type: unset {variable}"
     return None
