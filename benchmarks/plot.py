@@ -26,7 +26,7 @@ def _draw_ratios(axes: Axes, figures: dict[str, Any]) -> None:
     )
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.07, 14), xlabel="ours / peer (lower is better)")
+    axes.set(xscale="log", xlim=(0.07, 25), xlabel="ours / peer (lower is better)")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(y=0.01)
     axes.invert_yaxis()

@@ -108,7 +108,7 @@ def _launches(
         if not call:
             continue
         operands = tuple(instruction.operand_ids[: len(call.operands)])
-        results = (instruction.id,)
+        results: tuple[int, ...] = (instruction.id,)
         if len(call.results) > 1:
             results = tuple(value for _, value in sorted(elements[instruction.id].items()))
             if not len(results) == len(call.results) == uses[instruction.id]:
