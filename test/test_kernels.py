@@ -157,7 +157,7 @@ def test_a_model_trains_and_stops_compiling(clean_graph):
 def test_a_repeated_graph_replays_from_a_cuda_graph(clean_graph, batched):
     start = torch.randn(64)
     x = xla(start)
-    calls = []
+    before, calls = _C.gpu_handler_calls(), []
     for _ in range(8):
         for _ in range(50):
             over(affine, x, x, x, 1.0, 0.5)
@@ -166,7 +166,7 @@ def test_a_repeated_graph_replays_from_a_cuda_graph(clean_graph, batched):
         torch_xla.sync()
         torch_xla.core.xla_model.wait_device_ops()
         calls.append(_C.gpu_handler_calls())
-    assert calls[0] >= 50
+    assert calls[0] > before
     assert calls[-1] == calls[-4]
     assert_close(x, start + 200, atol=1e-3, rtol=0)
 

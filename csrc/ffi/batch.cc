@@ -43,22 +43,25 @@ void CheckInputsAreSeparate(Words aliases, std::vector<Buffer> buffers) {
 
 }  // namespace
 
-std::vector<Step> ReadSteps(const ffi::Dictionary& calls, Words steps, Words aliases,
-                            const std::vector<Buffer>& buffers) {
+void ForEachStep(const ffi::Dictionary& calls, Words steps, Words aliases,
+                 const std::vector<Buffer>& buffers,
+                 const std::function<void(const Step&)>& visit) {
   CheckInputsAreSeparate(aliases, buffers);
   std::vector<KernelCall> distinct = ReadCalls(calls);
-  std::vector<Step> read;
-  for (Reader reader(steps.begin(), steps.size()); !reader.done();) {
-    Step step{distinct[reader.Read("call", 0, int64_t(distinct.size()) - 1)], {}};
-    int64_t operands = reader.Read("operand count", 0, steps.size());
-    step.buffers.resize(operands + reader.Read("result count", 0, steps.size()));
-    for (size_t i = 0; i < step.buffers.size(); ++i) {
-      step.buffers[i] = buffers[reader.Read("buffer", 0, int64_t(buffers.size()) - 1)];
-      step.buffers[i].is_result = int64_t(i) >= operands;
+  Step step{};
+  for (Reader reader(steps.begin(), steps.size()); !reader.done(); ++step.position) {
+    step.call_number = reader.Read("call", 0, int64_t(distinct.size()) - 1);
+    step.call = distinct[step.call_number];
+    size_t operands = reader.Read("operand count", 0, steps.size());
+    step.places.resize(operands + reader.Read("result count", 0, steps.size()));
+    step.buffers.resize(step.places.size());
+    for (size_t i = 0; i < step.places.size(); ++i) {
+      step.places[i] = reader.Read("buffer", 0, int64_t(buffers.size()) - 1);
+      step.buffers[i] = buffers[step.places[i]];
+      step.buffers[i].is_result = i >= operands;
     }
-    read.push_back(std::move(step));
+    NameFailure(step.call.name, [&] { visit(step); });
   }
-  return read;
 }
 
 }  // namespace torch_xla_triton

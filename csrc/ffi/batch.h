@@ -7,6 +7,7 @@
 //   aliases  as for a launch
 #pragma once
 
+#include <functional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -29,14 +30,17 @@ auto BindBatch(Binding binding) {
 }
 
 struct Step {
+  // Its place in the batch, and that of its call in `calls`.
+  size_t position, call_number;
   KernelCall call;
-  // As the launch would have got them on its own.
+  // As the launch would have got them on its own, and their places among the batch's.
   std::vector<Buffer> buffers;
+  std::vector<size_t> places;
 };
 
 // `buffers` are the batch's. Throws if it is damaged, or if XLA made an input share with an output.
-std::vector<Step> ReadSteps(const ffi::Dictionary& calls, Words steps, Words aliases,
-                            const std::vector<Buffer>& buffers);
+void ForEachStep(const ffi::Dictionary& calls, Words steps, Words aliases,
+                 const std::vector<Buffer>& buffers, const std::function<void(const Step&)>& visit);
 
 template <typename Body>
 ffi::Error ReportBatchFailure(Body body) {

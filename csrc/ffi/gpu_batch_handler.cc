@@ -1,8 +1,10 @@
 #include "csrc/ffi/gpu_batch_handler.h"
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "csrc/cuda/graph.h"
@@ -18,9 +20,8 @@ constexpr size_t kMaxGraphs = 2048;
 struct Recording {
   std::mutex mutex;
   std::unique_ptr<cuda::Graph> graph;
-  // What the graph points to: the batch's buffers, and those of each launch.
+  // What the graph points to.
   std::vector<Buffer> buffers;
-  std::vector<std::vector<Buffer>> launched;
 };
 
 std::shared_ptr<Recording> FindRecording(cuda::Context context, std::string_view key) {
@@ -36,28 +37,31 @@ std::shared_ptr<Recording> FindRecording(cuda::Context context, std::string_view
 }
 
 void Record(Recording& recording, cuda::Stream stream, cuda::Context context,
-            std::vector<Step> steps) {
+            const ffi::Dictionary& calls, Words steps, Words aliases, std::vector<Buffer> buffers) {
   // Taken out, so that a failure leaves no half-updated graph behind.
   std::unique_ptr<cuda::Graph> graph = std::move(recording.graph);
   bool is_new = !graph;
   if (is_new) graph = std::make_unique<cuda::Graph>();
-  recording.launched.resize(steps.size());
-  for (size_t i = 0; i < steps.size(); ++i) {
-    Step& step = steps[i];
-    if (!is_new && step.buffers == recording.launched[i]) continue;
-    NameFailure(step.call.name, [&] {
-      GpuLaunch launch(stream, step.call, step.buffers);
-      cuda::Configuration configuration = launch.kernel.Configure(context, launch.grid);
-      if (is_new) {
-        graph->Append(configuration, launch.Values().data());
-      } else {
-        graph->Update(i, configuration, launch.Values().data());
-      }
-    });
-    recording.launched[i] = std::move(step.buffers);
-  }
+  auto has_moved = [&](size_t place) { return !(buffers[place] == recording.buffers.at(place)); };
+  std::vector<std::optional<GpuLaunch>> launches(calls.size());
+  ForEachStep(calls, steps, aliases, buffers, [&](const Step& step) {
+    if (!is_new && std::none_of(step.places.begin(), step.places.end(), has_moved)) return;
+    std::optional<GpuLaunch>& launch = launches[step.call_number];
+    if (launch) {
+      launch->Pack(step.buffers);
+    } else {
+      launch.emplace(stream, step.call, step.buffers);
+    }
+    cuda::Configuration configuration = launch->kernel.Configure(context, launch->grid);
+    if (is_new) {
+      graph->Append(configuration, launch->values.data());
+    } else {
+      graph->Update(step.position, configuration, launch->values.data());
+    }
+  });
   if (is_new) graph->Instantiate();
   recording.graph = std::move(graph);
+  recording.buffers = std::move(buffers);
 }
 
 ffi::Error Execute(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -69,8 +73,7 @@ ffi::Error Execute(cuda::Stream stream, ffi::RemainingArgs operands, ffi::Remain
     std::shared_ptr<Recording> recording = FindRecording(context, key);
     std::lock_guard lock(recording->mutex);
     if (!recording->graph || buffers != recording->buffers) {
-      Record(*recording, stream, context, ReadSteps(calls, steps, aliases, buffers));
-      recording->buffers = std::move(buffers);
+      Record(*recording, stream, context, calls, steps, aliases, std::move(buffers));
     }
     recording->graph->Launch(stream);
   });

@@ -16,7 +16,7 @@ ffi::Error Execute(cuda::Stream stream, ffi::RemainingArgs operands, ffi::Remain
                    Words aliases) {
   return ReportFailure(name, [&] {
     GpuLaunch(stream, {name, digest, grid, parameters}, CollectBuffers(operands, results, aliases))
-        .Enqueue(stream);
+        .Enqueue();
     if (kWait) CUDA_CALL(cuStreamSynchronize, stream);
   });
 }
@@ -82,7 +82,7 @@ ffi::Error Time(cuda::Stream stream, ffi::RemainingArgs operands, ffi::Remaining
       }
       CUDA_CALL(cuMemsetD8Async, cache_filler.address, 0, cache_filler.size, stream);
     };
-    float median = cuda::MedianMilliseconds(stream, prepare, [&] { launch.Enqueue(stream); });
+    float median = cuda::MedianMilliseconds(stream, prepare, [&] { launch.Enqueue(); });
     CUDA_CALL(cuMemcpyAsync, buffers.back().address, &median, sizeof(median), stream);
     CUDA_CALL(cuStreamSynchronize, stream);
   });

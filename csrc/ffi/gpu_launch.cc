@@ -13,27 +13,29 @@ std::atomic<int64_t> handler_calls{0};
 
 GpuLaunch::GpuLaunch(cuda::Stream stream, const KernelCall& call,
                      const std::vector<Buffer>& buffers)
-    : kernel(cuda::FindKernel(call.digest)), grid(ParseGrid(call.grid.begin(), call.grid.size())) {
+    : stream(stream),
+      kernel(cuda::FindKernel(call.digest)),
+      grid(ParseGrid(call.grid.begin(), call.grid.size())),
+      description(call.parameters) {
+  Pack(buffers);
+  handler_calls.fetch_add(1, std::memory_order_relaxed);
+}
+
+void GpuLaunch::Pack(const std::vector<Buffer>& buffers) {
   const std::vector<size_t>& sizes = kernel.image().parameter_sizes;
   std::optional<cuda::ScopedContext> for_encoding;
   if (std::count(sizes.begin(), sizes.end(), cuda::kTensorMapBytes)) {
     for_encoding.emplace(cuda::ContextOf(stream));
   }
-  parameters = PackParameters(call.parameters.begin(), call.parameters.size(), buffers,
-                              cuda::EncodeTensorMap);
+  parameters =
+      PackParameters(description.begin(), description.size(), buffers, cuda::EncodeTensorMap);
   // The driver reads as many parameters as the cubin declares, whatever it is given.
   if (!std::equal(sizes.begin(), sizes.end(), parameters.begin(), parameters.end(),
                   [](size_t size, const Parameter& given) { return size == given.size; })) {
     throw std::invalid_argument("its custom call does not match its parameters");
   }
-  handler_calls.fetch_add(1, std::memory_order_relaxed);
-}
-
-std::vector<void*> GpuLaunch::Values() {
-  std::vector<void*> values;
-  values.reserve(parameters.size());
-  for (Parameter& parameter : parameters) values.push_back(parameter.bytes);
-  return values;
+  values.resize(parameters.size());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = parameters[i].bytes;
 }
 
 int64_t GpuHandlerCalls() { return handler_calls.load(); }

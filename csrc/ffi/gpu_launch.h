@@ -11,18 +11,23 @@ namespace torch_xla_triton {
 
 struct GpuLaunch {
   GpuLaunch(cuda::Stream stream, const KernelCall& call, const std::vector<Buffer>& buffers);
+  GpuLaunch(const GpuLaunch&) = delete;
 
-  // A pointer to each parameter.
-  std::vector<void*> Values();
+  // Makes it the same call on other buffers.
+  void Pack(const std::vector<Buffer>& buffers);
 
-  void Enqueue(cuda::Stream stream) { kernel.Launch(stream, grid, Values().data()); }
+  void Enqueue() { kernel.Launch(stream, grid, values.data()); }
 
+  cuda::Stream stream;
   const cuda::Kernel& kernel;
   cuda::Dim3 grid;
+  Words description;
   std::vector<Parameter> parameters;
+  // A pointer to each of them.
+  std::vector<void*> values;
 };
 
-// How often a kernel was launched or recorded. Replaying a CUDA graph adds nothing.
+// How many of those have been made. Replaying a CUDA graph makes none.
 int64_t GpuHandlerCalls();
 
 }  // namespace torch_xla_triton

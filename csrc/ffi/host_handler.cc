@@ -37,9 +37,8 @@ ffi::Error ExecuteBatch(ffi::RemainingArgs operands, ffi::RemainingRets results,
                         Words aliases) {
   return ReportBatchFailure([&] {
     std::vector<Buffer> buffers = CollectBuffers(operands, results, aliases);
-    for (const Step& step : ReadSteps(calls, steps, aliases, buffers)) {
-      NameFailure(step.call.name, [&] { Interpret(step.call, step.buffers); });
-    }
+    ForEachStep(calls, steps, aliases, buffers,
+                [](const Step& step) { Interpret(step.call, step.buffers); });
   });
 }
 
