@@ -76,6 +76,12 @@ def test_gpus_without_descriptors(monkeypatch, heads_last):
     check_attention(70, 90, heads=2, key_heads=1, is_causal=True, heads_last=heads_last)
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_tiles_of_long_sequences(monkeypatch, is_causal):
+    monkeypatch.setattr(configs, "_MANY_KEYS", 64)
+    check_attention(150, 200, head_size=128, mask=random_mask(1, 1, 1, 200), is_causal=is_causal)
+
+
 def test_results_that_outlive_a_sync_are_computed_once(clean_graph):
     *inputs, upstream = (torch.randn(1, 2, 20, 64).half().to("xla") for _ in range(4))
     inputs = [tensor.requires_grad_() for tensor in inputs]
@@ -97,6 +103,12 @@ def test_long_causal_sequence():
         is_causal=True,
         heads_last=True,
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "is_causal"), [(4100, False), (8200, True)])
+def test_many_keys(length, is_causal):
+    check_attention(length, length, head_size=128, is_causal=is_causal, heads_last=is_causal)
 
 
 @pytest.mark.gpu

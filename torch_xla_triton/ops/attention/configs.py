@@ -25,7 +25,7 @@ class Config(NamedTuple):
     key_value_gradient: Tiling
 
 
-# Both tables are keyed by head size, and by whether tiles of a mask need shared memory too.
+# The tables are keyed by head size, and by whether tiles of a mask need shared memory too.
 # Most entries let two programs share a multiprocessor: while one computes its softmax, the other
 # has the tensor cores.
 _HOPPER = {
@@ -33,6 +33,11 @@ _HOPPER = {
     (64, True): Config(True, Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
     (128, False): Config(True, Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
     (128, True): Config(True, Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
+}
+# Taller tiles read the keys less often, which repays their longer start once each has this many.
+_MANY_KEYS = 4096
+_HOPPER_MANY_KEYS = _HOPPER | {
+    (128, False): _HOPPER[128, False]._replace(forward=Tiling(128, 64, 4, 2))
 }
 # These fit the 99 KiB of shared memory that compute capabilities 8.6 and 8.9 allow.
 _PORTABLE = {
@@ -48,7 +53,9 @@ def _compute_capability() -> int:
     return triton.runtime.driver.active.get_current_target().arch
 
 
-def select_config(query: torch.Tensor, mask: torch.Tensor | None) -> Config:
+def select_config(
+    query: torch.Tensor, mask: torch.Tensor | None, keys_per_query: int = 0
+) -> Config:
     capability = _compute_capability()
     if capability < 80:
         raise RuntimeError(
@@ -56,5 +63,6 @@ def select_config(query: torch.Tensor, mask: torch.Tensor | None) -> Config:
         )
     # Under torch.compile, descriptors are tested with our own capture of launches only.
     has_descriptors = query.device.type == "xla" or not torch.compiler.is_compiling()
-    table = _HOPPER if capability == 90 and has_descriptors else _PORTABLE
+    hopper = _HOPPER_MANY_KEYS if keys_per_query >= _MANY_KEYS else _HOPPER
+    table = hopper if capability == 90 and has_descriptors else _PORTABLE
     return table[query.shape[3], varies_by_query(mask)]

@@ -111,7 +111,9 @@ def forward(
     mask: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the output, and the base-2 logarithm of each query's softmax denominator."""
-    config = select_config(query, mask)
+    # Few queries would not fill a taller tile, so the shorter length counts.
+    length = min(tensor.shape[3 - problem.heads_dim] for tensor in (query, key))
+    config = select_config(query, mask, length // 2 if problem.causal else length)
     tiling = config.forward
     result = query.new_empty(query.shape)
     query, key, value, output = map(problem.as_rows, (query, key, value, result))
