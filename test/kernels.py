@@ -50,6 +50,12 @@ def over(kernel, tensor, *args, block=256):
     return kernel[(triton.cdiv(n, block),)](*args, n, BLOCK=block)
 
 
+def stored(kernel, *args, dtype=torch.float64, **kwargs):
+    out = torch.empty(1, dtype=dtype, device="xla")
+    kernel[(1,)](out, *args, **kwargs)
+    return out.item()
+
+
 def xla(values, dtype=None):
     return torch.as_tensor(values, dtype=dtype).to("xla")
 

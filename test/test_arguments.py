@@ -19,6 +19,7 @@ from kernels import (
     fill,
     over,
     pending_hlo,
+    stored,
     xla,
 )
 
@@ -27,12 +28,6 @@ Strides = collections.namedtuple("Strides", ["row", "column"])
 
 def digits_source(out, a, b):
     tl.store(out, 10 * a + b)
-
-
-def stored(kernel, *args, dtype=torch.float64, **kwargs):
-    out = torch.empty(1, dtype=dtype, device="xla")
-    kernel[(1,)](out, *args, **kwargs)
-    return out.item()
 
 
 def test_a_float_is_fp32_unless_annotated():

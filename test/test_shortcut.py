@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from kernels import add, assert_equal, over, xla
+from kernels import add, assert_equal, over, stored, xla
 
 
 def store_source(out, a=1, b=2, TYPE: tl.constexpr = tl.int64, SIGN: tl.constexpr = "plus"):
@@ -15,12 +15,6 @@ def store_source(out, a=1, b=2, TYPE: tl.constexpr = tl.int64, SIGN: tl.constexp
 @pytest.fixture
 def store():
     return triton.jit(store_source)
-
-
-def stored(launch, *args, **kwargs):
-    out = torch.empty(1, dtype=torch.float64, device="xla")
-    launch(out, *args, **kwargs)
-    return out.item()
 
 
 def test_launches_that_look_alike_are_told_apart(store):
@@ -41,7 +35,7 @@ def test_launches_that_look_alike_are_told_apart(store):
         ((3, 4), {"SIGN": "plús"}, -34),
     ]
     for args, kwargs, expected in cases * 2:
-        assert stored(store[(1,)], *args, **kwargs) == expected
+        assert stored(store, *args, **kwargs) == expected
 
 
 def test_a_changed_debug_setting_compiles_again(store, monkeypatch):
@@ -61,7 +55,7 @@ def test_a_new_pipeline_hook_compiles_again(store, monkeypatch):
 
 @pytest.mark.parametrize("where", ["kernel", "class"])
 def test_a_replaced_run_sees_every_launch(store, monkeypatch, where):
-    assert stored(store[(1,)], 3) == 32
+    assert stored(store, 3) == 32
     owner, grids = store if where == "kernel" else type(store), []
     run = owner.run
 
@@ -70,7 +64,7 @@ def test_a_replaced_run_sees_every_launch(store, monkeypatch, where):
         return run(*args, grid=grid, **kwargs)
 
     monkeypatch.setattr(owner, "run", watch)
-    assert [stored(store[(1,)], 3), stored(store[(1,)], 3)] == [32, 32]
+    assert [stored(store, 3), stored(store, 3)] == [32, 32]
     assert grids == [(1,), (1,)]
 
 

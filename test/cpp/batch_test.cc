@@ -1,5 +1,3 @@
-#include <cstdlib>
-
 #include "csrc/cuda/kernel.h"
 #include "csrc/ffi/gpu_batch_handler.h"
 #include "csrc/ffi/host_handler.h"
@@ -11,13 +9,13 @@ namespace torch_xla_triton {
 namespace {
 
 using fake_cuda::Dim3;
+using fake_cuda::Fail;
+using fake_cuda::kClusterDimensions;
 using fake_ffi::Bytes;
 using fake_ffi::BytesOf;
 using fake_ffi::Call;
 using fake_ffi::Nested;
 using fake_ffi::Words;
-
-constexpr int kClusterDimensions = 4;
 
 fake_ffi::Attribute CallOf(const std::string& name, int64_t programs) {
   return Nested({{"name", name},
@@ -55,8 +53,6 @@ void CheckRuns(Call& call) {
 }
 
 void Move(Bytes& buffer) { buffer = Bytes(buffer.size()); }
-
-void Fail(const char* plan) { setenv("FAKE_CUDA_FAILURE", plan, 1); }
 
 TEST(LaunchesEachKernelInOrderWithItsOwnConfiguration) {
   Call call = Batch();

@@ -105,6 +105,8 @@ int Describe(int result, const char* ErrorText::* field, const char** text) {
 
 History& GetHistory() { return history; }
 
+void Fail(const char* plan) { setenv("FAKE_CUDA_FAILURE", plan, 1); }
+
 History& Reset() {
   for (const char* name : {"FAKE_CUDA_VERSION", "FAKE_CUDA_GPUS", "FAKE_CUDA_FAILURE"}) {
     unsetenv(name);

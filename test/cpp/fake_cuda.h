@@ -59,6 +59,8 @@ struct History {
   int node_updates = 0;
 };
 
+// The driver's number for this attribute of a launch.
+constexpr int kClusterDimensions = 4;
 // Each launch advances the clock of events by this much.
 constexpr float kLaunchMilliseconds = 2;
 // Every byte of an encoded tensor map.
@@ -69,6 +71,9 @@ History& GetHistory();
 
 // Clears the variables and the history, except for modules, which kernels still point to.
 History& Reset();
+
+// Sets FAKE_CUDA_FAILURE.
+void Fail(const char* plan);
 
 void* StreamOn(int device);
 bool HasCurrentContext();

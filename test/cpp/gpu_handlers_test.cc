@@ -1,7 +1,6 @@
 #include "csrc/ffi/gpu_handlers.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <future>
 #include <set>
 
@@ -15,6 +14,8 @@ namespace torch_xla_triton {
 namespace {
 
 using fake_cuda::Dim3;
+using fake_cuda::Fail;
+using fake_cuda::kClusterDimensions;
 using fake_ffi::Bytes;
 using fake_ffi::BytesOf;
 using fake_ffi::Call;
@@ -22,7 +23,7 @@ using fake_ffi::Words;
 
 // The driver's numbers for attributes of functions and of launches.
 constexpr int kMaxDynamicShared = 8, kNonPortableCluster = 14;
-constexpr int kCooperative = 2, kClusterDimensions = 4;
+constexpr int kCooperative = 2;
 
 const cuda::KernelImage kAdd = {"add_symbol", "8 8 4", {8, 8, 4}, 128, 0, {1, 1, 1}, false};
 
@@ -54,8 +55,6 @@ fake_cuda::Launch Launched(Call call) {
 std::vector<std::string> ParametersOf(Call& call) {
   return {BytesOf(call.operands[0].data() + 16), BytesOf(call.results[0].data()), BytesOf(1000)};
 }
-
-void Fail(const char* plan) { setenv("FAKE_CUDA_FAILURE", plan, 1); }
 
 TEST(LaunchesOnXlasStreamWithoutWaiting) {
   Call call = Load();
