@@ -166,7 +166,8 @@ def test_a_repeated_graph_replays_from_a_cuda_graph(clean_graph, batched):
         torch_xla.sync()
         torch_xla.core.xla_model.wait_device_ops()
         calls.append(_C.gpu_handler_calls())
-    assert calls[0] > before
+    # A batch counts each distinct launch once.
+    assert calls[0] - before >= (1 if batched else 50)
     assert calls[-1] == calls[-4]
     assert_close(x, start + 200, atol=1e-3, rtol=0)
 
