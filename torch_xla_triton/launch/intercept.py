@@ -41,7 +41,7 @@ def route_jit_launches(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def go_straight_to_shortcut(getitem: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `kernel[grid]`, whose way to `run` takes a sixth of the time of a repeated launch."""
+    """Wraps `kernel[grid]`, whose Python frames on the way to `run` slow a repeated launch."""
     routed_run = triton.JITFunction.run
 
     @functools.wraps(getitem)
