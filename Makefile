@@ -36,6 +36,7 @@ lint: $(VENV) build/actionlint
 	.venv/bin/ruff format --check
 	.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache --no-logo
 	build/actionlint/bin/actionlint -shellcheck build/actionlint/bin/shellcheck
 	build/actionlint/bin/shellcheck .ci/run $(filter-out %.py,$(wildcard scripts/*))
 

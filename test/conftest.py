@@ -19,8 +19,8 @@ torch_xla_triton.init()
 import torch  # noqa: E402
 import torch_xla  # noqa: E402
 
-from torch_xla_triton.hlo.custom_call import CustomCall  # noqa: E402
 from torch_xla_triton.runtime import backend  # noqa: E402
+from torch_xla_triton.xla.custom_call import CustomCall  # noqa: E402
 
 # Autograd counts devices once, so a backward pass on the CPU must not come first.
 torch_xla.device()

@@ -1,10 +1,14 @@
 """The examples run. test_custom_call.py runs the one with C++."""
 
+import doctest
+import operator
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+
+import torch_xla_triton
 
 ROOT = Path(__file__).parents[1]
 
@@ -34,4 +38,23 @@ def test_the_python_in_the_docs(page, tmp_path):
     assert any("assert" in block for block in blocks)
     program = tmp_path / "page.py"
     program.write_text("\n".join(blocks))
+    runpy.run_path(str(program))
+
+
+def public_functions():
+    names = [name for name in torch_xla_triton.__all__ if name != "ops"]
+    return [*names, *(f"ops.{name}" for name in torch_xla_triton.ops.__all__)]
+
+
+@pytest.mark.parametrize("name", public_functions())
+def test_the_example_in_a_docstring(name, tmp_path):
+    """Those with a prompt are run, from a file, since Triton reads a kernel's source."""
+    docstring = operator.attrgetter(name)(torch_xla_triton).__doc__
+    assert "Example:" in docstring
+    lines = ["import torch, torch_xla_triton, triton, triton.language as tl"]
+    for example in doctest.DocTestParser().get_examples(docstring):
+        check = f"assert repr({example.source.strip()}) == {example.want.strip()!r}"
+        lines.append(check if example.want else example.source)
+    program = tmp_path / "example.py"
+    program.write_text("\n".join(lines))
     runpy.run_path(str(program))

@@ -90,6 +90,7 @@ def make_shortcut(
     is_whole: _Test,
     table: str,
     dynamo_hook: Callable[[], object],
+    outside_dynamo: Callable[..., Any],
     checked_attributes: tuple[str, ...],
     needs_checks: Callable[[Any], bool],
     this_thread: object,
@@ -99,12 +100,12 @@ def make_shortcut(
     overwrite: _Write,
     update: _Write,
     drop_old_value: _Step,
-) -> tuple[Callable[..., tuple[bytes, list[Tensor]] | None], Callable[..., Any]]:
-    """`fingerprint` and `repeat`.
+) -> Callable[..., Any]:
+    """Makes `repeat(otherwise, function, grid, *args, **kwargs)`.
 
-    `fingerprint(function, *args, **kwargs)` gives a key and the distinct tensors, or None if the
-    launch is not plain. The key covers `settings`: attributes, whose owner None is the function.
+    That launches and gives the compiled kernel, if it has seen such a launch. If not, it gives
+    `otherwise(function, grid, fingerprint, *args, **kwargs)`.
 
-    `repeat(otherwise, function, grid, *args, **kwargs)` launches and gives the compiled kernel, or
-    else gives `otherwise(function, grid, *args, **kwargs)`.
+    The fingerprint is a key and the distinct tensors, or None if the launch is not plain. The key
+    covers `settings`: attributes, whose owner None is the function.
     """

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch_xla_triton import ops
-    from torch_xla_triton._custom_calls import custom_call, register_custom_call_target
-    from torch_xla_triton._functional import triton_call
-    from torch_xla_triton._replay import replay
-    from torch_xla_triton._sharding import shard_map
-    from torch_xla_triton._start import init
+    from torch_xla_triton.api.custom_calls import custom_call, register_custom_call_target
+    from torch_xla_triton.api.functional import triton_call
+    from torch_xla_triton.api.initialization import init
+    from torch_xla_triton.api.sharding import shard_map
+    from torch_xla_triton.capture.replay import replay
 
 __all__ = [
     "custom_call",
@@ -29,12 +29,12 @@ __all__ = [
 
 # Names load on first use, because torch_xla imports this package half-way through its own import.
 _HOMES = {
-    "custom_call": "_custom_calls",
-    "init": "_start",
-    "register_custom_call_target": "_custom_calls",
-    "replay": "_replay",
-    "shard_map": "_sharding",
-    "triton_call": "_functional",
+    "custom_call": "api.custom_calls",
+    "init": "api.initialization",
+    "register_custom_call_target": "api.custom_calls",
+    "replay": "capture.replay",
+    "shard_map": "api.sharding",
+    "triton_call": "api.functional",
 }
 
 

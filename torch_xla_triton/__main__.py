@@ -20,7 +20,8 @@ def _check(wanted: str) -> None:
 
     # Imported late, so that the versions are shown even if these fail.
     logging.disable(logging.WARNING)  # torch_xla announces a device that init() then replaces.
-    from torch_xla_triton import _C, _self_check, init
+    from torch_xla_triton import _C, init
+    from torch_xla_triton.api import self_check
     from torch_xla_triton.runtime import backend, discovery
 
     driver = _C.driver_version()
@@ -33,7 +34,7 @@ def _check(wanted: str) -> None:
     api = "{}.{}".format(*running.plugin.api_version)
     _show("plugin", f"{running.file.package} {running.file.version}, PJRT API {api}")
     _show("back end", running.name)
-    _self_check.run_a_kernel()
+    self_check.run_a_kernel()
     _show("kernel", "ran, and its result is right")
 
 

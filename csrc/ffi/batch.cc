@@ -25,7 +25,8 @@ std::vector<KernelCall> ReadCalls(const ffi::Dictionary& calls) {
   return read;
 }
 
-// Packing checks this within a launch. Here one launch could overwrite the input of another.
+// PackParameters checks this for each launch. In a batch, one launch could also overwrite the input
+// of another.
 void CheckInputsAreSeparate(Words aliases, std::vector<Buffer> buffers) {
   for (size_t i = 0; i < aliases.size(); i += 2) buffers.at(aliases[i]).size = 0;
   std::vector<void*> outputs;
@@ -60,7 +61,7 @@ void ForEachStep(const ffi::Dictionary& calls, Words steps, Words aliases,
       step.buffers[i] = buffers[step.places[i]];
       step.buffers[i].is_result = i >= operands;
     }
-    NameFailure(step.call.name, [&] { visit(step); });
+    NameFailure({step.call.name}, [&] { visit(step); });
   }
 }
 

@@ -17,6 +17,7 @@
 namespace torch_xla_triton {
 
 inline constexpr char kKernelBatchTarget[] = "triton_kernel_batch";
+inline constexpr Subject kWholeBatch{};
 
 template <typename Binding>
 auto BindBatch(Binding binding) {
@@ -41,17 +42,5 @@ struct Step {
 // `buffers` are the batch's. Throws if it is damaged, or if XLA made an input share with an output.
 void ForEachStep(const ffi::Dictionary& calls, Words steps, Words aliases,
                  const std::vector<Buffer>& buffers, const std::function<void(const Step&)>& visit);
-
-template <typename Body>
-ffi::Error ReportBatchFailure(Body body) {
-  try {
-    body();
-    return ffi::Error::Success();
-  } catch (const KernelFailure& failure) {
-    return ffi::Error::Internal(failure.what());
-  } catch (const std::exception& failure) {
-    return ffi::Error::Internal(std::string("A batch of Triton kernels failed: ") + failure.what());
-  }
-}
 
 }  // namespace torch_xla_triton

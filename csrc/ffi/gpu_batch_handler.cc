@@ -47,16 +47,13 @@ void Record(Recording& recording, cuda::Stream stream, cuda::Context context,
   ForEachStep(calls, steps, aliases, buffers, [&](const Step& step) {
     if (!is_new && std::none_of(step.places.begin(), step.places.end(), has_moved)) return;
     std::optional<GpuLaunch>& launch = launches[step.call_number];
-    if (launch) {
-      launch->Pack(step.buffers);
-    } else {
-      launch.emplace(stream, step.call, step.buffers);
-    }
+    if (!launch) launch.emplace(stream, step.call);
+    launch->Pack(step.buffers);
     cuda::Configuration configuration = launch->kernel.Configure(context, launch->grid);
     if (is_new) {
-      graph->Append(configuration, launch->values.data());
+      graph->Append(configuration, launch->Pointers());
     } else {
-      graph->Update(step.position, configuration, launch->values.data());
+      graph->Update(step.position, configuration, launch->Pointers());
     }
   });
   if (is_new) graph->Instantiate();
@@ -66,7 +63,7 @@ void Record(Recording& recording, cuda::Stream stream, cuda::Context context,
 
 ffi::Error Execute(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    std::string_view key, ffi::Dictionary calls, Words steps, Words aliases) {
-  return ReportBatchFailure([&] {
+  return ReportFailure(kWholeBatch, [&] {
     std::vector<Buffer> buffers = CollectBuffers(operands, results, aliases);
     cuda::Context context = cuda::ContextOf(stream);
     cuda::ScopedContext scope(context);

@@ -14,9 +14,10 @@ template <bool kWait>
 ffi::Error Execute(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    std::string_view name, std::string_view digest, Words grid, Words parameters,
                    Words aliases) {
-  return ReportFailure(name, [&] {
-    GpuLaunch(stream, {name, digest, grid, parameters}, CollectBuffers(operands, results, aliases))
-        .Enqueue();
+  return ReportFailure({name}, [&] {
+    GpuLaunch launch(stream, {name, digest, grid, parameters});
+    launch.Pack(CollectBuffers(operands, results, aliases));
+    launch.Enqueue();
     if (kWait) CUDA_CALL(cuStreamSynchronize, stream);
   });
 }
@@ -31,16 +32,16 @@ record::Frame& FindRecordFrame(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext*
 ffi::Error Record(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext* context, cuda::Stream stream,
                   ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view name,
                   std::string_view digest, Words grid, Words parameters, Words aliases) {
-  return ReportFailure(name, [&] {
+  return ReportFailure({name}, [&] {
     record::Frame& frame = FindRecordFrame(api, context);
-    GpuLaunch launch(stream, {name, digest, grid, parameters},
-                     CollectBuffers(operands, results, aliases));
+    GpuLaunch launch(stream, {name, digest, grid, parameters});
     const cuda::KernelImage& image = launch.kernel.image();
     if (image.cooperative || image.clustered()) {
-      // A recorded launch cannot carry their attributes.
+      // XLA's recorder cannot take their launch attributes, so it captures `Execute` instead.
       return CheckFfi(api, frame.functions->request_stream_capture(frame.recorder));
     }
 
+    launch.Pack(CollectBuffers(operands, results, aliases));
     std::vector<record::Argument> values;
     values.reserve(launch.parameters.size());
     for (const Parameter& parameter : launch.parameters) {
@@ -65,14 +66,15 @@ ffi::Error Record(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext* context, cud
 ffi::Error Time(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                 std::string_view name, std::string_view digest, Words grid, Words parameters,
                 Words aliases) {
-  return ReportFailure(name, [&] {
+  return ReportFailure({name}, [&] {
     cuda::ScopedContext scope(cuda::ContextOf(stream));
     std::vector<Buffer> buffers = CollectBuffers(operands, results);
     if (results.size() < 2 || buffers.back().size != sizeof(float)) {
       throw std::invalid_argument("its trial has no result for the time");
     }
     const Buffer& cache_filler = buffers[buffers.size() - 2];
-    GpuLaunch launch(stream, {name, digest, grid, parameters}, buffers);
+    GpuLaunch launch(stream, {name, digest, grid, parameters});
+    launch.Pack(buffers);
     auto prepare = [&] {
       for (size_t i = 0; i + 1 < aliases.size(); i += 2) {
         const Buffer& original = buffers.at(aliases[i]);

@@ -11,13 +11,11 @@ std::atomic<int64_t> handler_calls{0};
 
 }  // namespace
 
-GpuLaunch::GpuLaunch(cuda::Stream stream, const KernelCall& call,
-                     const std::vector<Buffer>& buffers)
+GpuLaunch::GpuLaunch(cuda::Stream stream, const KernelCall& call)
     : stream(stream),
       kernel(cuda::FindKernel(call.digest)),
       grid(ParseGrid(call.grid.begin(), call.grid.size())),
       description(call.parameters) {
-  Pack(buffers);
   handler_calls.fetch_add(1, std::memory_order_relaxed);
 }
 
@@ -34,8 +32,12 @@ void GpuLaunch::Pack(const std::vector<Buffer>& buffers) {
                   [](size_t size, const Parameter& given) { return size == given.size; })) {
     throw std::invalid_argument("its custom call does not match its parameters");
   }
-  values.resize(parameters.size());
-  for (size_t i = 0; i < values.size(); ++i) values[i] = parameters[i].bytes;
+}
+
+void** GpuLaunch::Pointers() {
+  pointers_.resize(parameters.size());
+  for (size_t i = 0; i < pointers_.size(); ++i) pointers_[i] = parameters[i].bytes;
+  return pointers_.data();
 }
 
 int64_t GpuHandlerCalls() { return handler_calls.load(); }

@@ -10,21 +10,25 @@
 namespace torch_xla_triton {
 
 struct GpuLaunch {
-  GpuLaunch(cuda::Stream stream, const KernelCall& call, const std::vector<Buffer>& buffers);
+  GpuLaunch(cuda::Stream stream, const KernelCall& call);
   GpuLaunch(const GpuLaunch&) = delete;
 
-  // Makes it the same call on other buffers.
+  // Fills `parameters`. It may be called again with other buffers.
   void Pack(const std::vector<Buffer>& buffers);
 
-  void Enqueue() { kernel.Launch(stream, grid, values.data()); }
+  // A pointer to each parameter, as the driver takes them. Valid until the next `Pack`.
+  void** Pointers();
+
+  void Enqueue() { kernel.Launch(stream, grid, Pointers()); }
 
   cuda::Stream stream;
   const cuda::Kernel& kernel;
   cuda::Dim3 grid;
   Words description;
   std::vector<Parameter> parameters;
-  // A pointer to each of them.
-  std::vector<void*> values;
+
+ private:
+  std::vector<void*> pointers_;
 };
 
 // How many of those have been made. Replaying a CUDA graph makes none.

@@ -27,7 +27,7 @@ void Interpret(const KernelCall& call, const std::vector<Buffer>& buffers) {
 
 ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view name,
                    std::string_view digest, Words grid, Words parameters, Words aliases) {
-  return ReportFailure(name, [&] {
+  return ReportFailure({name}, [&] {
     Interpret({name, digest, grid, parameters}, CollectBuffers(operands, results, aliases));
   });
 }
@@ -35,7 +35,7 @@ ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std:
 ffi::Error ExecuteBatch(ffi::RemainingArgs operands, ffi::RemainingRets results,
                         std::string_view /*key*/, ffi::Dictionary calls, Words steps,
                         Words aliases) {
-  return ReportBatchFailure([&] {
+  return ReportFailure(kWholeBatch, [&] {
     std::vector<Buffer> buffers = CollectBuffers(operands, results, aliases);
     ForEachStep(calls, steps, aliases, buffers,
                 [](const Step& step) { Interpret(step.call, step.buffers); });

@@ -67,29 +67,40 @@ inline std::vector<Buffer> CollectBuffers(ffi::RemainingArgs operands, ffi::Rema
   return buffers;
 }
 
-struct KernelFailure : std::runtime_error {
+// An error whose message already says what failed.
+struct NamedFailure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// What a message says has failed. It is put into words only after a failure.
+struct Subject {
+  std::string_view kernel_name;  // Empty for a batch as a whole.
+
+  std::string Failed() const {
+    if (kernel_name.empty()) return "A batch of Triton kernels failed";
+    return "Triton kernel '" + std::string(kernel_name) + "' failed";
+  }
+};
+
 template <typename Body>
-void NameFailure(std::string_view kernel_name, Body body) {
+void NameFailure(Subject subject, Body body) {
   try {
     body();
+  } catch (const NamedFailure&) {
+    throw;
   } catch (const std::exception& failure) {
-    std::string subject = "Triton kernel '" + std::string(kernel_name) + "' failed";
-    std::string message = failure.what();
-    bool is_named = message.find(subject) != message.npos;
-    throw KernelFailure(is_named ? message : subject + ": " + message);
+    std::string start = subject.Failed(), message = failure.what();
+    throw NamedFailure(message.find(start) != message.npos ? message : start + ": " + message);
   }
 }
 
 // No exception may cross into the plugin.
 template <typename Body>
-ffi::Error ReportFailure(std::string_view kernel_name, Body body) {
+ffi::Error ReportFailure(Subject subject, Body body) {
   try {
-    NameFailure(kernel_name, body);
+    NameFailure(subject, body);
     return ffi::Error::Success();
-  } catch (const KernelFailure& failure) {
+  } catch (const NamedFailure& failure) {
     return ffi::Error::Internal(failure.what());
   }
 }

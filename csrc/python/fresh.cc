@@ -1,5 +1,5 @@
-// The tag of tensors/fresh.py. It is on the storage, so that views find it, and copies and pickles
-// do not.
+// The tag of Note [Fresh tensors]. It is on the storage, so that views find it, and copies and
+// pickles do not.
 #include "csrc/python/calls.h"
 #include "csrc/python/tracing.h"
 

@@ -5,9 +5,9 @@ import torch
 from attention_reference import TOLERANCES, check_attention, relative_error
 from torch.nn.functional import scaled_dot_product_attention
 
-from torch_xla_triton.hlo.graphs import pending_shapes
 from torch_xla_triton.ops import flash_attention
 from torch_xla_triton.ops.attention import configs
+from torch_xla_triton.xla.graphs import pending_shapes
 
 
 def random_mask(*shape):

@@ -20,7 +20,7 @@ class Descriptor(NamedTuple):
     nan_padding: bool
 
 
-Leaf = int | bytes | Descriptor
+Value = int | bytes | Descriptor
 
 # Later Tritons turn a constant tuple into a tuple of constants.
 _constant = getattr(core, "normalize_value", tl.constexpr)
@@ -51,7 +51,7 @@ class Parameters:
         self._leaf_count += 1
         return tl.str_to_ty(spelling, None)
 
-    def bind(self, semantic: Any, leaves: Sequence[Leaf]) -> dict[str, Any]:
+    def bind(self, semantic: Any, leaves: Sequence[Value]) -> dict[str, Any]:
         if len(leaves) != self._leaf_count:
             raise TypeError(f"expected {self._leaf_count} values, got {len(leaves)}")
         remaining = iter(leaves)
@@ -63,7 +63,7 @@ def tuple_of(values: Iterator, fields: Sequence[str] | None) -> Any:
     return tl.tuple(items, tl.tuple_type([item.type for item in items], fields))
 
 
-def _fill(semantic: Any, template: Any, leaves: Iterator[Leaf]) -> Any:
+def _fill(semantic: Any, template: Any, leaves: Iterator[Value]) -> Any:
     if isinstance(template, _Tuple):
         return tuple_of((_fill(semantic, item, leaves) for item in template.items), template.fields)
     if not isinstance(template, core.base_type):
@@ -74,7 +74,7 @@ def _fill(semantic: Any, template: Any, leaves: Iterator[Leaf]) -> Any:
     return _scalar(semantic, template, leaf)
 
 
-def _scalar(semantic: Any, dtype: Any, leaf: Leaf) -> Any:
+def _scalar(semantic: Any, dtype: Any, leaf: Value) -> Any:
     held_as = numpy_type(dtype)
     if dtype.is_ptr() and isinstance(leaf, int):
         data = np.array([leaf], held_as)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from triton.compiler.errors import CompilationError
 
-from torch_xla_triton.host.arguments import Descriptor, Leaf, Parameters
+from torch_xla_triton.host.arguments import Descriptor, Parameters, Value
 from torch_xla_triton.host.builder import HostBuilder
 from torch_xla_triton.host.evaluator import Evaluator
 from torch_xla_triton.host.memory import Memory, Region
@@ -28,7 +28,7 @@ class KernelError(RuntimeError):
     """A kernel failed while it ran. The message says where."""
 
 
-class _Kernel:
+class _Prepared:
     """What all launches of one compiled kernel share."""
 
     def __init__(self, compiled: Any) -> None:
@@ -40,7 +40,7 @@ class _Kernel:
         self.options.sanitize_overflow = self.options.sanitize_overflow and self.options.debug
 
 
-def _prepare(compiled: Any) -> _Kernel:
+def _prepare(compiled: Any) -> _Prepared:
     # Kept on the compiled kernel: it refers back to it, so a weak dictionary would never let go.
     kernel = vars(compiled).get("_host_kernel")
     if kernel is None:
@@ -48,7 +48,7 @@ def _prepare(compiled: Any) -> _Kernel:
             raise NotImplementedError(
                 f"Triton kernel '{compiled.name}' {feature}, which needs the GPU back end"
             )
-        kernel = compiled._host_kernel = _Kernel(compiled)
+        kernel = compiled._host_kernel = _Prepared(compiled)
     return kernel
 
 
@@ -58,7 +58,7 @@ def check_interpretable(compiled: Any) -> None:
 
 
 def interpret(
-    compiled: Any, grid: tuple[int, int, int], leaves: Sequence[Leaf], regions: Sequence[Region]
+    compiled: Any, grid: tuple[int, int, int], leaves: Sequence[Value], regions: Sequence[Region]
 ) -> None:
     """Runs every program of `grid`, or raises KernelError.
 

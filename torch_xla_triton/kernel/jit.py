@@ -60,6 +60,11 @@ def needs_tritons_checks(function: Any) -> bool:
     return bool(function.pre_run_hooks)
 
 
+def has_source_hash(function: Any) -> bool:
+    """False until Triton next compiles, for a jit function whose source is new or has changed."""
+    return function.hash is not None
+
+
 def innermost(kernel: Any) -> Any:
     """The jit function inside any autotuners and heuristics."""
     while not isinstance(kernel, triton.JITFunction):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch_xla_triton.kernel.signature import HAS_TF32_DESCRIPTORS, POINTER_BYTES, Leaf
 
 _SCALAR, _POINTER, _TENSOR_MAP = range(3)
-# Triton numbers TMA element types as the device does, and the driver numbers these differently.
+# From Triton's numbers for TMA element types to CUtensorMapDataType, where the two differ.
 _DRIVER_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}
 _TF32_ELEMENT_TYPE = 11
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.hlo import counters, xlac
 from torch_xla_triton.kernel import arguments, jit
-from torch_xla_triton.launch import intercept, launcher
+from torch_xla_triton.launch import driver, trials
 from torch_xla_triton.runtime import backend, cache
 from torch_xla_triton.tensors import geometry, storage
+from torch_xla_triton.xla import counters, xlac
 
 Function = Callable[..., Any]
 
@@ -23,7 +23,11 @@ class _NothingToStore(Exception):
 
 
 class _Tuning(dict[str, Any]):
-    """One search. It replaces `Autotuner.nargs`, so that it ends when Triton drops that."""
+    """The state of one search for the best config.
+
+    Triton keeps a launch's arguments in `Autotuner.nargs` while it searches, and then drops them.
+    This takes that dictionary's place, so that the copies it holds are freed at the same time.
+    """
 
     def __init__(
         self, named_args: dict[str, Any], tensors: Sequence[torch.Tensor], name: str
@@ -78,7 +82,7 @@ def try_on_private_copies(bench: Function) -> Function:
 
     @functools.wraps(bench)
     def wrapper(self: Any, /, *args: Any, config: Any, **meta: Any) -> list[float]:
-        if not intercept.is_ours(args, meta):
+        if not driver.is_ours(args, meta):
             return bench(self, *args, config=config, **meta)
         function = jit.innermost(self)
         if not isinstance(self.nargs, _Tuning):
@@ -89,12 +93,12 @@ def try_on_private_copies(bench: Function) -> Function:
             return [math.inf] * 3
 
         def measure(kernel_call: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
-            outer = launcher.this_thread.trial
-            trial = launcher.this_thread.trial = launcher.Trial(function, tuning.timed)
+            outer = trials.this_thread.trial
+            trial = trials.this_thread.trial = trials.Trial(function, tuning.timed)
             try:
                 kernel_call()
             finally:
-                launcher.this_thread.trial = outer
+                trials.this_thread.trial = outer
             tuning.has_valid_config = True
             return [trial.milliseconds] * len(quantiles)
 
@@ -139,7 +143,7 @@ def store_with_compiled_graphs(prune_configs: Function) -> Function:
 
     @functools.wraps(prune_configs)
     def wrapper(self: Any, kwargs: dict[str, Any]) -> Any:
-        if cache.folder() and intercept.is_ours(self.nargs.values(), kwargs):
+        if cache.folder() and driver.is_ours(self.nargs.values(), kwargs):
             self.cache_results = True
         return prune_configs(self, kwargs)
 

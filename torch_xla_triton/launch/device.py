@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from triton.runtime.errors import OutOfResources
 
 from torch_xla_triton import _C
-from torch_xla_triton.hlo import counters
-from torch_xla_triton.host import handler
 from torch_xla_triton.kernel.compiled import Binary, Kernel
 from torch_xla_triton.runtime import backend
+from torch_xla_triton.xla import counters
 
 Grid = tuple[int, int, int]
 
@@ -67,8 +66,8 @@ def check_cooperative_grid(binary: Binary, grid: Grid) -> None:
 def load(binary: Binary) -> None:
     kernel = binary.kernel
     counters.add("TritonKernelCompilations")
-    if not backend.current().on_gpu:
-        handler.load(binary)
+    if interpreter := backend.current().interpreter:
+        interpreter.load(binary)
         return
     try:
         _C.load_kernel(

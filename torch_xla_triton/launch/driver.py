@@ -1,5 +1,7 @@
 """The Triton driver. It answers for XLA's device until the process uses CUDA tensors as well."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,9 +9,10 @@ import torch_xla
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torch_xla_triton.kernel import jit
+from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.launch import device
 from torch_xla_triton.runtime import backend
+from torch_xla_triton.tensors import storage
 
 # In place of a CUDA module, for a kernel that Triton's own driver has not loaded.
 NOT_LOADED = object()
@@ -20,6 +23,12 @@ def cuda_in_use() -> bool:
     return torch.cuda.is_initialized() or (
         not backend.current().on_gpu and torch.cuda.is_available()
     )
+
+
+def is_ours(args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a launch with these arguments goes to XLA, not to Triton's own driver."""
+    values = itertools.chain(args, kwargs.values())
+    return any(map(storage.is_on_xla, arguments.tensors_in(values))) or not cuda_in_use()
 
 
 class _XlaDriver:

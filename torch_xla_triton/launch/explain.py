@@ -5,18 +5,18 @@ import sys
 from collections.abc import Sequence
 
 from torch_xla_triton.kernel.compiled import Binary
-from torch_xla_triton.launch.plan import Shape
+from torch_xla_triton.launch.plan import Outline
 
 _last_seen: dict[str, dict[str, str]] = {}
 
 
-def new_variant(binary: Binary, shape: Shape, scalars: Sequence[int]) -> None:
+def new_variant(binary: Binary, outline: Outline, scalars: Sequence[int]) -> None:
     if all(
         os.environ.get(name, "0") in ("", "0") for name in ("PT_XLA_DEBUG", "PT_XLA_DEBUG_LEVEL")
     ):
         return
     name = binary.kernel.name
-    before, now = _last_seen.get(name), _describe(binary, shape, scalars)
+    before, now = _last_seen.get(name), _describe(binary, outline, scalars)
     _last_seen[name] = now
     if before is None or before == now:
         return
@@ -34,19 +34,19 @@ def new_variant(binary: Binary, shape: Shape, scalars: Sequence[int]) -> None:
         print(line, file=sys.stderr)
 
 
-def _describe(binary: Binary, shape: Shape, scalars: Sequence[int]) -> dict[str, str]:
+def _describe(binary: Binary, outline: Outline, scalars: Sequence[int]) -> dict[str, str]:
     kernel = binary.kernel
-    facts = {"grid": str(shape.grid)}
+    facts = {"grid": str(outline.grid)}
     facts |= {name: repr(value) for name, value in (kernel.options | kernel.constants).items()}
-    for leaf, address in zip(kernel.memory, shape.layout.addresses, strict=True):
+    for leaf, address in zip(kernel.memory, outline.placement.addresses, strict=True):
         if address is None:
             facts[leaf.name] = "null"
             continue
-        dimensions, dtype, role = shape.layout.buffers[address.buffer]
+        dimensions, dtype, role = outline.placement.buffers[address.buffer]
         offset = f" at byte {address.byte_offset}" if address.byte_offset else ""
         facts[leaf.name] = f"{dtype}{list(dimensions)}{offset}, {role}"
     descriptors = (leaf for leaf in kernel.memory if leaf.is_descriptor)
-    for leaf, fields in zip(descriptors, shape.descriptors, strict=True):
+    for leaf, fields in zip(descriptors, outline.descriptors, strict=True):
         facts[leaf.name] += f", {fields}"
     for leaf, bits in zip(kernel.scalars, scalars, strict=True):
         constant = str(bits) if leaf.type[0] in "iu" else f"bits {bits:#x}"

@@ -8,29 +8,34 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torch_xla_triton.hlo import counters
-from torch_xla_triton.hlo.arrays import Array
-from torch_xla_triton.hlo.attributes import format_attributes
-from torch_xla_triton.hlo.custom_call import CustomCall
-from torch_xla_triton.hlo.rewrite import KERNEL_CALL
 from torch_xla_triton.kernel import parameters
 from torch_xla_triton.kernel.compiled import Binary
 from torch_xla_triton.kernel.parameters import Address, DescriptorFields
 from torch_xla_triton.launch import device
-from torch_xla_triton.launch.memory import Layout, Role
+from torch_xla_triton.launch.buffers import Buffers, Placement, Role
+from torch_xla_triton.launch.request import Launch
 from torch_xla_triton.runtime import backend
+from torch_xla_triton.xla import counters, xlac
+from torch_xla_triton.xla.arrays import Array
+from torch_xla_triton.xla.attributes import format_attributes
+from torch_xla_triton.xla.custom_call import CustomCall
+from torch_xla_triton.xla.rewrite import KERNEL_CALL
 
 _WORD_BYTES = 8
 _CACHE_FILLER = Array((128 << 20,), torch.uint8)
 _ONE_BYTE = Array((1,), torch.uint8)
 
 
-class Shape(NamedTuple):
+class Outline(NamedTuple):
     """Everything about a launch except its kernel, its scalars and its tensors' contents."""
 
     grid: device.Grid
-    layout: Layout
+    placement: Placement
     descriptors: tuple[DescriptorFields, ...]
+
+    @staticmethod
+    def of(launch: Launch, buffers: Buffers) -> "Outline":
+        return Outline(launch.grid, buffers.placement, launch.descriptors)
 
 
 @dataclass(frozen=True)
@@ -51,18 +56,29 @@ class Plan:
             aliases=(),
         )
 
+    def operands(self, launch: Launch, buffers: Buffers) -> list[torch.Tensor]:
+        inputs = [buffers.tensors[buffer] for buffer in self.inputs]
+        if self.runtime_scalars:
+            inputs.append(self.scalar_operand(launch.scalars, launch.place))
+        if inputs:
+            return inputs
+        # The call's anchor: see `CustomCall`.
+        if self.outputs:
+            return [buffers.tensors[self.outputs[0]]]
+        return [torch.empty(1, dtype=torch.uint8, device=launch.place)]
 
-def scalar_operand(bits: Sequence[int]) -> torch.Tensor:
-    # As int32, which no setting of torch_xla narrows.
-    return torch.from_numpy(np.array(bits, np.int64).view(np.int32))
+    def scalar_operand(self, scalars: Sequence[int], place: torch.device) -> torch.Tensor:
+        bits = np.array([scalars[position] for position in self.runtime_scalars], np.int64)
+        # As int32, which no setting of torch_xla narrows.
+        return xlac.upload(torch.from_numpy(bits.view(np.int32)), place)
 
 
-def build(binary: Binary, shape: Shape, scalars: Sequence[int]) -> Plan:
-    kernel, buffers = binary.kernel, shape.layout.buffers
+def build(binary: Binary, outline: Outline, scalars: Sequence[int]) -> Plan:
+    kernel, buffers = binary.kernel, outline.placement.buffers
     device.load(binary)
     if kernel.cooperative:
-        device.check_cooperative_grid(binary, shape.grid)
-    if any(fields.round_to_tf32 for fields in shape.descriptors) and not backend.current().on_gpu:
+        device.check_cooperative_grid(binary, outline.grid)
+    if any(fields.round_to_tf32 for fields in outline.descriptors) and not backend.current().on_gpu:
         raise NotImplementedError(kernel.describe("needs the GPU back end for round_f32_to_tf32."))
     counters.add("TritonLaunchLowerings")
 
@@ -73,28 +89,30 @@ def build(binary: Binary, shape: Shape, scalars: Sequence[int]) -> Plan:
     runtime = [i for i, leaf in enumerate(kernel.scalars) if leaf.path in binary.indirect]
     if runtime:
         operands.append(Array((2 * len(runtime),), torch.int32))
-    # A kernel that only prints still needs a result to hang on.
+    # A kernel that only prints still needs a result, or torch_xla would have no node for it.
     results = results or [_ONE_BYTE]
     scratch = None
     if kernel.scratch_bytes_per_program:
         scratch = Address(len(operands) + len(results), 0)
         results.append(
-            Array((kernel.scratch_bytes_per_program * math.prod(shape.grid),), torch.uint8)
+            Array((kernel.scratch_bytes_per_program * math.prod(outline.grid),), torch.uint8)
         )
 
     # A buffer that is written is addressed as a result.
     position = {index: i for i, index in enumerate(inputs)}
     position |= {index: len(operands) + i for i, index in enumerate(outputs)}
-    addresses = [a and Address(position[a.buffer], a.byte_offset) for a in shape.layout.addresses]
+    addresses = [
+        a and Address(position[a.buffer], a.byte_offset) for a in outline.placement.addresses
+    ]
     slots = {i: Address(len(inputs), _WORD_BYTES * slot) for slot, i in enumerate(runtime)}
-    words = _records(binary, shape, addresses, scalars, slots)
+    words = _records(binary, outline, addresses, scalars, slots)
     words += parameters.pointer_record(scratch) + parameters.pointer_record(None)
 
     aliases = tuple((inputs.index(index), i) for i, index in enumerate(outputs) if index in inputs)
     attributes = {
         "name": kernel.name,
         "digest": binary.digest,
-        "grid": shape.grid,
+        "grid": outline.grid,
         "parameters": words,
         "aliases": np.array([(i, len(operands) + j) for i, j in aliases], np.int64).ravel(),
     }
@@ -113,13 +131,13 @@ def build(binary: Binary, shape: Shape, scalars: Sequence[int]) -> Plan:
 
 def _records(
     binary: Binary,
-    shape: Shape,
+    outline: Outline,
     addresses: Sequence[Address | None],
     scalars: Sequence[int],
     slots: dict[int, Address],
 ) -> list[int]:
     kernel = binary.kernel
-    descriptors = iter(shape.descriptors)
+    descriptors = iter(outline.descriptors)
     records = {}
     for leaf, address in zip(kernel.memory, addresses, strict=True):
         if not leaf.is_descriptor:

@@ -1,8 +1,8 @@
 """Repeats a launch that was seen before, without Triton's binder or our own analysis.
 
-It takes only the plainest launches: whole tensors that share no memory, and simple values. Those
-are compared exactly, so nothing of Triton's specialization is guessed here. This module fills the
-tables, and csrc/python/shortcut.cc reads them.
+It takes only the plainest launches: simple values, and tensors that are whole (see Note [Views])
+and share no memory. Those are compared exactly, so nothing of Triton's specialization is guessed
+here. This module fills the tables, and csrc/python/shortcut.cc reads them.
 """
 
 import functools
@@ -14,22 +14,29 @@ import triton.language as tl
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
 from torch_xla_triton import _C
-from torch_xla_triton.hlo import counters
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.kernel.compiled import Kernel
-from torch_xla_triton.launch import launcher
+from torch_xla_triton.launch import trials
+from torch_xla_triton.launch.buffers import Buffers
 from torch_xla_triton.launch.plan import Plan
+from torch_xla_triton.launch.request import Launch
+from torch_xla_triton.launch.sites import Site
 from torch_xla_triton.tensors import fresh, geometry, storage
+from torch_xla_triton.xla import counters
 
-# The attribute of a jit function that has its shortcuts, by fingerprint.
+# A key that is equal for launches that differ only in their tensors' contents, and those tensors.
+Fingerprint = tuple[bytes, list[torch.Tensor]]
+
+# The attribute of a jit function that has its shortcuts, by key.
 TABLE = "_xla_shortcuts"
 _MAX_SHORTCUTS = 1024
 
 
-class _Launch(NamedTuple):
-    # The launch may be repeated for as long as its site has this plan for the kernel.
+class _Variant(NamedTuple):
+    # It may be repeated for as long as its site has this plan for the kernel.
     current_plans: dict[Kernel, Plan]
     plan: Plan
+    # Positions among the fingerprint's tensors.
     inputs: tuple[int, ...]
     apply: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
@@ -37,17 +44,22 @@ class _Launch(NamedTuple):
 class _Shortcut(NamedTuple):
     kernel: Kernel
     compiled: Any
-    # Like `inputs`, positions among the fingerprint's tensors.
+    # Positions among the fingerprint's tensors.
     written: tuple[int, ...]
     # By whether each written tensor is fresh, and then the grid.
-    launches: dict[Hashable, _Launch]
+    variants: dict[Hashable, _Variant]
 
 
 def _call_grid(function: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
     return grid(arguments.bind(function, args, kwargs))
 
 
-fingerprint, repeat = _C.make_shortcut(
+@torch.compiler.disable
+def _repeat_outside_dynamo(*args: Any, **kwargs: Any) -> Any:
+    return repeat(*args, **kwargs)
+
+
+repeat: Callable[..., Any] = _C.make_shortcut(
     settings=jit.COMPILE_SETTINGS,
     tensor_type=torch.Tensor,
     parameter_type=torch.nn.Parameter,
@@ -57,9 +69,10 @@ fingerprint, repeat = _C.make_shortcut(
     is_whole=geometry.is_whole,
     table=TABLE,
     dynamo_hook=get_eval_frame_callback,
+    outside_dynamo=_repeat_outside_dynamo,
     checked_attributes=jit.CHECKED_ATTRIBUTES,
     needs_checks=jit.needs_tritons_checks,
-    this_thread=launcher.this_thread,
+    this_thread=trials.this_thread,
     call_grid=_call_grid,
     is_fresh=fresh.is_fresh,
     count=counters.adder("TritonLaunches"),
@@ -71,34 +84,37 @@ fingerprint, repeat = _C.make_shortcut(
 
 def remember(
     function: Any,
-    key: bytes,
-    tensors: Sequence[torch.Tensor],
-    launched: launcher.Launched,
+    fingerprint: Fingerprint,
+    grid_rank: int,
+    launch: Launch,
+    buffers: Buffers,
+    site: Site,
+    plan: Plan,
 ) -> None:
     """Lets `repeat` make the next launch that has this fingerprint and grid."""
-    kernel, grid, scalars, site, plan, memory = launched
+    key, tensors = fingerprint
     positions = {id(tensor): position for position, tensor in enumerate(tensors)}
-    if not plan.outputs or not all(id(tensor) in positions for tensor in memory.tensors):
+    if not all(id(tensor) in positions for tensor in buffers.tensors):
         return
-    inputs = tuple(positions[id(memory.tensors[buffer])] for buffer in plan.inputs)
-    written = tuple(positions[id(memory.tensors[buffer])] for buffer in plan.outputs)
+    inputs = tuple(positions[id(buffers.tensors[buffer])] for buffer in plan.inputs)
+    written = tuple(positions[id(buffers.tensors[buffer])] for buffer in plan.outputs)
     if plan.runtime_scalars:
-        apply = functools.partial(_apply_with_scalars, plan, scalars, memory.tensors[0].device)
-        launch = _Launch(site.plans, plan, inputs, apply)
+        apply = functools.partial(_apply_with_scalars, plan, launch.scalars, launch.place)
+        variant = _Variant(site.plans, plan, inputs, apply)
     else:
-        launch = _Launch(site.plans, plan, inputs or written[:1], plan.call.apply)
+        variant = _Variant(site.plans, plan, inputs or written[:1], plan.call.apply)
 
     shortcuts = function.__dict__.setdefault(TABLE, {})
     if len(shortcuts) >= _MAX_SHORTCUTS:
         shortcuts.clear()
     shortcut = shortcuts.get(key)
-    if shortcut is None or shortcut.kernel is not kernel:
-        shortcut = shortcuts[key] = _Shortcut(kernel, kernel.compiled, written, {})
+    if shortcut is None or shortcut.kernel is not launch.kernel:
+        shortcut = shortcuts[key] = _Shortcut(launch.kernel, launch.kernel.compiled, written, {})
     are_fresh = (buffer not in plan.inputs for buffer in plan.outputs)
-    shortcut.launches[*are_fresh, grid] = launch
+    shortcut.variants[*are_fresh, launch.grid[:grid_rank]] = variant
 
 
 def _apply_with_scalars(
     plan: Plan, scalars: Sequence[int], place: torch.device, inputs: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
-    return plan.call([*inputs, launcher.scalar_input(plan, scalars, place)])
+    return plan.call([*inputs, plan.scalar_operand(scalars, place)])

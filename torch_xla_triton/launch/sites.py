@@ -1,4 +1,16 @@
-"""Remembers launches, to reuse their plans and to notice scalars that change between them."""
+"""Remembers launches, to reuse their plans and to notice scalars that change between them.
+
+Note [Launch sites]
+
+A site is all the launches of one kernel that have the same `Outline`, and so differ only in their
+scalars and their tensors' contents. It is not a place in the source: two lines can share a site.
+
+A scalar starts as a constant of the custom call, which costs nothing at run time. But the constant
+is part of the graph's hash, so a seed or a learning rate would compile a new graph at every step.
+Once a site has seen two values of a scalar, it passes that scalar in device memory from then on,
+to a copy of the kernel that loads it from there (see kernel/ptx.py). A loop therefore compiles two
+or three graphs, and then no more.
+"""
 
 import threading
 import warnings
@@ -6,36 +18,42 @@ from collections import OrderedDict
 
 from torch_xla_triton.kernel.compiled import Binary, Kernel
 from torch_xla_triton.launch import explain, plan
+from torch_xla_triton.launch.request import Launch
 
 Path = tuple[int, ...]
 
 _MAX_SITES = 16384
-_sites: OrderedDict[tuple[str, plan.Shape], "Site"] = OrderedDict()
+_sites: OrderedDict[tuple[str, plan.Outline], "Site"] = OrderedDict()
 _lock = threading.RLock()
 
 
 def aligned_variant(
-    kernel: Kernel, shape: plan.Shape, also: frozenset[Path] = frozenset()
+    kernel: Kernel, outline: plan.Outline, also: frozenset[Path] = frozenset()
 ) -> Kernel:
-    """`kernel`, without the alignment that Triton assumed from XLA's made-up `data_ptr()`."""
+    """`kernel`, compiled without assuming that a misaligned pointer is a multiple of 16.
+
+    Triton assumes that from `data_ptr()`, which for an XLA view need not show its true offset.
+    `also` names further arguments of which it must not be assumed.
+    """
     misaligned = (
         leaf.path
-        for leaf, address in zip(kernel.memory, shape.layout.addresses, strict=True)
+        for leaf, address in zip(kernel.memory, outline.placement.addresses, strict=True)
         if leaf.is_hinted and address and address.byte_offset % 16
     )
     return kernel.without_hints(also.union(misaligned))
 
 
-def constant_plan(kernel: Kernel, shape: plan.Shape, scalars: tuple[int, ...]) -> plan.Plan:
-    """A plan that leaves no trace here, and has every scalar built in."""
-    return plan.build(aligned_variant(kernel, shape).binary(frozenset()), shape, scalars)
+def constant_plan(launch: Launch, outline: plan.Outline) -> plan.Plan:
+    """A plan that has every scalar built in, and that no site remembers."""
+    binary = aligned_variant(launch.kernel, outline).binary(frozenset())
+    return plan.build(binary, outline, launch.scalars)
 
 
 class Site:
-    """All launches that differ in nothing but the values of their scalars."""
+    """See Note [Launch sites]."""
 
-    def __init__(self, shape: plan.Shape, scalars: tuple[int, ...]) -> None:
-        self._shape = shape
+    def __init__(self, outline: plan.Outline, scalars: tuple[int, ...]) -> None:
+        self._outline = outline
         self._first_scalars = scalars
         # Emptied whenever one more scalar turns out to change.
         self.plans: dict[Kernel, plan.Plan] = {}
@@ -45,7 +63,8 @@ class Site:
         # each such scalar would double the number of graphs.
         self._uneven: frozenset[Path] = frozenset()
 
-    def plan_for(self, kernel: Kernel, scalars: tuple[int, ...]) -> plan.Plan:
+    def plan_for(self, launch: Launch) -> plan.Plan:
+        kernel, scalars = launch.kernel, launch.scalars
         with _lock:
             self._observe(kernel, scalars)
             if kernel not in self.plans:
@@ -58,9 +77,9 @@ class Site:
                         ),
                         stacklevel=1,
                     )
-                    return constant_plan(kernel, self._shape, scalars)
-                self.plans[kernel] = plan.build(binary, self._shape, scalars)
-                explain.new_variant(binary, self._shape, scalars)
+                    return constant_plan(launch, self._outline)
+                self.plans[kernel] = plan.build(binary, self._outline, scalars)
+                explain.new_variant(binary, self._outline, scalars)
             return self.plans[kernel]
 
     def _observe(self, kernel: Kernel, scalars: tuple[int, ...]) -> None:
@@ -73,16 +92,16 @@ class Site:
 
     def _binary(self, kernel: Kernel) -> Binary:
         hinted = frozenset(leaf.path for leaf in kernel.scalars if leaf.is_hinted)
-        variant = aligned_variant(kernel, self._shape, hinted & self._uneven & self._varying)
+        variant = aligned_variant(kernel, self._outline, hinted & self._uneven & self._varying)
         return variant.binary(self._varying)
 
 
-def site_of(kernel: Kernel, shape: plan.Shape, scalars: tuple[int, ...]) -> Site:
-    key = kernel.family, shape
+def site_of(launch: Launch, outline: plan.Outline) -> Site:
+    key = launch.kernel.family, outline
     with _lock:
         site = _sites.get(key)
         if site is None:
-            site = _sites[key] = Site(shape, scalars)
+            site = _sites[key] = Site(outline, launch.scalars)
             if len(_sites) > _MAX_SITES:
                 _sites.popitem(last=False)
         return site

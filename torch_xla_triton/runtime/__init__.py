@@ -1,1 +1,1 @@
-"""Finding and starting a PJRT plugin. Knows no Triton."""
+"""Finding and starting a PJRT plugin, and the cache of what it compiles."""

@@ -1,12 +1,27 @@
 """The back end of this process: its plugin, loaded and adapted, and its GPUs."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch_xla_triton import _C
-from torch_xla_triton.hlo import rewrite
+from torch_xla_triton.kernel.compiled import Binary
 from torch_xla_triton.runtime import cache, discovery, options
+from torch_xla_triton.xla import rewrite
+
+
+class Interpreter(Protocol):
+    """What runs kernels on the host back end: host/handler.py."""
+
+    def load(self, binary: Binary) -> None: ...
+
+    def run(
+        self,
+        digest: str,
+        grid: tuple[int, int, int],
+        parameters: list[bytes],
+        buffers: list[tuple[int, int, bool]],
+    ) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -14,6 +29,7 @@ class Backend:
     name: str
     file: discovery.PluginFile
     plugin: _C.Plugin
+    interpreter: Interpreter | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -48,11 +64,11 @@ def start_gpu() -> None:
     _adopt(Backend("gpu", file, plugin), repr((hardware, _C.driver_version())))
 
 
-def start_host(interpreter: Callable[..., None]) -> None:
+def start_host(interpreter: Interpreter) -> None:
     file = discovery.host_plugin()
     plugin = _open(file)
-    plugin.register_host_kernels(interpreter)
-    _adopt(Backend("host", file, plugin), cache.processor_features())
+    plugin.register_host_kernels(interpreter.run)
+    _adopt(Backend("host", file, plugin, interpreter), cache.processor_features())
 
 
 def _is_blocking() -> bool:

@@ -8,8 +8,8 @@ import os
 import uuid
 from pathlib import Path
 
-from torch_xla_triton.hlo import counters
 from torch_xla_triton.runtime import options
+from torch_xla_triton.xla import counters
 
 _FORMAT_VERSION = 1
 # The folder lives in the environment, as torch_xla's does, so that child processes inherit it.

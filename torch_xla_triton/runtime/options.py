@@ -4,7 +4,7 @@ import os
 from typing import Any, NamedTuple
 
 from torch_xla_triton import _C
-from torch_xla_triton.hlo import proto
+from torch_xla_triton.xla import proto
 
 _SCHEDULING = "xla_gpu_command_buffer_scheduling_mode"
 _BOOLEANS = {

@@ -1,6 +1,15 @@
-"""Tells a tensor that `empty` has just made, whose contents a kernel need not be given.
+"""Tells a fresh tensor, whose contents a kernel need not be given.
 
-XLA fills such a tensor with zeros, and afterwards cannot tell it from one made by `zeros`.
+Note [Fresh tensors]
+
+A tensor is fresh if `torch.empty` or a relative made it, and nothing has written it since.
+
+A kernel may write only part of a tensor, so normally the old value is an operand of the custom
+call, aliased to the result. For `torch.empty`, that old value is a buffer which XLA first fills
+with zeros: a wasted pass over memory. A fresh tensor is therefore only a result.
+
+torch_xla's graph cannot tell `empty` from `zeros`. So our stand-ins for the `empty` functions tag
+the new storage with the identity of its lazy value, and a tensor is fresh while it has that value.
 """
 
 from collections.abc import Callable
@@ -9,8 +18,8 @@ from typing import Any
 import torch
 
 from torch_xla_triton import _C
-from torch_xla_triton.hlo import xlac
 from torch_xla_triton.tensors import geometry, storage
+from torch_xla_triton.xla import xlac
 
 
 def tag_result(empty: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,23 @@
 """Reading and writing the storage behind a lazy tensor: PyTorch's private functionalization API.
 
-An XLA tensor is a wrapper around a value. Views share a storage that holds their base, and each
-keeps the steps that derive it from that base.
+Note [Views]
+
+XLA has values, and no memory that two tensors could share. PyTorch's functionalization imitates
+shared memory on top of that:
+
+- An XLA tensor is a *wrapper* around a dense value.
+- Wrappers that alias each other share a *storage*, which holds the value of their *base*.
+- A view keeps the *steps* (slice, transpose, ...) that derive it from the base.
+- A write gives the wrapper a new value, and is then *committed*: the steps are undone to make a
+  new base. Other aliases are stale until they are *synced*, which derives them from the base again.
+
+A kernel needs real memory, so a launch works out what CUDA would have given it:
+
+- A *whole* tensor is all of its base, in order: the base itself, or a reshape of it. Its own value
+  is the kernel's buffer.
+- A contiguous part of a base is passed as the base's buffer and an offset. Replaying the steps on a
+  meta tensor gives the offset (see geometry.py).
+- Any other view is passed as its own dense value, which agrees with the strides that it reports.
 """
 
 import contextlib
@@ -25,10 +41,12 @@ is_on_xla: Callable[[torch.Tensor], bool] = operator.attrgetter("is_xla")
 
 _unwrap = torch._from_functional_tensor
 _commit = torch._functionalize_commit_update
-# Deriving some views runs the graph. An operator syncs too, and lets go of the GIL.
+# Syncing some views runs the graph, and on the host back end that needs the GIL. torch's binding
+# would hold it, so a view is synced by `clone` instead, which like any operator releases it.
 _sync = _C.make_sync(is_base, sync_base=torch._functionalize_sync, sync_view=torch.Tensor.clone)
 
-# Gives a tensor and its views a new value. Like a CUDA launch, unseen by autograd.
+# `overwrite(tensor, new)` gives a tensor and its aliases a new value. As with a launch on CUDA,
+# autograd does not notice.
 overwrite = _C.make_overwrite(_unwrap, torch._functionalize_replace, _commit, _sync)
 
 
@@ -50,9 +68,11 @@ def base_of(view: torch.Tensor) -> torch.Tensor:
     """A new alias of the base. `Tensor._base` is lost by detach() and in inference mode."""
     alias = torch._to_functional_tensor(_unwrap(view))
     if not was_written(view):
-        # An alias is derived again only when its generation differs from its storage's.
+        # A sync does nothing if the wrapper has seen as many writes as its storage. Neither has
+        # seen any, so the new wrapper gets a write of its own.
         _commit(alias)
         _sync(alias)
+    # It now shares the view's storage but has no steps, so a sync gives it the base's value.
     torch._functionalize_unsafe_set(alias, view)
     _sync(alias)
     return alias

@@ -43,6 +43,11 @@ def flash_attention(
 
     Returns:
         A tensor with the shape and dtype of `query`.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 2, 40, 64, dtype=torch.bfloat16, device="xla")
+        >>> torch_xla_triton.ops.flash_attention(q, k, v, is_causal=True).shape
+        torch.Size([1, 2, 40, 64])
     """
     device_type = query.device.type
     if torch.is_autocast_enabled(device_type):

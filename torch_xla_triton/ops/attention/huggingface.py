@@ -33,6 +33,12 @@ def use_flash_attention(model: Model) -> Model:
     Padding, sliding windows, packed sequences and caches are honoured. What the kernels lack, such
     as dropout, soft-capping or attention sinks, raises when the model runs.
     `model.set_attn_implementation("sdpa")` switches back.
+
+    Example:
+        Before or after the model is moved to XLA::
+
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+            torch_xla_triton.ops.use_flash_attention(model).to("xla")
     """
     from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 

@@ -1,0 +1,1 @@
+"""The public functions, the entry points, and the one list of patches."""

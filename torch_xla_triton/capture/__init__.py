@@ -1,0 +1,1 @@
+"""Runs a traced step again without tracing it again."""

@@ -1,0 +1,1 @@
+"""What torch_xla 2.9 lacks or gets wrong."""

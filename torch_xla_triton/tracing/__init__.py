@@ -1,0 +1,1 @@
+"""Launches under Dynamo, FX, custom operators and scan."""

@@ -1,0 +1,130 @@
+"""The stand-in tensors of an FX trace. Unlike real XLA tensors, they have CUDA's strides."""
+
+from typing import Any
+
+import torch
+from torch._prims_common import is_non_overlapping_and_dense
+from torch._subclasses.functional_tensor import (
+    FunctionalTensor,
+    disable_functional_mode,
+)
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils._python_dispatch import _detect_infra_mode
+
+from torch_xla_triton.tensors import storage
+
+_aten = torch.ops.aten
+_EMPTY_OPERATORS = (
+    _aten.empty.memory_format,
+    _aten.empty_like.default,
+    _aten.empty_permuted.default,
+    _aten.empty_strided.default,
+    _aten.new_empty.default,
+)
+_RETYPING_STEPS = storage.step_types("view_dtype", "view_as_real", "view_as_complex")
+_WRITER = "_xla_writer"
+
+
+def is_recording() -> bool:
+    """False while a compiler only works out shapes, as Dynamo does."""
+    return get_proxy_mode() is not None
+
+
+def dense_block(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The largest known alias of `tensor` that has no gaps in memory."""
+    candidates = (_base_of(tensor), tensor)
+    return next((b for b in candidates if b is not None and is_non_overlapping_and_dense(b)), None)
+
+
+def is_retyped(tensor: torch.Tensor) -> bool:
+    """Whether it views its storage as another dtype."""
+    steps = storage.view_steps(tensor.elem) if isinstance(tensor, FunctionalTensor) else ()
+    return not _RETYPING_STEPS.isdisjoint(map(type, steps))
+
+
+def _base_of(view: torch.Tensor) -> torch.Tensor | None:
+    if not isinstance(view, FunctionalTensor):
+        return view._base
+    if view.is_base_tensor():
+        return view
+    if is_retyped(view):
+        return None  # The base would come back converted to the view's dtype.
+    mode = _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    with disable_functional_mode():
+        view.sync()
+        base = storage.base_of(view.elem)
+    return FunctionalTensor(base, mode)
+
+
+def _memory_order(block: torch.Tensor) -> list[int]:
+    return sorted(range(block.dim()), key=lambda dim: -int(block.stride()[dim]))
+
+
+def _permuted(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    # A batch ends at any operator between two launches, even a permutation that changes nothing.
+    return tensor if order == sorted(order) else tensor.permute(order)
+
+
+def in_memory_order(block: torch.Tensor) -> torch.Tensor:
+    return _permuted(block.detach(), _memory_order(block))
+
+
+def is_fresh(block: torch.Tensor) -> bool:
+    mode = get_proxy_mode()
+    if mode is None or not isinstance(block, FunctionalTensor):
+        return False
+    slot = get_proxy_slot(block.from_functional(), mode.tracer, None)
+    return slot is not None and slot.proxy.node.target in _EMPTY_OPERATORS
+
+
+def overwrite(block: torch.Tensor, new_in_memory_order: torch.Tensor) -> None:
+    """Like a CUDA launch, unseen by autograd."""
+    order = _memory_order(block)
+    new = _permuted(new_in_memory_order, [order.index(dim) for dim in range(block.dim())])
+    if not isinstance(block, FunctionalTensor):
+        if is_recording():
+            block.detach().copy_(new)
+        return
+    assert isinstance(new, FunctionalTensor)
+    value = new.from_functional()
+    with disable_functional_mode():
+        block.replace_(value)
+        block.mark_mutation_hidden_from_autograd()
+        block.commit_update()
+        block.sync()
+
+
+def value_of(tensor: torch.Tensor) -> Any:
+    """An object that is replaced whenever `tensor` is written."""
+    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor._version
+
+
+def note_writer(tensor: torch.Tensor, description: str) -> None:
+    setattr(tensor.untyped_storage(), _WRITER, description)
+
+
+def writer_of(value: Any) -> str | None:
+    if not (storage.is_traced(value) and value.is_xla):
+        return None
+    return getattr(value.untyped_storage(), _WRITER, None)
+
+
+@torch.compiler.allow_in_graph
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, which the caller may have read already."""
+    block = None
+    if storage.is_traced(tensor) and not is_non_overlapping_and_dense(tensor):
+        block = dense_block(tensor)
+        if block is None or block.dtype != tensor.dtype:
+            copy = tensor.new_zeros(span(tensor)).as_strided(tensor.shape, tensor.stride())
+            return copy.copy_(tensor.detach())
+    if block is None:
+        return tensor.detach().clone()
+    offset = tensor.storage_offset() - block.storage_offset()
+    return block.detach().clone().as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def span(tensor: torch.Tensor) -> int:
+    """How many elements lie between the first and the last, with both."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum(int(stride * (size - 1)) for size, stride in pairs)

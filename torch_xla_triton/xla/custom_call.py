@@ -1,0 +1,140 @@
+"""One HLO custom call, as plain data and as a lazy node."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_xla_triton.xla import proto, xlac
+from torch_xla_triton.xla.arrays import ELEMENT_TYPES, Array
+
+_TUPLE = 13
+_TYPED_FFI = 4
+
+
+@dataclass(frozen=True)
+class CustomCall:
+    target: str
+    # What profiles and HLO dumps call it.
+    name: str
+    operands: tuple[Array, ...]
+    results: tuple[Array, ...]
+    attributes: str
+    # (operand, result) pairs that share memory.
+    aliases: tuple[tuple[int, int], ...] = ()
+    has_side_effect: bool = False
+    # torch_xla takes a node's device from its first input. A call with no operands gets this as
+    # an input that it ignores.
+    anchor: Array | None = None
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return self.apply(inputs)
+
+    @functools.cached_property
+    def apply(self) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
+        """The same as calling this, with no Python frame."""
+        computation = xlac.computation_from_proto(self.name, self._module().SerializeToString())
+        type_names = tuple(ELEMENT_TYPES[array.dtype].name for array in self._inputs)
+        return functools.partial(xlac.apply_computation, computation, type_names)
+
+    @property
+    def _inputs(self) -> tuple[Array, ...]:
+        return (self.anchor,) if self.anchor else self.operands
+
+    @property
+    def _identifier(self) -> str:
+        return re.sub(r"[^A-Za-z0-9_]|^(?![A-Za-z])", "_", self.name)
+
+    def instruction(self, call_id: int, operand_ids: Sequence[int], as_tuple: bool) -> Any:
+        results = [array.to_proto() for array in self.results]
+        return proto.Instruction(
+            # XLA aborts on a name that does not end in its id.
+            name=f"{self._identifier}.{call_id}",
+            id=call_id,
+            opcode="custom-call",
+            shape={"element_type": _TUPLE, "tuple_shapes": results} if as_tuple else results[0],
+            metadata={"op_type": self.target, "op_name": self._identifier},
+            operand_ids=operand_ids,
+            custom_call_target=self.target,
+            custom_call_api_version=_TYPED_FFI,
+            custom_call_has_side_effect=self.has_side_effect,
+            backend_config=self.attributes,
+            constrain_layout=True,
+            operand_shapes_with_layout=[array.to_proto() for array in self.operands],
+            output_operand_aliasing=[
+                {"operand_index": operand, "output_shape_index": [output] if as_tuple else []}
+                for operand, output in self.aliases
+            ],
+        )
+
+    @staticmethod
+    def from_instruction(call: Any) -> "CustomCall":
+        return CustomCall(
+            target=call.custom_call_target,
+            name=call.name,
+            operands=tuple(map(Array.from_proto, call.operand_shapes_with_layout)),
+            results=tuple(map(Array.from_proto, call.shape.tuple_shapes or [call.shape])),
+            attributes=call.backend_config,
+            aliases=tuple(
+                (alias.operand_index, next(iter(alias.output_shape_index), 0))
+                for alias in call.output_operand_aliasing
+            ),
+            has_side_effect=call.custom_call_has_side_effect,
+        )
+
+    def _module(self) -> Any:
+        inputs = [array.to_proto() for array in self._inputs]
+        call_id = len(inputs) + 1
+        computation_id = call_id + 1
+        parameters = [
+            {
+                "name": f"p.{i + 1}",
+                "id": i + 1,
+                "opcode": "parameter",
+                "shape": shape,
+                "parameter_number": i,
+            }
+            for i, shape in enumerate(inputs)
+        ]
+        call = self.instruction(call_id, range(1, len(self.operands) + 1), len(self.results) > 1)
+        signature = {
+            "parameters": inputs,
+            "parameter_names": [f"p{i}" for i in range(len(inputs))],
+            "result": call.shape,
+        }
+        computation = {
+            "name": f"call_{self._identifier}.{computation_id}",
+            "id": computation_id,
+            "instructions": [*parameters, call],
+            "root_id": call_id,
+            "program_shape": signature,
+        }
+        return proto.Module(
+            name=computation["name"],
+            id=computation_id,
+            computations=[computation],
+            entry_computation_name=computation["name"],
+            entry_computation_id=computation_id,
+            host_program_shape=signature,
+        )
+
+    def to_json(self) -> str:
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return json.dumps(fields, default=lambda dtype: str(dtype).removeprefix("torch."))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def from_json(text: str) -> "CustomCall":
+        def array(shape: list[int], dtype: str, order: list[int] | None) -> Array:
+            return Array(tuple(shape), getattr(torch, dtype), tuple(order) if order else None)
+
+        fields = json.loads(text)
+        for name in ("operands", "results"):
+            fields[name] = tuple(array(*item) for item in fields[name])
+        fields["aliases"] = tuple(map(tuple, fields["aliases"]))
+        fields["anchor"] = fields["anchor"] and array(*fields["anchor"])
+        return CustomCall(**fields)

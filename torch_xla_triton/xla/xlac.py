@@ -1,0 +1,117 @@
+"""torch_xla's private API, apart from what graphs.py needs to run a graph again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch_xla
+from torch_xla.core import xla_builder
+from torch_xla.experimental import plugins
+
+from torch_xla_triton import _C
+
+BINDINGS = torch_xla._XLAC
+
+# Bindings that api/patches.py wraps, by what they have in common.
+METRICS_READERS = (
+    "_xla_counter_names",
+    "_xla_counter_value",
+    "_xla_metrics_report",
+    "_short_xla_metrics_report",
+    "_clear_xla_counters",
+)
+WAITERS_THAT_HOLD_THE_GIL = (
+    "_run_cached_graph",
+    "_get_graph_hash",
+    "_get_local_shards",
+    "_prepare_to_exit",
+    "_to_dlpack",
+    "_unsafe_buffer_pointer",
+)
+# Every sync calls it. After collectives, it can wait for their graph while it holds the GIL.
+END_OF_COLLECTIVES = "_set_all_reduce_token"
+# Each with the position of the tensor, or list of tensors, that it overwrites.
+IN_PLACE_COLLECTIVES = {
+    "_xla_all_reduce_inplace": 1,
+    "_xla_all_gather_out": 0,
+    "_xla_all_gather_coalesced_out": 0,
+    "_xla_reduce_scatter_out": 1,
+    "_xla_reduce_scatter_coalesced_out": 1,
+}
+REMOVED_GPU_CUSTOM_CALL = "_xla_gpu_custom_call"
+REGISTER_CUSTOM_CALL_TARGET = "_xla_register_custom_call_target"
+CUSTOM_CALL = "_xla_custom_call"
+
+runtime_is_initialized = BINDINGS._xla_runtime_is_initialized
+computation_from_proto = BINDINGS._xla_op_computation_from_module_proto
+increment_counter = BINDINGS._xla_increment_counter
+# A string that changes whenever a tensor is given another lazy node or buffer.
+value_id = BINDINGS._unique_id_for_ir_and_data
+
+_user_computation = BINDINGS._xla_user_computation
+
+
+def registered_devices() -> Sequence[str]:
+    return list(plugins._plugin_registry)
+
+
+def _add_and_run_node(
+    operation: str, operands: Sequence[torch.Tensor], computation: Any
+) -> list[torch.Tensor]:
+    # Eager mode would run the node once for each of its results.
+    with torch_xla.experimental.eager_mode_context(False):
+        results = _user_computation(operation, operands, computation)
+    compute(results)
+    return results
+
+
+def _convert(tensor: torch.Tensor, type_name: str) -> torch.Tensor:
+    """Some operators leave a tensor in another XLA type than its dtype says.
+
+    Pooling's indices, for one, are `torch.int64` but held as u32.
+    """
+    builder = xla_builder.create_builder("convert")
+    value = xla_builder.mkparam(builder, 0, xla_builder.tensor_shape(tensor))
+    return _user_computation("xla::convert", [tensor], value.cast(type_name).build("convert"))[0]
+
+
+# Adds one lazy node, whose hash covers the whole computation.
+apply_computation = _C.make_apply_computation(
+    operation="xla::custom_call",
+    element_type=BINDINGS._get_xla_tensor_shape_type,
+    convert=_convert,
+    in_eager_mode=BINDINGS._get_use_eager_mode,
+    add_node=_user_computation,
+    add_and_run_node=_add_and_run_node,
+)
+
+
+def compute(tensors: Sequence[torch.Tensor]) -> None:
+    """Runs what `tensors` depend on. No buffer is donated, and other tensors stay pending."""
+    BINDINGS._xla_sync_multi(tensors, devices=[], wait=True, sync_xla_data=False)
+
+
+def can_compute(tensors: Sequence[torch.Tensor]) -> bool:
+    """False where the graph may not be cut, or where its inputs are placeholders."""
+    if not BINDINGS._get_allow_execution() or torch_xla.runtime.is_spmd():
+        return False
+    wait_for_device()
+    try:
+        _, inputs = BINDINGS._get_tensors_xla_device_data_node(tensors)
+    except RuntimeError:
+        return False
+    return not any(map(BINDINGS._is_placecholder, inputs))
+
+
+def are_pending(tensors: Sequence[torch.Tensor]) -> list[bool]:
+    return BINDINGS._check_tensor_need_materialization(tensors)
+
+
+def wait_for_device() -> None:
+    if runtime_is_initialized():
+        BINDINGS._xla_wait_device_ops([])
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Unlike `to`, never makes a constant of the graph, so other values compile nothing."""
+    return BINDINGS._xla_tensors_from_aten([tensor], [str(device)])[0]
