@@ -18,7 +18,7 @@ CONDA_INSTALL = micromamba create --yes --quiet --prefix $(abspath $@) --channel
 CSRC := $(wildcard csrc/*.cc csrc/*/*.cc csrc/*/*.h)
 CPP_FILES := $(CSRC) $(wildcard test/cpp/*.cc test/cpp/*.h examples/*/*.cu)
 
-.PHONY: demo install test test-python test-cpp lint format check-packages bazel benchmark clean
+.PHONY: demo install test test-python test-cpp sweeps lint format check-packages bazel benchmark clean
 .DELETE_ON_ERROR:
 
 demo: install
@@ -30,6 +30,9 @@ test: test-cpp test-python
 
 test-python: install
 	$(RUN) -m pytest $(PYTEST_ARGS)
+
+sweeps: install
+	$(RUN) -m pytest --sweeps -m sweep $(PYTEST_ARGS)
 
 lint: $(VENV) build/actionlint
 	.venv/bin/ruff check

@@ -33,6 +33,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, rather than skip, without a GPU"
     )
+    parser.addoption("--sweeps", action="store_true", help="also run the long sweeps")
 
 
 def pytest_itemcollected(item):
@@ -45,6 +46,8 @@ def pytest_runtest_setup(item):
     if marks & {"gpu", "hopper"} and not CAPABILITY:
         stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
         stop("needs a GPU")
+    if "sweep" in marks and not item.config.getoption("--sweeps"):
+        pytest.skip("needs --sweeps")
     if "hopper" in marks and CAPABILITY < 90:
         pytest.skip("needs compute capability 9.0")
     if "host" in marks and CAPABILITY:
@@ -96,6 +99,21 @@ def clean_graph():
 @pytest.fixture
 def fresh_compiler(clean_graph):
     torch.compiler.reset()
+
+
+@pytest.fixture
+def full_precision():
+    """On a GPU, XLA multiplies float32 matrices in TF32 by default."""
+    before = torch_xla._XLAC._xla_get_mat_mul_precision()
+    torch_xla._XLAC._xla_set_mat_mul_precision("highest")
+    yield
+    torch_xla._XLAC._xla_set_mat_mul_precision(before)
+
+
+@pytest.fixture
+def fresh_nodes(monkeypatch):
+    """For tests that change what a node would be traced as."""
+    monkeypatch.setattr("torch_xla_triton.tracing.nodes._nodes", {})
 
 
 @pytest.fixture

@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from torch_xla_triton.api.custom_calls import custom_call, register_custom_call_target
     from torch_xla_triton.api.functional import triton_call
     from torch_xla_triton.api.initialization import init
+    from torch_xla_triton.api.lightning import lightning_strategy
     from torch_xla_triton.api.sharding import shard_map
     from torch_xla_triton.capture.replay import replay
 
 __all__ = [
     "custom_call",
     "init",
+    "lightning_strategy",
     "ops",
     "register_custom_call_target",
     "replay",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "custom_call": "api.custom_calls",
     "init": "api.initialization",
+    "lightning_strategy": "api.lightning",
     "register_custom_call_target": "api.custom_calls",
     "replay": "capture.replay",
     "shard_map": "api.sharding",

@@ -1,6 +1,7 @@
 """Runs kernels under SPMD, on a mesh of every device."""
 
 import contextlib
+import functools
 import os
 import re
 from pathlib import Path
@@ -13,6 +14,8 @@ import torch_xla.runtime as xr
 from integration_kernels import SQUARES, Square, leaves
 from kernels import add, affine, assert_close, fill, over, row_sum, xla
 from report import run_checks
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_xla_triton
 from torch_xla_triton import shard_map
@@ -46,9 +49,11 @@ def expecting_collectives(expected):
 
     torch_xla.sync(wait=True)
     before = dumps()
-    yield
+    dump = []
+    yield dump
     torch_xla.sync(wait=True)
     text = "".join(file.read_text() for file in dumps() - before)
+    dump.append(text)
     assert "triton_kernel_call" in text
     assert bool(COLLECTIVE.search(text)) == (expected and DEVICES > 1), text
 
@@ -216,7 +221,53 @@ def compiled_shard_map():
     )
 
 
+def attention_inputs():
+    return [torch.randn(4, heads, 20, 8).half() for heads in (8, 4, 4)]
+
+
+def check_attention(attend, tensors, specs, collectives=False):
+    """`attend(attention, *tensors)` against the CPU. A spec of None leaves a tensor replicated."""
+    exact = [tensor.float().requires_grad_() for tensor in tensors]
+    reference = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
+    expected = attend(reference, *exact)
+    expected.square().sum().backward()
+    mesh = xs.Mesh(range(DEVICES), (max(DEVICES // 2, 1), min(DEVICES, 2)), ("data", "model"))
+    inputs = [xla(tensor).requires_grad_() for tensor in tensors]
+    for tensor, spec in zip(inputs, specs, strict=True):
+        if spec:
+            xs.mark_sharding(tensor, mesh, spec)
+    with expecting_collectives(collectives) as dump, sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        output = attend(reference, *inputs)
+        output.backward(2 * output.detach())
+    assert "all-gather" not in dump[0] and "all-to-all" not in dump[0]
+    assert_close(output, expected, atol=0.02, rtol=0.02)
+    for actual, wanted in zip(inputs, exact, strict=True):
+        assert_close(actual.grad, wanted.grad, atol=0.1, rtol=0.02)
+
+
+def annotated_attention():
+    for axes in (("data", "model"), None), (None, ("data", "model")), ("model", "data"):
+        check_attention(lambda f, *t: f(*t), attention_inputs(), [(*axes, None, None)] * 3)
+
+
+def attention_whose_sharding_is_inferred():
+    def attend(attention, x):
+        query, key, value = (t.unflatten(2, (4, 8)).transpose(1, 2) for t in (x, x.sin(), x.cos()))
+        return attention(query, key, value, is_causal=True)
+
+    for spec in ("data", None, None), (None, None, "model"), ("model", None, "data"):
+        check_attention(attend, [torch.randn(4, 20, 32).half()], [spec])
+
+
+def attention_with_a_shared_bias():
+    tensors, spec = [*attention_inputs(), torch.randn(8, 20, 20).half()], ("data", None, None, None)
+    check_attention(lambda f, *t: f(*t), tensors, [spec] * 3 + [None], collectives=True)
+
+
 CHECKS = [
+    annotated_attention,
+    attention_whose_sharding_is_inferred,
+    attention_with_a_shared_bias,
     sharded_operand,
     sharded_operand_in_place,
     changing_scalar,

@@ -35,6 +35,9 @@ def spmd(tmp_path_factory):
         "compiled_shard_map",
         "tensor_from_outside",
         "refusals",
+        "annotated_attention",
+        "attention_whose_sharding_is_inferred",
+        "attention_with_a_shared_bias",
     ],
 )
 def test_spmd(spmd, check):

@@ -75,6 +75,16 @@ def test_dynamo_records_the_same_nodes():
     assert targets == [torch.reshape, "contiguous", torch.empty, "flatten"]
 
 
+def test_compiling_a_module_that_holds_a_patched_function():
+    class Holder(torch.nn.Module):
+        def forward(self, x):
+            return self.f(x)
+
+    module, x = Holder(), torch.randn(2, 3)
+    module.f = torch.flatten
+    assert torch.equal(torch.compile(module, backend="eager", fullgraph=True)(x), x.view(-1))
+
+
 def test_default_device():
     def make():
         return torch.empty(2)

@@ -71,13 +71,13 @@ def test_torch_compile_captures_one_graph():
 
 
 @pytest.mark.parametrize("heads_last", [False, True])
-def test_gpus_without_descriptors(monkeypatch, heads_last):
+def test_gpus_without_descriptors(monkeypatch, fresh_nodes, heads_last):
     monkeypatch.setattr(configs, "_compute_capability", lambda: 80)
     check_attention(70, 90, heads=2, key_heads=1, is_causal=True, heads_last=heads_last)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_the_tiles_of_long_sequences(monkeypatch, is_causal):
+def test_the_tiles_of_long_sequences(monkeypatch, fresh_nodes, is_causal):
     monkeypatch.setattr(configs, "_MANY_KEYS", 64)
     check_attention(150, 200, head_size=128, mask=random_mask(1, 1, 1, 200), is_causal=is_causal)
 

@@ -15,8 +15,8 @@ def tensor(*shape, dtype=torch.float16, device="xla"):
     ("query", "key", "value", "message"),
     [
         ((4, 8, 64), (4, 8, 64), (4, 8, 64), "batch, heads, length"),
-        ((1, 4, 8, 96), (1, 4, 8, 96), (1, 4, 8, 96), "head size 64"),
-        ((1, 4, 8, 64), (1, 4, 8, 64), (1, 4, 8, 128), "head size 64"),
+        ((1, 4, 8, 264), (1, 4, 8, 264), (1, 4, 8, 264), "at most 256"),
+        ((1, 4, 8, 64), (1, 4, 8, 128), (1, 4, 8, 128), "the first two equal"),
         ((1, 4, 8, 64), (1, 4, 8, 64), (1, 4, 9, 64), "one value a key"),
         ((2, 4, 8, 64), (1, 4, 8, 64), (1, 4, 8, 64), "one batch size"),
         ((1, 4, 8, 64), (1, 4, 0, 64), (1, 4, 0, 64), "not be empty"),
@@ -46,20 +46,37 @@ def test_cpu_tensors():
         flash_attention(*[tensor(device="cpu")] * 3)
 
 
-def test_dropout():
-    with pytest.raises(NotImplementedError, match="no dropout"):
-        flash_attention(*[tensor()] * 3, dropout_p=0.1)
+@pytest.mark.parametrize("p", [-0.1, 1.0])
+def test_dropout(p):
+    with pytest.raises(ValueError, match="at least 0 and below 1"):
+        flash_attention(*[tensor()] * 3, dropout_p=p)
 
 
-@pytest.mark.parametrize("scale", [0.0, -1.0])
-def test_scale(scale):
-    with pytest.raises(ValueError, match="must be positive"):
-        flash_attention(*[tensor()] * 3, scale=scale)
+@pytest.mark.parametrize("name", ["scale", "sliding_window", "softcap"])
+@pytest.mark.parametrize("number", [0.0, -1.0])
+def test_numbers(name, number):
+    with pytest.raises(ValueError, match=f"{name} must be positive"):
+        flash_attention(*[tensor()] * 3, **{name: number})
 
 
-def test_additive_mask():
-    with pytest.raises(NotImplementedError, match="must be boolean"):
-        flash_attention(*[tensor()] * 3, attn_mask=tensor(8, 8))
+def test_integer_mask():
+    with pytest.raises(TypeError, match="must be boolean or floating-point"):
+        flash_attention(*[tensor()] * 3, attn_mask=tensor(8, 8, dtype=torch.int32))
+
+
+def test_sinks_and_sequence_ids_of_the_wrong_shape():
+    with pytest.raises(ValueError, match="sinks must be 4 floats"):
+        flash_attention(*[tensor()] * 3, sinks=tensor(3))
+    with pytest.raises(ValueError, match=r"sequence_ids must be integers \[1, 8\]"):
+        flash_attention(*[tensor()] * 3, sequence_ids=tensor(8, dtype=torch.int32))
+
+
+def test_second_derivative():
+    query = tensor().requires_grad_()
+    output = flash_attention(query, tensor(), tensor())
+    (grad,) = torch.autograd.grad(output.sum(), query, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        grad.sum().backward()
 
 
 def test_mask_that_does_not_broadcast():
@@ -72,7 +89,7 @@ def test_mask_on_another_device():
         flash_attention(*[tensor()] * 3, attn_mask=tensor(8, 8, dtype=torch.bool, device="cpu"))
 
 
-def test_gpu_before_ampere(monkeypatch):
+def test_gpu_before_ampere(monkeypatch, fresh_nodes):
     monkeypatch.setattr(configs, "_compute_capability", lambda: 75)
     with pytest.raises(RuntimeError, match=r"8\.0 or later, not 7\.5"):
         flash_attention(*[tensor()] * 3)

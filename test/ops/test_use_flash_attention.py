@@ -2,11 +2,13 @@
 
 import copy
 
+import architectures
 import pytest
 import torch
 import torch_xla
 import torch_xla.debug.metrics as metrics
 from attention_reference import relative_error
+from kernels import counter, pending_hlo
 
 from torch_xla_triton.ops import use_flash_attention
 
@@ -116,19 +118,52 @@ def test_switching_back():
     assert_same_output(reference, model, position_ids=PACKED_POSITIONS, use_cache=True)
 
 
-def test_dropout_is_refused():
-    with pytest.raises(NotImplementedError, match="no dropout"):
-        run(build(attention_dropout=0.1)[1].train())
+def test_cumulative_lengths():
+    reference, model = build()
+    ends = torch.tensor([0, 10, LENGTH, LENGTH + 10, 2 * LENGTH])
+    actual = run(model, position_ids=PACKED_POSITIONS, cu_seq_lens_q=ends)
+    expected = run(reference, position_ids=PACKED_POSITIONS, use_cache=False)
+    assert relative_error(actual.detach(), expected.detach()) < TOLERANCE
 
 
-def test_soft_capping_is_refused():
-    with pytest.raises(NotImplementedError, match="soft-capping"):
-        run(build("Gemma2", attn_logit_softcapping=30.0)[1], use_cache=False)
+@pytest.mark.parametrize("window", [None, 5])
+def test_packed_sequences_make_no_table_and_read_nothing(clean_graph, window):
+    reference, model = build("Mistral", sliding_window=window)
+    metrics.clear_all()
+    output = run(model, position_ids=PACKED_POSITIONS, use_cache=False)
+    assert metrics.metric_data("ExecuteTime") is None
+    assert f"{LENGTH},{LENGTH}]" not in pending_hlo(output)
+    expected = run(reference, position_ids=PACKED_POSITIONS, use_cache=False)
+    assert relative_error(output.detach(), expected.detach()) < TOLERANCE
 
 
-def test_cumulative_lengths_are_refused():
-    with pytest.raises(NotImplementedError, match="cu_seq_lens_q"):
-        run(build()[1], cu_seq_lens_q=torch.tensor([0, 10, 2 * LENGTH]))
+FAMILIES = {
+    "gpt2": {},
+    "bert": {},
+    "t5": {},
+    "phi3": {"sliding_window": 7},
+    "gemma2": {"attn_logit_softcapping": 0.05, "initializer_range": 0.2},
+    "gemma3": {},
+    "gpt_oss": {},
+    "modernbert": {},
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_families_match_their_own_eager_attention(clean_graph, name):
+    reference, inputs = architectures.build(name, attn_implementation="eager", **FAMILIES[name])
+    model = use_flash_attention(architectures.on_xla(reference).half())
+    architectures.assert_same_pass(reference, model, inputs, tolerance=2e-2)
+    assert not counter("TritonAttentionFallbacks")
+
+
+def test_training_with_dropout():
+    model, inputs = architectures.build("gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0.5)
+    model = use_flash_attention(model).to("xla").train()
+    with torch.autocast("xla", torch.bfloat16):
+        first, second = (architectures.gradients(model, inputs, "xla") for _ in range(2))
+    assert first[0] != second[0] and first[0] == pytest.approx(second[0], rel=0.05)
+    assert second[1].isfinite().all() and second[1].any()
 
 
 def test_model_with_its_own_attention_is_refused():

@@ -1,10 +1,16 @@
-"""Every process-wide patch. Each leaves the behaviour of other tensors as it was."""
+"""Every process-wide patch. Each leaves the behaviour of other tensors as it was.
 
+The module that a patch comes from says why it is needed.
+"""
+
+import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 import torch_xla
 import torch_xla.amp
 import torch_xla.experimental.scan
@@ -15,13 +21,52 @@ from triton.runtime import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton.api import legacy
-from torch_xla_triton.compat import amp, collectives, gil
+from torch_xla_triton.compat import (
+    accumulation,
+    amp,
+    autocast,
+    autograd_threads,
+    checkpointing,
+    collectives,
+    cuda_autocast,
+    device_module,
+    diagonals,
+    elu,
+    fallbacks,
+    float8,
+    gil,
+    grad_scaler,
+    inference_views,
+    normalization,
+    parameters,
+    reductions,
+    replication,
+    resampling,
+    seeding,
+    slices,
+    storage_address,
+    strided,
+    svd,
+    unbatched_loss,
+)
 from torch_xla_triton.launch import autotune, driver, intercept
 from torch_xla_triton.launch.launcher import Launcher
+from torch_xla_triton.ops import dropout
+from torch_xla_triton.routing import attention, clipping, experts, optimizers
+from torch_xla_triton.routing import dropout as dropout_routing
 from torch_xla_triton.runtime import cache
 from torch_xla_triton.tensors import copies, fresh
-from torch_xla_triton.tensors.stand_in import StandIn
-from torch_xla_triton.tracing import custom_ops, dynamo, graph_inputs, launches, mutating_ops, scan
+from torch_xla_triton.tensors.stand_in import StandIn, stand_in
+from torch_xla_triton.tracing import (
+    custom_ops,
+    dispatch,
+    dynamo,
+    graph_inputs,
+    launches,
+    mutating_ops,
+    nodes,
+    scan,
+)
 from torch_xla_triton.xla import counters, xlac
 
 Function = Callable[..., Any]
@@ -31,6 +76,9 @@ def install(on_host: bool) -> None:
     _patch_triton()
     _patch_torch()
     _patch_torch_xla()
+    _route_to_our_operations()
+    _repair_operators()
+    _repair_training()
     if on_host:
         _make_room_for_the_interpreter()
 
@@ -43,7 +91,7 @@ def _wrap(owner: Any, name: str, wrapper: Function, *extra: Any) -> None:
 def _wrap_builtin(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     original = getattr(owner, name)
     dynamo.leave_uncompiled(StandIn.hand_over)
-    setattr(owner, name, StandIn(original, dynamo.leave_uncompiled(wrapper(original))))
+    setattr(owner, name, stand_in(original, dynamo.leave_uncompiled(wrapper(original))))
 
 
 def _patch_triton() -> None:
@@ -87,6 +135,8 @@ def _patch_torch_xla() -> None:
         _wrap(xlac.BINDINGS, name, counters.report_first)
     for name, position in xlac.IN_PLACE_COLLECTIVES.items():
         _wrap(xlac.BINDINGS, name, collectives.commit_afterwards, position)
+    for name in xlac.SYNCS:
+        _wrap(xlac.BINDINGS, name, nodes.outside_tracing)
 
     cache.take_over_from_torch_xla()
     torch_xla.runtime.initialize_cache = cache.use_folder
@@ -98,6 +148,103 @@ def _patch_torch_xla() -> None:
     setattr(xlac.BINDINGS, xlac.REMOVED_GPU_CUSTOM_CALL, legacy.gpu_custom_call)
     setattr(xlac.BINDINGS, xlac.REGISTER_CUSTOM_CALL_TARGET, legacy.register_custom_call_target)
     _wrap(xlac.BINDINGS, xlac.CUSTOM_CALL, legacy.route_legacy_targets)
+
+
+def _route_to_our_operations() -> None:
+    dispatch.reroute("scaled_dot_product_attention", attention.scaled_dot_product_attention)
+    dispatch.reroute("_grouped_mm", experts.grouped_mm)
+    dispatch.reroute("dropout", dropout_routing.dropout)
+    dispatch.register("native_dropout", "XLA", dropout.dropout_with_mask)
+    dispatch.register("native_dropout_backward", "XLA", nodes.as_node(dropout.scale_kept))
+
+    # torch.optim deletes the names of its modules.
+    adam, adamw, sgd = (
+        importlib.import_module(f"torch.optim.{n}") for n in ("adam", "adamw", "sgd")
+    )
+    for module in (adam, adamw):
+        _wrap(module, "adam", optimizers.route_adam)
+    _wrap(sgd, "sgd", optimizers.route_sgd)
+    for module in (adam, sgd):
+        _wrap(module, "_device_dtype_check_for_fused", optimizers.allow_fused)
+    utils = torch.nn.utils
+    _wrap(utils.clip_grad, "_get_total_norm", clipping.route_total_norm)
+    _wrap(utils.clip_grad, "_clip_grads_with_norm_", clipping.route_clipping)
+    utils.get_total_norm = utils.clip_grad._get_total_norm
+    utils.clip_grads_with_norm_ = utils.clip_grad._clip_grads_with_norm_
+    utils.clip_grad_norm_ = utils.clip_grad.clip_grad_norm_  # torch_xla has put its own there.
+
+
+def _repair_operators() -> None:
+    for name in ("slice_copy.Tensor", "slice.Tensor"):
+        dispatch.wrap(name, "XLA", slices.take)
+    dispatch.wrap("slice_scatter", "XLA", slices.put)
+    for name in ("diagonal_copy", "diagonal"):
+        dispatch.implement(name, diagonals.take)
+    dispatch.implement("diagonal_scatter", diagonals.put)
+    dispatch.wrap("as_strided", "Functionalize", strided.view)
+    dispatch.implement("as_strided_scatter", strided.put)
+    _wrap(torch.inference_mode, "__enter__", inference_views.repair_on_entry)
+
+    dispatch.wrap("full", "XLA", float8.create)
+    dispatch.wrap("fill_.Scalar", "XLA", float8.fill)
+    dispatch.wrap("constant_pad_nd", "XLA", float8.pad)
+    dispatch.implement("elu_backward", elu.backward)
+    for name in ("amax", "amin"):
+        dispatch.wrap(name, "XLA", reductions.extreme)
+    for name in ("count_nonzero", "count_nonzero.dim_IntList"):
+        dispatch.wrap(name, "XLA", reductions.count_nonzero)
+    dispatch.wrap("linalg_vector_norm", "XLA", reductions.vector_norm)
+    for name in ("Scalar", "ScalarOpt_dim", "ScalarOpt_dtype", "ScalarOpt_dim_dtype"):
+        dispatch.implement(f"norm.{name}", reductions.norm)
+    dispatch.reroute("nll_loss", unbatched_loss.nll_loss)
+    dispatch.reroute("pdist", reductions.pairwise_distances)
+    dispatch.wrap("_linalg_svd", "XLA", svd.svd)
+    for name in accumulation.OPERATORS:
+        dispatch.wrap(name, "XLA", accumulation.in_float32)
+    for name in ("index_put_", "_index_put_impl_"):
+        dispatch.wrap(name, "XLA", accumulation.index_put)
+
+    for name in ("native_batch_norm", "_native_batch_norm_legit"):
+        dispatch.register(name, "XLA", normalization.batch_norm)
+    dispatch.use_standard_gradient("native_layer_norm")
+    for name in normalization.DECOMPOSED:
+        dispatch.register(name, "XLA", normalization.decomposed(name))
+    for name in resampling.DECOMPOSED:
+        dispatch.reroute(name, dispatch.decomposition(name))
+    dispatch.reroute("_adaptive_avg_pool2d", resampling.adaptive_average)
+    for rank in (2, 3):
+        dispatch.reroute(f"avg_pool{rank}d", functools.partial(resampling.average, rank))
+        dispatch.reroute(f"max_pool{rank}d", functools.partial(resampling.dilated_maximum, rank))
+    dispatch.reroute("_weight_norm_interface", dispatch.decomposition("_weight_norm_interface"))
+    dispatch.wrap("addmm", "XLA", fallbacks.scaled_addmm)
+    for name, function in fallbacks.missing_kernels().items():
+        dispatch.implement(name, function)
+
+
+def _repair_training() -> None:
+    _wrap(torch.nn.Module, "_apply", parameters.keep_identity)
+    _wrap(torch_xla.core.xla_model, "set_replication", replication.only_if_launched)
+    _wrap(torch.UntypedStorage, "data_ptr", storage_address.identify)
+    _wrap(torch.autograd, "_engine_run_backward", autograd_threads.start_xla_first)
+
+    for name in autocast.NOT_CAST:
+        dispatch.register(name, autocast.KEY, torch.library.fallthrough_kernel)
+    for name, kernel in autocast.missing_kernels().items():
+        dispatch.register(name, autocast.KEY, kernel)
+    _wrap(torch.autocast, "__init__", cuda_autocast.without_cuda)
+    _wrap(torch.autocast, "__enter__", cuda_autocast.enter_for_xla_too)
+    _wrap(torch.autocast, "__exit__", cuda_autocast.exit_for_xla_too)
+    vars(torch_xla.amp)["GradScaler"] = grad_scaler.GradScaler
+    sys.modules["torch_xla.amp.grad_scaler"] = grad_scaler
+
+    sys.modules["torch.xla"] = vars(torch)["xla"] = device_module
+    _wrap(torch.random, "_seed_custom_device", seeding.seed_xla_too)
+    for name in seeding.RANDOM_OPERATORS:
+        dispatch.wrap(name, "XLA", seeding.seeded)
+    for name in xlac.SEED_USERS:
+        _wrap(xlac.BINDINGS, name, seeding.seed_first)
+    _wrap(torch.utils.checkpoint, "detach_variable", checkpointing.hide_reentrant_inputs)
+    _wrap(torch.utils.checkpoint._CheckpointFrame, "__init__", checkpointing.hide_inputs)
 
 
 def _make_room_for_the_interpreter() -> None:

@@ -1,7 +1,6 @@
 """`shard_map`: runs a function, kernels included, on each device's own shard."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +9,7 @@ import torch_xla
 import torch_xla.distributed.spmd as xs
 
 from torch_xla_triton.tensors import storage
-
-Spec = Sequence[Any]
+from torch_xla_triton.xla.sharding import Sharding, Spec, working_on_shards
 
 
 def shard_map(
@@ -53,18 +51,18 @@ def shard_map(
             )
         values = [a.global_tensor if isinstance(a, xs.XLAShardedTensor) else a for a in args]
         arguments = {
-            position: _Argument(value, _Sharding(mesh, spec, value, f"argument {position}"))
+            position: _Argument(value, Sharding(mesh, spec, value, f"argument {position}"))
             for position, (value, spec) in enumerate(zip(values, in_specs, strict=True))
             if isinstance(value, torch.Tensor)
         }
-        results = function(
-            *(arguments[i].shard if i in arguments else value for i, value in enumerate(values))
-        )
+        shards = [arguments[i].shard if i in arguments else v for i, v in enumerate(values)]
+        with working_on_shards():
+            results = function(*shards)
         for argument in arguments.values():
             argument.write_back([other.whole for other in arguments.values()])
 
         if isinstance(results, torch.Tensor):
-            return _Join.apply(results, _Sharding(mesh, out_specs, results, "the result"))
+            return _Join.apply(results, Sharding(mesh, out_specs, results, "the result"))
         if results is None:
             return None
         if len(results) != len(out_specs):
@@ -72,68 +70,15 @@ def shard_map(
                 f"shard_map has {len(out_specs)} out_specs, but got {len(results)} results."
             )
         return tuple(
-            _Join.apply(result, _Sharding(mesh, spec, result, f"result {position}"))
+            _Join.apply(result, Sharding(mesh, spec, result, f"result {position}"))
             for position, (result, spec) in enumerate(zip(results, out_specs, strict=True))
         )
 
     return on_shards
 
 
-class _Sharding:
-    """How one tensor lies on a mesh."""
-
-    def __init__(self, mesh: xs.Mesh, spec: Spec | None, tensor: torch.Tensor, name: str) -> None:
-        if not isinstance(spec, tuple | list) or len(spec) != tensor.dim():
-            raise ValueError(
-                f"shard_map: {name} has {tensor.dim()} dimensions, but the partition spec {spec}."
-            )
-        self.mesh, self.spec, self.name = mesh, tuple(spec), name
-        groups = [self._axes(item) for item in spec]
-        self._counts = [self._size(group) for group in groups]
-        self._other_axes = tuple(
-            axis for axis in range(len(mesh.mesh_shape)) if all(axis not in g for g in groups)
-        )
-        self.copies = self._size(self._other_axes)
-
-    def _axes(self, item: Any) -> list[int]:
-        axes = () if item is None else item if isinstance(item, tuple) else (item,)
-        return [self.mesh.get_axis_name_idx(a) if isinstance(a, str) else a for a in axes]
-
-    def _size(self, axes: Sequence[int]) -> int:
-        return math.prod(self.mesh.mesh_shape[axis] for axis in axes)
-
-    def split(self, whole: torch.Tensor) -> torch.Tensor:
-        if any(size % count for size, count in zip(whole.shape, self._counts, strict=True)):
-            raise ValueError(
-                f"shard_map: {self.name}, of shape {tuple(whole.shape)}, does not divide evenly"
-                f" by the partition spec {self.spec}."
-            )
-        own = _new_node(whole)
-        return xs.enable_manual_sharding(own, self.spec, mesh=self.mesh).global_tensor
-
-    def join(self, shard: torch.Tensor) -> torch.Tensor:
-        return self._join(shard, self.spec, self._counts)
-
-    def join_and_sum(self, shard: torch.Tensor) -> torch.Tensor:
-        """For shards that differ where the tensor is replicated."""
-        if self.copies == 1:
-            return self.join(shard)
-        spec, counts = (self._other_axes, *self.spec), [self.copies, *self._counts]
-        return self._join(shard[None], spec, counts).sum(0)
-
-    def _join(self, shard: torch.Tensor, spec: Spec, counts: Sequence[int]) -> torch.Tensor:
-        shape = torch.Size([size * n for size, n in zip(shard.shape, counts, strict=True)])
-        own = _new_node(shard)
-        return xs.disable_manual_sharding(own, tuple(spec), shape, mesh=self.mesh).global_tensor
-
-
-def _new_node(tensor: torch.Tensor) -> torch.Tensor:
-    """Keeps torch_xla from annotating, or refusing, the caller's own tensor."""
-    return tensor.detach().unsqueeze(0).squeeze(0).clone()
-
-
 class _Argument:
-    def __init__(self, whole: torch.Tensor, sharding: _Sharding) -> None:
+    def __init__(self, whole: torch.Tensor, sharding: Sharding) -> None:
         self.whole, self._sharding = whole, sharding
         self.shard = _Split.apply(whole, sharding)
         self._history = self.shard.grad_fn
@@ -154,7 +99,7 @@ class _Argument:
 
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, sharding: _Sharding) -> torch.Tensor:
+    def forward(ctx: Any, whole: torch.Tensor, sharding: Sharding) -> torch.Tensor:
         ctx.sharding = sharding
         return sharding.split(whole)
 
@@ -166,7 +111,7 @@ class _Split(torch.autograd.Function):
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: torch.Tensor, sharding: _Sharding) -> torch.Tensor:
+    def forward(ctx: Any, shard: torch.Tensor, sharding: Sharding) -> torch.Tensor:
         ctx.sharding = sharding
         return sharding.join(shard)
 

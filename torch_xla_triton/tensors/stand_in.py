@@ -25,17 +25,12 @@ class StandIn:
     def __init__(self, original: Function, replacement: Function) -> None:
         functools.update_wrapper(self, original)
         self._call = _C.make_overridable(replacement, has_torch_function_variadic, self.hand_over)
-        self._is_method = isinstance(original, types.MethodDescriptorType)
 
     # A method would cost every call a Python frame.
     __call__: Any = property(operator.attrgetter("_call"))
 
     def hand_over(self, /, *args: Any, **kwargs: Any) -> Any:
         return handle_torch_function(self, (*args, *kwargs.values()), *args, **kwargs)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        is_bound = instance is not None and self._is_method
-        return types.MethodType(self, instance) if is_bound else self
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -54,4 +49,19 @@ class StandIn:
         return repr(self.__wrapped__)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return (getattr, (torch.Tensor, self.__name__)) if self._is_method else self.__name__
+        return self.__name__
+
+
+class _MethodStandIn(StandIn):
+    """Only this has `__get__`. Dynamo looks for any attribute that has one in its owner's class."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return getattr, (torch.Tensor, self.__name__)
+
+
+def stand_in(original: Function, replacement: Function) -> StandIn:
+    is_method = isinstance(original, types.MethodDescriptorType)
+    return (_MethodStandIn if is_method else StandIn)(original, replacement)

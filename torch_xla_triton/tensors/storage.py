@@ -29,6 +29,7 @@ import torch
 from torch._C import _functionalization
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._pytree import tree_map_only
 
 from torch_xla_triton import _C
 
@@ -129,6 +130,20 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     _sync(tensor)
     return _unwrap(tensor)
+
+
+def on_wrappers(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` from a kernel of the dispatcher, where tensors are bare values.
+
+    Bare values have no working views, so `function` gets wrappers, and its results lose theirs.
+    """
+    # One wrapper for a tensor that is passed twice.
+    wrappers: dict[int, torch.Tensor] = {}
+    with functionalization_enabled():
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda value: wrappers.setdefault(id(value), wrap(value)), (args, kwargs)
+        )
+        return tree_map_only(torch.Tensor, unwrap, function(*args, **kwargs))
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch.jit._builtins import _register_builtin
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from torch_xla_triton.tensors import storage
 
@@ -32,15 +32,10 @@ def _with_functionalization(body: Function) -> Function:
         tensors = xla_tensors(args, kwargs)
         if not tensors or any(map(storage.is_traced, tensors)):
             return body(*args, **kwargs)
+        if not any(map(storage.is_wrapper, tensors)):
+            return storage.on_wrappers(body, *args, **kwargs)
         with storage.functionalization_enabled():
-            if any(map(storage.is_wrapper, tensors)):
-                return body(*args, **kwargs)
-            # One wrapper for a tensor that is passed twice.
-            wrappers = {id(tensor): storage.wrap(tensor) for tensor in tensors}
-            args, kwargs = tree_map_only(
-                torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), (args, kwargs)
-            )
-            return tree_map_only(torch.Tensor, storage.unwrap, body(*args, **kwargs))
+            return body(*args, **kwargs)
 
     wrapper.__module__ = body.__module__
     return wrapper

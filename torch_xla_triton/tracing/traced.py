@@ -1,5 +1,6 @@
 """The stand-in tensors of an FX trace. Unlike real XLA tensors, they have CUDA's strides."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch._subclasses.functional_tensor import (
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._python_dispatch import _detect_infra_mode
 
-from torch_xla_triton.tensors import storage
+from torch_xla_triton.tensors import geometry, storage
 
 _aten = torch.ops.aten
 _EMPTY_OPERATORS = (
@@ -128,3 +129,12 @@ def span(tensor: torch.Tensor) -> int:
     """How many elements lie between the first and the last, with both."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum(int(stride * (size - 1)) for size, stride in pairs)
+
+
+def strides_on_cuda(tensor: torch.Tensor) -> tuple[int, ...]:
+    """As far as they are known, for a tensor of any kind. Good for choosing a faster way."""
+    if storage.is_lazy(tensor) and not geometry.is_whole(tensor):
+        with contextlib.suppress(geometry.NotAViewOnCuda):
+            on_cuda = geometry.as_on_cuda(tensor)
+            return (tensor if on_cuda is None else on_cuda).stride()
+    return tensor.stride()

@@ -13,7 +13,8 @@ from torch_xla_triton.xla import proto, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES, Array
 
 _TUPLE = 13
-_TYPED_FFI = 4
+# Values of CustomCallApiVersion.
+BUILT_IN, _TYPED_FFI = 2, 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class CustomCall:
     # torch_xla takes a node's device from its first input. A call with no operands gets this as
     # an input that it ignores.
     anchor: Array | None = None
+    api_version: int = _TYPED_FFI
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return self.apply(inputs)
@@ -60,7 +62,7 @@ class CustomCall:
             metadata={"op_type": self.target, "op_name": self._identifier},
             operand_ids=operand_ids,
             custom_call_target=self.target,
-            custom_call_api_version=_TYPED_FFI,
+            custom_call_api_version=self.api_version,
             custom_call_has_side_effect=self.has_side_effect,
             backend_config=self.attributes,
             constrain_layout=True,

@@ -1,4 +1,4 @@
-"""Compiling pending tensors into a graph that can run again on other inputs."""
+"""Lowering or compiling pending tensors into a graph that can run again on other inputs."""
 
 import contextlib
 import gc
@@ -7,11 +7,15 @@ from collections.abc import Iterator, Sequence
 
 import torch
 import torch_xla
+from torch_xla.core import xla_builder
 
 from torch_xla_triton.xla.xlac import BINDINGS
 
 # Identifies the buffer of each computed tensor.
 buffer_handles = BINDINGS._get_tensors_handle
+
+# Identifies the graph that would compute some tensors, whatever the values of its inputs.
+hash_of = BINDINGS._get_graph_hash
 
 
 def run(graph: bytes, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -37,7 +41,7 @@ def compile_graph(results: Sequence[torch.Tensor], donated: Sequence[torch.Tenso
         BINDINGS._set_buffer_donation(tensor, True)
     try:
         BINDINGS._xla_warm_up_cache(results, [])
-        return BINDINGS._get_graph_hash(results)
+        return hash_of(results)
     finally:
         for tensor in donated:
             BINDINGS._set_buffer_donation(tensor, False)
@@ -61,3 +65,56 @@ def tracing_only() -> Iterator[None]:
             yield
     finally:
         BINDINGS._set_allow_execution(was_allowed)
+
+
+def placeholder(shape: Sequence[int], type_name: str) -> torch.Tensor:
+    """A tensor of the default device with no buffer. A graph that uses it cannot run."""
+    return BINDINGS._xla_create_placeholder_tensor(xla_builder.mkshape(type_name, shape).shape)
+
+
+def lower(
+    name: str, results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+) -> tuple[bytes, list[int | torch.Tensor]]:
+    """The HloModuleProto of `results`, and its parameters: positions in `inputs`, or constants."""
+    context = BINDINGS.lowering.LoweringContext(name)
+    context.build(results)
+    sources = dict(context.device_parameter_id_tensor_mapping())
+    sources |= {context.tensor_parameter_id(tensor): i for i, tensor in enumerate(inputs)}
+    sources.pop(-1, None)  # The inputs that it does not use.
+    return context.hlo(), [sources[number] for number in range(len(sources))]
+
+
+@contextlib.contextmanager
+def default_device(device: torch.device | str) -> Iterator[None]:
+    before = BINDINGS._xla_get_default_device()
+    BINDINGS._xla_set_default_device(str(device))
+    try:
+        yield
+    finally:
+        BINDINGS._xla_set_default_device(before)
+
+
+@contextlib.contextmanager
+def numbers_as_constants() -> Iterator[None]:
+    """Builds Python numbers into the graph. torch_xla otherwise uploads all but 0 and 1."""
+    before = BINDINGS._get_xla_all_numbers_special_scalars()
+    BINDINGS._set_xla_all_numbers_special_scalars(True)
+    try:
+        yield
+    finally:
+        BINDINGS._set_xla_all_numbers_special_scalars(before)
+
+
+@contextlib.contextmanager
+def separate_seed(device: torch.device) -> Iterator[torch.Tensor]:
+    """Random operators start from the tensor that this gives, and use up no random numbers."""
+    name = str(device)
+    running = BINDINGS._xla_get_rng_seed(name)
+    seed = current_seed(device)  # Also rewinds the generator to where the last sync left it.
+    start = BINDINGS._xla_get_rng_seed(name)
+    try:
+        yield seed
+    finally:
+        BINDINGS._xla_set_rng_seed(start, name)
+        while BINDINGS._xla_get_rng_seed(name) != running:
+            torch.rand((), device=device)

@@ -1,5 +1,6 @@
 """torch_xla's private API, apart from what graphs.py needs to run a graph again."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ IN_PLACE_COLLECTIVES = {
     "_xla_reduce_scatter_out": 1,
     "_xla_reduce_scatter_coalesced_out": 1,
 }
+SYNCS = ("_xla_step_marker", "_xla_sync_live_tensors")
+SEED_USERS = ("_xla_get_rng_seed", "_xla_set_rng_seed", "_get_base_seed_as_tensor")
 REMOVED_GPU_CUSTOM_CALL = "_xla_gpu_custom_call"
 REGISTER_CUSTOM_CALL_TARGET = "_xla_register_custom_call_target"
 CUSTOM_CALL = "_xla_custom_call"
@@ -47,6 +50,11 @@ computation_from_proto = BINDINGS._xla_op_computation_from_module_proto
 increment_counter = BINDINGS._xla_increment_counter
 # A string that changes whenever a tensor is given another lazy node or buffer.
 value_id = BINDINGS._unique_id_for_ir_and_data
+element_type = BINDINGS._get_xla_tensor_shape_type
+sharding_of = BINDINGS._get_xla_sharding_spec
+may_execute = BINDINGS._get_allow_execution
+start_runtime = BINDINGS._init_computation_client
+matmul_precision = BINDINGS._xla_get_mat_mul_precision
 
 _user_computation = BINDINGS._xla_user_computation
 
@@ -65,7 +73,7 @@ def _add_and_run_node(
     return results
 
 
-def _convert(tensor: torch.Tensor, type_name: str) -> torch.Tensor:
+def convert(tensor: torch.Tensor, type_name: str) -> torch.Tensor:
     """Some operators leave a tensor in another XLA type than its dtype says.
 
     Pooling's indices, for one, are `torch.int64` but held as u32.
@@ -78,12 +86,27 @@ def _convert(tensor: torch.Tensor, type_name: str) -> torch.Tensor:
 # Adds one lazy node, whose hash covers the whole computation.
 apply_computation = _C.make_apply_computation(
     operation="xla::custom_call",
-    element_type=BINDINGS._get_xla_tensor_shape_type,
-    convert=_convert,
+    element_type=element_type,
+    convert=convert,
     in_eager_mode=BINDINGS._get_use_eager_mode,
     add_node=_user_computation,
     add_and_run_node=_add_and_run_node,
 )
+
+
+def iota(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """Each element's position, as int32. `torch.arange` would put all its values into the HLO."""
+    builder = xla_builder.create_builder("iota")
+    xla_builder.mkparam(builder, 0, xla_builder.tensor_shape(like))
+    count = xla_builder.Op.iota(builder, xla_builder.mkshape("s32", [math.prod(shape)]), 0)
+    return _user_computation("xla::iota", [like], count.reshape(list(shape)).build("iota"))[0]
+
+
+def behind_barrier(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies that XLA cannot tell are equal to `tensors`, and that are all ready before any is."""
+    copies = [tensor.detach().clone() for tensor in tensors]
+    BINDINGS._xla_optimization_barrier_(copies)
+    return copies
 
 
 def compute(tensors: Sequence[torch.Tensor]) -> None:
@@ -93,7 +116,7 @@ def compute(tensors: Sequence[torch.Tensor]) -> None:
 
 def can_compute(tensors: Sequence[torch.Tensor]) -> bool:
     """False where the graph may not be cut, or where its inputs are placeholders."""
-    if not BINDINGS._get_allow_execution() or torch_xla.runtime.is_spmd():
+    if not may_execute() or torch_xla.runtime.is_spmd():
         return False
     wait_for_device()
     try:

@@ -1,6 +1,9 @@
 """Attention that never materialises its scores.
 
-The kernels see a tensor as [outer, length, heads_per_row * head_size]. That covers both layouts
+`function.py` checks a call, and `operators.py` gives it to one of three implementations: cuDNN,
+`decoding.py` for a few queries, or the kernels in `forward.py` and `backward.py`.
+
+Those kernels see a tensor as [outer, length, heads_per_row * head_size]. That covers both layouts
 with no copy: [batch, length, heads, size] has every head in a row, and [batch, heads, length, size]
-has one. A "head" below is an index into batch * heads.
+has one. A "head" in them is an index into batch * heads.
 """

@@ -1,40 +1,41 @@
 """The backward pass: one kernel for the queries' gradient, then one for the keys' and values'.
 
-Both recompute the softmax from the forward pass's logarithms. Neither uses atomics, so the
-gradients are the same on every run.
+Both recompute the softmax from the forward pass's logarithms. Only the gradient of a bias is added
+up with atomics, so the others are the same on every run.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from torch_xla_triton.ops.attention.configs import select_config
-from torch_xla_triton.ops.attention.forward import LOG2_E
-from torch_xla_triton.ops.attention.masking import (
-    head_mask,
-    hide_edge,
-    hide_masked,
-    key_range,
-    narrow_to_span,
-    padding_bias,
-)
-from torch_xla_triton.ops.attention.problem import (
-    UNSPECIALIZED,
-    Problem,
-    ceil_div,
-    mask_arguments,
-    size_arguments,
+from torch_xla_triton.ops.attention import masking
+from torch_xla_triton.ops.attention.arguments import Table, TiledCall, pad_to_tiles, padded
+from torch_xla_triton.ops.attention.problem import Gradients, Inputs, Outputs, Settings
+from torch_xla_triton.ops.attention.scores import (
+    drop,
+    scores_of,
+    through_softcap,
+    tile_of,
+    visible_columns,
 )
 from torch_xla_triton.ops.attention.tiles import (
     load_tile,
     locate_head,
+    locate_heads,
     program_tile,
     store_tile,
-    tiled,
 )
+from torch_xla_triton.ops.library import ceil_div
 
 
-@triton.jit(do_not_specialize=UNSPECIALIZED)
+@triton.jit
+def _less_baseline(weights_grad: tl.tensor, baseline: tl.tensor, rules: tl.tuple) -> tl.tensor:
+    if rules.key_bits is not None:
+        weights_grad *= rules.kept_scale
+    return weights_grad - baseline
+
+
+@triton.jit
 def flash_attention_query_gradient(
     query: tl.tensor,
     key: tl.tensor,
@@ -42,70 +43,49 @@ def flash_attention_query_gradient(
     output: tl.tensor,
     output_grad: tl.tensor,
     query_grad: tl.tensor,
+    bias_grad: tl.tuple,
     log_sums: tl.tensor,
     baselines: tl.tensor,
-    mask: tl.tensor,
-    mask_batch_stride: tl.tensor,
-    mask_head_stride: tl.tensor,
-    mask_row_stride: tl.tensor,
-    spans: tl.tensor,
-    scale: tl.tensor,
-    query_length: tl.tensor,
-    key_length: tl.tensor,
-    padded_length: tl.tensor,
-    heads_per_batch: tl.tensor,
-    group_size: tl.tensor,
-    query_heads_per_row: tl.tensor,
-    key_heads_per_row: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    TMA: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    sizes: tl.tuple,
+    rules: tl.tuple,
 ) -> None:
     """Also writes `baselines`: each query's mean, under its softmax, of its weights' gradients."""
-    tiles = padded_length // QUERIES
+    tiles = sizes.padded_length // sizes.QUERIES
     head, rank = program_tile(tiles)
     tile = tiles - 1 - rank
-    start = tile * QUERIES
-    queries = start + tl.arange(0, QUERIES)
-    query_place = locate_head(head, query_heads_per_row, query_length, HEAD_SIZE)
-    key_place = locate_head(head // group_size, key_heads_per_row, key_length, HEAD_SIZE)
-    if mask is not None:
-        mask = head_mask(mask, head, heads_per_batch, mask_batch_stride, mask_head_stride)
+    start = tile * sizes.QUERIES
+    queries = start + tl.arange(0, sizes.QUERIES)
+    query_place, key_place = locate_heads(head, sizes)
 
-    statistics = head.to(tl.int64) * padded_length + queries
+    statistics = head.to(tl.int64) * sizes.padded_length + queries
     log_sum = tl.load(log_sums + statistics)
-    q = load_tile(query, query_place, start, QUERIES, HEAD_SIZE, TMA)
-    out = load_tile(output, query_place, start, QUERIES, HEAD_SIZE, TMA)
-    out_grad = load_tile(output_grad, query_place, start, QUERIES, HEAD_SIZE, TMA)
+    q = load_tile(query, query_place, start, sizes.QUERIES, sizes)
+    out = load_tile(output, query_place, start, sizes.QUERIES, sizes)
+    out_grad = load_tile(output_grad, query_place, start, sizes.QUERIES, sizes)
     baseline = tl.sum(out.to(tl.float32) * out_grad.to(tl.float32), 1)
     tl.store(baselines + statistics, baseline)
 
-    log2_scale = scale * LOG2_E
-    q_grad = tl.zeros([QUERIES, HEAD_SIZE], tl.float32)
-    edge, end = key_range(start, key_length, QUERIES, KEYS, CAUSAL)
-    begin, end = narrow_to_span(0, end, spans, head * tiles + tile, KEYS)
-    for key_start in range(begin, end, KEYS):
-        keys = key_start + tl.arange(0, KEYS)
-        k = load_tile(key, key_place, key_start, KEYS, HEAD_SIZE, TMA)
-        v = load_tile(value, key_place, key_start, KEYS, HEAD_SIZE, TMA)
-        scores = tl.dot(q, k.T)
-        if key_start >= edge:
-            scores = hide_edge(scores, queries, keys, key_length, CAUSAL)
-        if spans is not None:
-            scores = hide_masked(scores, mask, mask_row_stride, queries, keys)
-        elif mask is not None:
-            scores += padding_bias(mask, keys, key_length)[None, :]
-        weights_grad = tl.dot(out_grad, v.T)
-        weights = tl.exp2(scores * log2_scale - log_sum[:, None])
-        scores_grad = weights * (weights_grad - baseline[:, None])
-        q_grad = tl.dot(scores_grad.to(k.dtype), k, q_grad)
+    q_grad = tl.zeros([sizes.QUERIES, sizes.HEAD_SIZE], tl.float32)
+    begin, end = visible_columns(head, tile, sizes, rules)
+    for key_start in range(begin, end, sizes.KEYS):
+        k = load_tile(key, key_place, key_start, sizes.KEYS, sizes)
+        v = load_tile(value, key_place, key_start, sizes.KEYS, sizes)
+        products = tl.dot(q, k.T)
+        scores, factor = scores_of(products, head, start, key_start, sizes, rules)
+        weights_grad = drop(tl.dot(out_grad, v.T), head, start, key_start, sizes, rules)
+        weights = tl.exp2(scores * factor - log_sum[:, None])
+        scores_grad = weights * _less_baseline(weights_grad, baseline[:, None], rules)
+        if bias_grad is not None:
+            keys = key_start + tl.arange(0, sizes.KEYS)
+            tl.atomic_add(
+                tile_of(bias_grad, head, queries, keys, sizes), scores_grad, sem="relaxed"
+            )
+        q_grad = tl.dot(through_softcap(scores_grad, products, rules).to(k.dtype), k, q_grad)
 
-    store_tile(query_grad, query_place, start, (q_grad * scale).to(q.dtype), TMA)
+    store_tile(query_grad, query_place, start, (q_grad * rules.scale).to(q.dtype), sizes)
 
 
-@triton.jit(do_not_specialize=UNSPECIALIZED)
+@triton.jit
 def flash_attention_key_value_gradient(
     query: tl.tensor,
     key: tl.tensor,
@@ -115,125 +95,99 @@ def flash_attention_key_value_gradient(
     value_grad: tl.tensor,
     log_sums: tl.tensor,
     baselines: tl.tensor,
-    mask: tl.tensor,
-    mask_batch_stride: tl.tensor,
-    mask_head_stride: tl.tensor,
-    mask_row_stride: tl.tensor,
-    spans: tl.tensor,
-    scale: tl.tensor,
-    query_length: tl.tensor,
-    key_length: tl.tensor,
-    padded_length: tl.tensor,
-    heads_per_batch: tl.tensor,
-    group_size: tl.tensor,
-    query_heads_per_row: tl.tensor,
-    key_heads_per_row: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    TMA: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    sizes: tl.tuple,
+    rules: tl.tuple,
 ) -> None:
     """Writes one gradient for each query head. Scores are transposed here: a row is a key."""
-    tiles = tl.cdiv(key_length, KEYS)
-    head, tile = program_tile(tiles)
-    start = tile * KEYS
-    keys = start + tl.arange(0, KEYS)
-    query_place = locate_head(head, query_heads_per_row, query_length, HEAD_SIZE)
-    key_place = locate_head(head // group_size, key_heads_per_row, key_length, HEAD_SIZE)
-    if mask is not None:
-        mask = head_mask(mask, head, heads_per_batch, mask_batch_stride, mask_head_stride)
-    log_sums += head.to(tl.int64) * padded_length
-    baselines += head.to(tl.int64) * padded_length
+    head, tile = program_tile(tl.cdiv(sizes.key_length, sizes.KEYS))
+    start = tile * sizes.KEYS
+    query_place, key_place = locate_heads(head, sizes)
+    log_sums += head.to(tl.int64) * sizes.padded_length
+    baselines += head.to(tl.int64) * sizes.padded_length
 
-    k = load_tile(key, key_place, start, KEYS, HEAD_SIZE, TMA)
-    v = load_tile(value, key_place, start, KEYS, HEAD_SIZE, TMA)
-    log2_scale = scale * LOG2_E
-    k_grad = tl.zeros([KEYS, HEAD_SIZE], tl.float32)
-    v_grad = tl.zeros([KEYS, HEAD_SIZE], tl.float32)
+    k = load_tile(key, key_place, start, sizes.KEYS, sizes)
+    v = load_tile(value, key_place, start, sizes.KEYS, sizes)
+    k_grad = tl.zeros([sizes.KEYS, sizes.HEAD_SIZE], tl.float32)
+    v_grad = tl.zeros([sizes.KEYS, sizes.HEAD_SIZE], tl.float32)
 
-    begin = start // QUERIES * QUERIES if CAUSAL else 0
-    begin, end = narrow_to_span(begin, query_length, spans, head * tiles + tile, QUERIES)
-    # Neither end needs hiding: surplus queries have no gradient, and surplus keys are not stored.
-    for query_start in range(begin, end, QUERIES):
-        queries = query_start + tl.arange(0, QUERIES)
-        q = load_tile(query, query_place, query_start, QUERIES, HEAD_SIZE, TMA)
-        out_grad = load_tile(output_grad, query_place, query_start, QUERIES, HEAD_SIZE, TMA)
+    begin, end = visible_columns(head, tile, sizes, rules)
+    for query_start in range(begin, end, sizes.QUERIES):
+        queries = query_start + tl.arange(0, sizes.QUERIES)
+        q = load_tile(query, query_place, query_start, sizes.QUERIES, sizes)
+        out_grad = load_tile(output_grad, query_place, query_start, sizes.QUERIES, sizes)
         log_sum = tl.load(log_sums + queries)
         baseline = tl.load(baselines + queries)
-        scores = tl.dot(k, q.T)
-        if CAUSAL and query_start < start + KEYS:
-            scores = tl.where(keys[:, None] <= queries[None, :], scores, float("-inf"))
-        if spans is not None:
-            scores = hide_masked(scores, mask, mask_row_stride, keys, queries)
-        elif mask is not None:
-            scores += padding_bias(mask, keys, key_length)[:, None]
-        weights_grad = tl.dot(v, out_grad.T)
-        weights = tl.exp2(scores * log2_scale - log_sum[None, :])
-        v_grad = tl.dot(weights.to(q.dtype), out_grad, v_grad)
-        scores_grad = weights * (weights_grad - baseline[None, :])
-        k_grad = tl.dot(scores_grad.to(q.dtype), q, k_grad)
+        products = tl.dot(k, q.T)
+        scores, factor = scores_of(products, head, query_start, start, sizes, rules)
+        weights_grad = drop(tl.dot(v, out_grad.T), head, query_start, start, sizes, rules)
+        weights = tl.exp2(scores * factor - log_sum[None, :])
+        kept = drop(weights, head, query_start, start, sizes, rules)
+        v_grad = tl.dot(kept.to(q.dtype), out_grad, v_grad)
+        scores_grad = weights * _less_baseline(weights_grad, baseline[None, :], rules)
+        k_grad = tl.dot(through_softcap(scores_grad, products, rules).to(q.dtype), q, k_grad)
 
-    grad_place = locate_head(head, query_heads_per_row, key_length, HEAD_SIZE)
-    store_tile(key_grad, grad_place, start, (k_grad * scale).to(k.dtype), TMA)
-    store_tile(value_grad, grad_place, start, v_grad.to(v.dtype), TMA)
-
-
-def _sum_groups(grad: torch.Tensor, problem: Problem) -> torch.Tensor:
-    """Adds up the gradients of the query heads that share a key head."""
-    if problem.group_size == 1:
-        return grad
-    groups = grad.unflatten(problem.heads_dim, (-1, problem.group_size))
-    return groups.sum(problem.heads_dim + 1, dtype=torch.float32).to(grad.dtype)
+    grad_place = locate_head(head, sizes.query_heads_per_row, sizes.key_length, sizes)
+    store_tile(key_grad, grad_place, start, (k_grad * rules.scale).to(k.dtype), sizes)
+    store_tile(value_grad, grad_place, start, (v_grad * rules.kept_scale).to(v.dtype), sizes)
 
 
 def backward(
-    problem: Problem,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    output: torch.Tensor,
-    log_sums: torch.Tensor,
-    output_grad: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    config = select_config(query, mask)
-    head_size, tma = problem.head_size, config.tma
-    ungrouped = list(key.shape)
-    ungrouped[problem.heads_dim] = problem.heads_per_batch
-    grads = [query.new_empty(shape) for shape in (query.shape, ungrouped, ungrouped)]
-    query, key, value, output, output_grad, query_grad, key_grad, value_grad = map(
-        problem.as_rows, (query, key, value, output, output_grad, *grads)
-    )
-
-    tiling = config.query_gradient
-    tiles = log_sums.shape[1] // tiling.queries
+    inputs: Inputs, settings: Settings, outputs: Outputs, output_grad: torch.Tensor
+) -> Gradients:
+    call = TiledCall(inputs, settings)
+    output, output_grad = call.widened(outputs.output), call.widened(output_grad)
+    # Queries past the end have no gradient, and this gives them no weights either.
+    log_sums = pad_to_tiles(outputs.log_sums, 1, torch.inf).contiguous()
     baselines = torch.empty_like(log_sums)
-    flash_attention_query_gradient[(problem.heads * tiles,)](
-        tiled(query, tiling.queries, head_size, tma),
-        tiled(key, tiling.keys, head_size, tma),
-        tiled(value, tiling.keys, head_size, tma),
-        tiled(output, tiling.queries, head_size, tma),
-        tiled(output_grad, tiling.queries, head_size, tma),
-        tiled(query_grad, tiling.queries, head_size, tma),
+    ungrouped = list(call.key.shape)
+    ungrouped[settings.heads_dim] = call.heads_per_batch
+    query_grad, key_grad, value_grad = map(output.new_empty, (output.shape, ungrouped, ungrouped))
+    bias, bias_grad = inputs.bias, None
+    if bias is not None and settings.needs_bias_grad:
+        rows = 1 if bias.shape[2] == 1 else padded(call.query_length)
+        bias_grad = log_sums.new_zeros(*bias.shape[:2], rows, padded(call.key_length))
+
+    tiling = call.config.query_gradient
+    flash_attention_query_gradient[(call.heads * log_sums.shape[2] // tiling.queries,)](
+        call.tiled(call.query, tiling.queries),
+        call.tiled(call.key, tiling.keys),
+        call.tiled(call.value, tiling.keys),
+        *(call.tiled(tensor, tiling.queries) for tensor in (output, output_grad, query_grad)),
+        Table.of(bias_grad),
         log_sums,
         baselines,
-        **mask_arguments(problem, mask, tiles, tiling.queries, transposed=False),
-        **size_arguments(problem, query, key, config, tiling),
+        **call.common_arguments(tiling),
+    )
+    tiling = call.config.key_value_gradient
+    flash_attention_key_value_gradient[(call.heads * ceil_div(call.key_length, tiling.keys),)](
+        call.tiled(call.query, tiling.queries),
+        call.tiled(call.key, tiling.keys),
+        call.tiled(call.value, tiling.keys),
+        call.tiled(output_grad, tiling.queries),
+        call.tiled(key_grad, tiling.keys),
+        call.tiled(value_grad, tiling.keys),
+        log_sums,
+        baselines,
+        **call.common_arguments(tiling, keys_first=True),
     )
 
-    tiling = config.key_value_gradient
-    tiles = ceil_div(key.shape[1], tiling.keys)
-    flash_attention_key_value_gradient[(problem.heads * tiles,)](
-        tiled(query, tiling.queries, head_size, tma),
-        tiled(key, tiling.keys, head_size, tma),
-        tiled(value, tiling.keys, head_size, tma),
-        tiled(output_grad, tiling.queries, head_size, tma),
-        tiled(key_grad, tiling.keys, head_size, tma),
-        tiled(value_grad, tiling.keys, head_size, tma),
-        log_sums,
-        baselines,
-        **mask_arguments(problem, mask, tiles, tiling.keys, transposed=True),
-        **size_arguments(problem, query, key, config, tiling),
+    def sum_groups(grad: torch.Tensor, size: int) -> torch.Tensor:
+        """Adds up the gradients of the query heads that share a key head."""
+        if call.group_size == 1:
+            return grad[..., :size]
+        groups = grad[..., :size].unflatten(settings.heads_dim, (-1, call.group_size))
+        return groups.sum(settings.heads_dim + 1)
+
+    sinks_grad = None
+    if inputs.sinks is not None:
+        weights = torch.exp2(inputs.sinks.float()[:, None] * masking.LOG2_E - log_sums)
+        sinks_grad = -(weights * baselines).sum((0, 2)).to(inputs.sinks.dtype)
+    if bias is not None and bias_grad is not None:
+        bias_grad = bias_grad[:, :, : bias.shape[2], : bias.shape[3]].to(bias.dtype)
+    return Gradients(
+        query_grad[..., : inputs.query.shape[3]],
+        sum_groups(key_grad, inputs.key.shape[3]),
+        sum_groups(value_grad, inputs.value.shape[3]),
+        bias_grad,
+        sinks_grad,
     )
-    return grads[0], _sum_groups(grads[1], problem), _sum_groups(grads[2], problem)

@@ -4,128 +4,76 @@ import torch
 import triton
 import triton.language as tl
 
-from torch_xla_triton.ops.attention.configs import select_config
-from torch_xla_triton.ops.attention.masking import (
-    head_mask,
-    hide_edge,
-    hide_masked,
-    key_range,
-    narrow_to_span,
-    padding_bias,
-)
-from torch_xla_triton.ops.attention.problem import (
-    UNSPECIALIZED,
-    Problem,
-    mask_arguments,
-    padded,
-    size_arguments,
-)
-from torch_xla_triton.ops.attention.tiles import (
-    load_tile,
-    locate_head,
-    program_tile,
-    store_tile,
-    tiled,
-)
+from torch_xla_triton.ops.attention.arguments import TiledCall, padded
+from torch_xla_triton.ops.attention.problem import Inputs, Outputs, Settings
+from torch_xla_triton.ops.attention.scores import LOG2_E, drop, scores_of, visible_columns
+from torch_xla_triton.ops.attention.tiles import load_tile, locate_heads, program_tile, store_tile
 
-# The softmax runs in base 2, which is the exponential that the hardware has.
-LOG2_E = tl.constexpr(1.4426950408889634)
+# The running maximum starts here. It is finite, so that a query with no visible key yet does not
+# subtract infinity from itself, and below every finite score.
+NO_PEAK = tl.constexpr(-1e37)
 
 
-@triton.jit(do_not_specialize=UNSPECIALIZED)
+@triton.jit
 def flash_attention_forward(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
     log_sums: tl.tensor,
-    mask: tl.tensor,
-    mask_batch_stride: tl.tensor,
-    mask_head_stride: tl.tensor,
-    mask_row_stride: tl.tensor,
-    spans: tl.tensor,
-    scale: tl.tensor,
-    query_length: tl.tensor,
-    key_length: tl.tensor,
-    padded_length: tl.tensor,
-    heads_per_batch: tl.tensor,
-    group_size: tl.tensor,
-    query_heads_per_row: tl.tensor,
-    key_heads_per_row: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    TMA: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    sizes: tl.tuple,
+    rules: tl.tuple,
 ) -> None:
-    tiles = padded_length // QUERIES
+    tiles = sizes.padded_length // sizes.QUERIES
     head, rank = program_tile(tiles)
     # Under a causal mask the last queries have the most work, so they go first.
     tile = tiles - 1 - rank
-    start = tile * QUERIES
-    queries = start + tl.arange(0, QUERIES)
-    query_place = locate_head(head, query_heads_per_row, query_length, HEAD_SIZE)
-    key_place = locate_head(head // group_size, key_heads_per_row, key_length, HEAD_SIZE)
-    if mask is not None:
-        mask = head_mask(mask, head, heads_per_batch, mask_batch_stride, mask_head_stride)
+    start = tile * sizes.QUERIES
+    query_place, key_place = locate_heads(head, sizes)
 
-    q = load_tile(query, query_place, start, QUERIES, HEAD_SIZE, TMA)
-    log2_scale = scale * LOG2_E
-    weighted = tl.zeros([QUERIES, HEAD_SIZE], tl.float32)
-    total = tl.zeros([QUERIES], tl.float32)
-    # Finite, so that a query with no visible key yet does not subtract infinity from itself.
-    peak = tl.full([QUERIES], -1e30, tl.float32)
+    q = load_tile(query, query_place, start, sizes.QUERIES, sizes)
+    weighted = tl.zeros([sizes.QUERIES, sizes.HEAD_SIZE], tl.float32)
+    total = tl.zeros([sizes.QUERIES], tl.float32)
+    peak = tl.full([sizes.QUERIES], NO_PEAK, tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + head % sizes.heads_per_batch).to(tl.float32) * LOG2_E
+        peak = tl.maximum(peak, sink)
+        total = tl.exp2(sink - peak)
 
-    edge, end = key_range(start, key_length, QUERIES, KEYS, CAUSAL)
-    begin, end = narrow_to_span(0, end, spans, head * tiles + tile, KEYS)
-    for key_start in range(begin, end, KEYS):
-        keys = key_start + tl.arange(0, KEYS)
-        k = load_tile(key, key_place, key_start, KEYS, HEAD_SIZE, TMA)
-        scores = tl.dot(q, k.T)
-        # A branch, because a second loop for the edge would drain the pipeline of loads.
-        if key_start >= edge:
-            scores = hide_edge(scores, queries, keys, key_length, CAUSAL)
-        if spans is not None:
-            scores = hide_masked(scores, mask, mask_row_stride, queries, keys)
-        elif mask is not None:
-            scores += padding_bias(mask, keys, key_length)[None, :]
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * log2_scale)
-        weights = tl.exp2(scores * log2_scale - new_peak[:, None])
+    begin, end = visible_columns(head, tile, sizes, rules)
+    for key_start in range(begin, end, sizes.KEYS):
+        k = load_tile(key, key_place, key_start, sizes.KEYS, sizes)
+        scores, factor = scores_of(tl.dot(q, k.T), head, start, key_start, sizes, rules)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+        weights = tl.exp2(scores * factor - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
-        v = load_tile(value, key_place, key_start, KEYS, HEAD_SIZE, TMA)
+        weights = drop(weights, head, start, key_start, sizes, rules)
+        v = load_tile(value, key_place, key_start, sizes.KEYS, sizes)
         weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None])
 
     # A query that sees no key gets zeros, as in scaled_dot_product_attention.
     total = tl.where(total == 0, 1.0, total)
-    tl.store(log_sums + head.to(tl.int64) * padded_length + queries, peak + tl.log2(total))
-    store_tile(output, query_place, start, (weighted * (1 / total)[:, None]).to(q.dtype), TMA)
+    queries = head.to(tl.int64) * sizes.padded_length + start + tl.arange(0, sizes.QUERIES)
+    tl.store(log_sums + queries, peak + tl.log2(total))
+    result = weighted * (rules.kept_scale / total)[:, None]
+    store_tile(output, query_place, start, result.to(q.dtype), sizes)
 
 
-def forward(
-    problem: Problem,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the output, and the base-2 logarithm of each query's softmax denominator."""
-    # Few queries would not fill a taller tile, so the shorter length counts.
-    length = min(tensor.shape[3 - problem.heads_dim] for tensor in (query, key))
-    config = select_config(query, mask, length // 2 if problem.causal else length)
-    tiling = config.forward
-    result = query.new_empty(query.shape)
-    query, key, value, output = map(problem.as_rows, (query, key, value, result))
-    tiles = padded(query.shape[1]) // tiling.queries
-    log_sums = query.new_empty((problem.heads, padded(query.shape[1])), dtype=torch.float32)
-    flash_attention_forward[(problem.heads * tiles,)](
-        tiled(query, tiling.queries, problem.head_size, config.tma),
-        tiled(key, tiling.keys, problem.head_size, config.tma),
-        tiled(value, tiling.keys, problem.head_size, config.tma),
-        tiled(output, tiling.queries, problem.head_size, config.tma),
+def forward(inputs: Inputs, settings: Settings) -> Outputs:
+    call = TiledCall(inputs, settings)
+    tiling, length = call.config.forward, padded(call.query_length)
+    output = call.query.new_empty(call.query.shape)
+    log_sums = output.new_empty((call.batch, call.heads_per_batch, length), dtype=torch.float32)
+    flash_attention_forward[(call.heads * length // tiling.queries,)](
+        call.tiled(call.query, tiling.queries),
+        call.tiled(call.key, tiling.keys),
+        call.tiled(call.value, tiling.keys),
+        None if inputs.sinks is None else inputs.sinks.contiguous(),
+        call.tiled(output, tiling.queries),
         log_sums,
-        **mask_arguments(problem, mask, tiles, tiling.queries, transposed=False),
-        **size_arguments(problem, query, key, config, tiling),
+        **call.common_arguments(tiling),
     )
-    return result, log_sums
+    return Outputs(output[..., : inputs.value.shape[3]], log_sums[..., : call.query_length])

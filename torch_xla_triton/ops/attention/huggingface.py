@@ -1,7 +1,12 @@
 """`flash_attention` as an attention implementation of Hugging Face transformers.
 
-transformers builds a mask once a step and hands it to each layer. Ours is None if nothing is hidden
-beyond the layer's own causality, 2-D if padding is too, and otherwise the 4-D booleans of "sdpa".
+transformers builds a mask once a step and hands it to each layer. Ours is the smallest of these:
+
+    None                        nothing is hidden beyond the layer's own causality
+    [batch, length] booleans    padding is hidden too
+    [batch, length] integers    the ids of packed sequences
+    [batch, 1, length]          either of those, under the model's sliding window
+    four dimensions             the whole pattern, as for "sdpa"
 """
 
 import inspect
@@ -9,18 +14,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_xla_triton.ops.attention.function import flash_attention
+from torch_xla_triton.ops.attention.function import attend
 
 # transformers takes any name with "flash" in it for the flash-attn package.
 _IMPLEMENTATION = "torch_xla_triton"
-_HIDES_NOTHING = "_torch_xla_triton_hides_nothing"
+# The attribute of a mask of all ones that `_prepare_inputs` has made: sequence ids, or None.
+_SEQUENCE_IDS = "_torch_xla_triton_sequence_ids"
 _UNSUPPORTED_OPTIONS = {
-    "softcap": "soft-capping",
-    "s_aux": "attention sinks",
-    "position_bias": "a position bias",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
-    "cu_seq_lens_q": "cumulative lengths; mark packed sequences with position_ids alone",
     "cache": "a paged cache",
 }
 
@@ -30,8 +32,9 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def use_flash_attention(model: Model) -> Model:
     """Makes a transformers model compute attention with `flash_attention`, and returns it.
 
-    Padding, sliding windows, packed sequences and caches are honoured. What the kernels lack, such
-    as dropout, soft-capping or attention sinks, raises when the model runs.
+    Padding, sliding windows, packed sequences, caches, dropout, position biases, soft-capping and
+    sinks are honoured, and no mask is read on the host. What the kernels lack, such as a paged
+    cache, raises when the model runs.
     `model.set_attn_implementation("sdpa")` switches back.
 
     Example:
@@ -46,7 +49,10 @@ def use_flash_attention(model: Model) -> Model:
     if not parts:
         raise TypeError(f"{type(model).__name__} is not a transformers model, and contains none")
     for part in parts:
-        if not (part._supports_sdpa and part._can_set_attn_implementation()):
+        is_fusable = part._supports_sdpa or (
+            part._supports_flash_attn and part._supports_attention_backend
+        )
+        if not (is_fusable and part._can_set_attn_implementation()):
             raise NotImplementedError(
                 f"{type(part).__name__} cannot use flash_attention: it does not support "
                 "scaled_dot_product_attention through transformers' AttentionInterface"
@@ -62,17 +68,19 @@ def use_flash_attention(model: Model) -> Model:
 
 
 def _is_decoder_stack(part: Any) -> bool:
-    leading = list(inspect.signature(part.forward).parameters)[:2]
-    return part.get_decoder() is part and leading == ["input_ids", "attention_mask"]
+    first, *rest = inspect.signature(part.forward).parameters
+    has_masking = {"attention_mask", "position_ids", "past_key_values"} <= set(rest)
+    return part.get_decoder() is part and first == "input_ids" and has_masking
 
 
 def _prepare_inputs(
     decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """Keeps transformers from reading positions on the host when they cannot be packed.
+    """Keeps transformers from reading positions on the host.
 
     Given no mask and no cache, it looks for packed sequences, even in positions that it has just
-    made itself. Any mask stops that, so this supplies one of all ones, tagged for `_build_mask`.
+    made itself. Any mask stops that, so this supplies one of all ones, which tells `_build_mask`
+    of the sequences.
     """
     if decoder.config._attn_implementation != _IMPLEMENTATION:
         return None
@@ -81,30 +89,36 @@ def _prepare_inputs(
         args, kwargs = (), {**dict(zip(names, args, strict=False)), **kwargs}
     if kwargs.get("attention_mask") is not None or kwargs.get("past_key_values") is not None:
         return None
-    if kwargs.get("position_ids") is not None:
-        _refuse_packing_with_cache(decoder, kwargs["position_ids"], kwargs.get("use_cache"))
-        return None
     tokens = args[0] if args else kwargs.get("input_ids")
     if tokens is None:
         tokens = kwargs.get("inputs_embeds")
     if tokens is None:
         return None
+    ids, positions = None, kwargs.get("position_ids")
+    if positions is not None and kwargs.get("cu_seq_lens_q") is None:
+        if positions.ndim != 2:
+            return None
+        if _makes_a_cache(decoder, kwargs.get("use_cache")):
+            _refuse_packing(positions)
+            return None
+        is_start = torch.diff(positions, prepend=positions[:, :1]) != 1
+        ids = is_start.cumsum(1).int().expand(tokens.shape[:2])
     mask = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-    setattr(mask, _HIDES_NOTHING, True)
+    setattr(mask, _SEQUENCE_IDS, ids)
     return args, {**kwargs, "attention_mask": mask}
 
 
-def _refuse_packing_with_cache(
-    decoder: Any, position_ids: torch.Tensor, use_cache: bool | None
-) -> None:
+def _makes_a_cache(decoder: Any, use_cache: bool | None) -> bool:
+    if use_cache is None:
+        use_cache = getattr(decoder.config, "use_cache", False)
+    return bool(use_cache) and not (decoder.training and decoder.is_gradient_checkpointing)
+
+
+def _refuse_packing(position_ids: torch.Tensor) -> None:
     """Once a model has made itself a cache, transformers lets packed sequences see each other."""
     from transformers.masking_utils import find_packed_sequence_indices
 
-    if use_cache is None:
-        use_cache = getattr(decoder.config, "use_cache", False)
-    if not use_cache or (decoder.training and decoder.is_gradient_checkpointing):
-        return
-    if position_ids.ndim == 2 and find_packed_sequence_indices(position_ids) is not None:
+    if find_packed_sequence_indices(position_ids) is not None:
         raise ValueError("position_ids that may mark packed sequences need use_cache=False")
 
 
@@ -117,25 +131,28 @@ def _build_mask(
     attention_mask: torch.Tensor | None = None,
     local_size: int | None = None,
     allow_is_causal_skip: bool = True,
-    allow_is_bidirectional_skip: bool = False,
+    # Given only for a mask that is not causal.
+    allow_is_bidirectional_skip: bool | None = None,
     **pattern: Any,
 ) -> torch.Tensor | None:
     """Decides from shapes alone, where the mask of "sdpa" reads the padding on the host."""
     from transformers.masking_utils import sdpa_mask
 
-    padding = None if getattr(attention_mask, _HIDES_NOTHING, False) else attention_mask
-    plain_keys = (
-        kv_offset == 0
-        and (local_size is None or max(q_length, kv_length) <= local_size)
-        and (padding is None or padding.shape[-1] == kv_length)
-    )
+    padding = None if hasattr(attention_mask, _SEQUENCE_IDS) else attention_mask
+    is_causal = allow_is_bidirectional_skip is None
+    ids = getattr(attention_mask, _SEQUENCE_IDS, None) if is_causal else None
+    is_local = local_size is not None and max(q_length, kv_length) > local_size
+    plain_keys = kv_offset == 0 and (padding is None or padding.shape[-1] == kv_length)
     # transformers allows a skip only if it has laid no other pattern over the basic one.
-    if plain_keys and allow_is_bidirectional_skip:
+    if plain_keys and allow_is_bidirectional_skip and not is_local:
         return None if padding is None else padding[:, None, None, :]
     aligned = isinstance(q_offset, int) and q_offset == 0 and q_length == kv_length
     if plain_keys and allow_is_causal_skip and aligned:
-        return padding
-    return sdpa_mask(
+        if not is_local:
+            return padding if ids is None else ids
+        if attention_mask is not None and local_size == _window(pattern.get("config")):
+            return (attention_mask if ids is None else ids)[:, None]
+    mask = sdpa_mask(
         q_length=q_length,
         kv_length=kv_length,
         q_offset=q_offset,
@@ -144,10 +161,26 @@ def _build_mask(
         allow_is_causal_skip=False,
         **pattern,
     )
+    return mask if ids is None else mask & (ids[:, None, :, None] == ids[:, None, None, :])
+
+
+def _window(config: Any) -> int | None:
+    """None for a model with chunks too, whose masks come with a size just as a window's do."""
+    is_chunked = getattr(config, "attention_chunk_size", None) is not None
+    return None if is_chunked else getattr(config, "sliding_window", None)
+
+
+def _ids_from_lengths(query: torch.Tensor, key: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """`ends` is flash-attn's `cu_seq_lens_q`, which counts through the whole batch."""
+    batch, _, length, _ = query.shape
+    if key.shape[2] != length:
+        raise NotImplementedError("flash_attention takes cu_seq_lens_q only without a cache")
+    positions = torch.arange(batch * length, device=query.device).view(batch, length, 1)
+    return (positions >= ends.to(query.device)).sum(2)
 
 
 def _attend(
-    module: torch.nn.Module,
+    module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -164,29 +197,40 @@ def _attend(
     if options.get("output_attentions"):
         raise NotImplementedError("flash_attention has no weights to return for output_attentions")
 
+    mask, bias, ids, window = attention_mask, options.get("position_bias"), None, None
     query_length, key_length = query.shape[2], key.shape[2]
-    if attention_mask is not None and attention_mask.ndim != 2:
-        is_causal = False  # The mask holds the whole pattern.
+    if mask is not None and mask.ndim == 4:
+        is_causal = False
+        if mask.is_floating_point():
+            mask, bias = None, mask if bias is None else mask + bias
     else:
         if is_causal is None:
             is_causal = getattr(module, "is_causal", True)
-        is_causal = is_causal and query_length > 1
+        # Only the builder of causal masks gives the smaller forms.
+        is_causal = (is_causal or mask is not None) and query_length > 1
         if is_causal and query_length != key_length:
             raise NotImplementedError("flash_attention needs a 4-D mask to follow cached keys")
-        if sliding_window is not None and sliding_window < key_length:
+        if mask is not None and mask.ndim == 3:
+            mask, window = mask[:, 0], _window(module.config)
+        elif sliding_window is not None and sliding_window < key_length:
             raise NotImplementedError("flash_attention needs a 4-D mask for a sliding window")
-        if attention_mask is not None:
-            attention_mask = attention_mask[:, None, None, :]
+        if mask is not None:
+            mask, ids = (mask[:, None, None], None) if mask.dtype == torch.bool else (None, mask)
+    if options.get("cu_seq_lens_q") is not None:
+        ids = _ids_from_lengths(query, key, options["cu_seq_lens_q"])
 
-    output = flash_attention(
-        query,
-        key,
-        value,
-        attention_mask,
-        dropout,
-        bool(is_causal),
+    output = attend(
+        *(query, key, value),
+        mask=mask,
+        bias=bias,
+        dropout_p=dropout,
+        is_causal=bool(is_causal),
         scale=scaling,
         enable_gqa=True,
         heads_last=True,
+        sliding_window=window,
+        softcap=options.get("softcap"),
+        sinks=options.get("s_aux"),
+        sequence_ids=ids,
     )
     return output.transpose(1, 2), None

@@ -2,8 +2,9 @@
 
 import torch
 
+from torch_xla_triton.ops.attention.configs import HEAD_SIZES
+
 _DTYPES = (torch.float16, torch.bfloat16)
-_HEAD_SIZES = (64, 128)
 
 
 def check_tensors(
@@ -21,11 +22,12 @@ def check_tensors(
             "query, key and value must be on one XLA or CUDA device, "
             f"not {query.device}, {key.device} and {value.device}"
         )
-    if not query.shape[3] == key.shape[3] == value.shape[3] or query.shape[3] not in _HEAD_SIZES:
-        raise _shape_error("must all have head size 64, or all 128", query, key, value)
-    if key.shape != value.shape or query.shape[0] != key.shape[0]:
+    if query.shape[3] != key.shape[3] or max(key.shape[3], value.shape[3]) > HEAD_SIZES[-1]:
+        rule = f"must have head sizes of at most {HEAD_SIZES[-1]}, the first two equal"
+        raise _shape_error(rule, query, key, value)
+    if key.shape[:3] != value.shape[:3] or query.shape[0] != key.shape[0]:
         raise _shape_error("must have one batch size, and one value a key", query, key, value)
-    if query.numel() == 0 or key.numel() == 0:
+    if query.numel() == 0 or key.numel() == 0 or value.numel() == 0:
         raise _shape_error("must not be empty", query, key, value)
     if query.shape[1] != key.shape[1] and not enable_gqa:
         raise _shape_error("must have as many heads, unless enable_gqa=True", query, key, value)
@@ -33,30 +35,56 @@ def check_tensors(
         raise _shape_error("must have a whole number of query heads a key head", query, key, value)
 
 
-def check_mask(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> None:
-    if mask.dtype != torch.bool:
-        raise NotImplementedError(
-            f"flash_attention takes no additive mask: attn_mask must be boolean, not {mask.dtype}"
-        )
-    if mask.device != query.device:
-        raise ValueError(f"attn_mask is on {mask.device}, but query is on {query.device}")
-    scores_shape = (*query.shape[:3], key.shape[2])
-    if mask.ndim > 4 or any(
-        mask.shape[dim] != 1 and mask.shape[dim] != scores_shape[dim]
-        for dim in range(-mask.ndim, 0)
+def check_extras(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    mask: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    sequence_ids: torch.Tensor | None,
+) -> None:
+    named = (
+        ("attn_mask", mask),
+        ("attn_mask", bias),
+        ("sinks", sinks),
+        ("sequence_ids", sequence_ids),
+    )
+    for name, tensor in named:
+        if tensor is not None and tensor.device != query.device:
+            raise ValueError(f"{name} is on {tensor.device}, but query is on {query.device}")
+    if mask is not None and mask.dtype != torch.bool:
+        raise TypeError(f"attn_mask must be boolean or floating-point, not {mask.dtype}")
+    batch, heads, queries, keys = scores_shape = (*query.shape[:3], key.shape[2])
+    for table in (mask, bias):
+        if table is not None and (
+            table.ndim > 4
+            or any(
+                table.shape[i] != 1 and table.shape[i] != scores_shape[i]
+                for i in range(-table.ndim, 0)
+            )
+        ):
+            raise ValueError(
+                f"attn_mask of shape {tuple(table.shape)} does not broadcast to {scores_shape}"
+            )
+    if sinks is not None and (sinks.shape != (heads,) or not sinks.is_floating_point()):
+        raise ValueError(f"sinks must be {heads} floats, not {sinks.dtype}{list(sinks.shape)}")
+    if (ids := sequence_ids) is not None and (
+        ids.shape != (batch, queries) or queries != keys or ids.is_floating_point()
     ):
         raise ValueError(
-            f"attn_mask of shape {tuple(mask.shape)} does not broadcast to {scores_shape}"
+            f"sequence_ids must be integers [{batch}, {queries}], with as many keys as queries, not"
+            f" {ids.dtype}{list(ids.shape)} with {keys} keys"
         )
 
 
-def check_options(dropout_p: float, scale: float | None) -> None:
-    if dropout_p != 0:
-        raise NotImplementedError(
-            f"flash_attention has no dropout: dropout_p must be 0, not {dropout_p}"
-        )
-    if scale is not None and not scale > 0:
-        raise ValueError(f"scale must be positive, not {scale}")
+def check_numbers(
+    dropout_p: float, scale: float | None, sliding_window: int | None, softcap: float | None
+) -> None:
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, not {dropout_p}")
+    for name, number in ("scale", scale), ("sliding_window", sliding_window), ("softcap", softcap):
+        if number is not None and not number > 0:
+            raise ValueError(f"{name} must be positive, not {number}")
 
 
 def _shape_error(

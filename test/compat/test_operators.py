@@ -1,0 +1,153 @@
+"""Operators that torch_xla gets wrong, refuses or leaves to the CPU, against the CPU's own."""
+
+import pytest
+import torch
+import torch_xla
+import torch_xla.debug.metrics as metrics
+from kernels import assert_close, assert_equal
+from torch.nn import functional as F
+
+
+def written(x, view):
+    x = x.clone()
+    view(x).mul_(3)
+    return x
+
+
+def other(x, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(x.device)
+
+
+IMAGE, VOLUME = (2, 4, 7, 6), (1, 2, 5, 6, 5)
+# name -> (a function, the shape of its argument)
+CASES = {
+    "slice from before the start": (lambda x: x[-4095:], (16,)),
+    "slice to before the start": (lambda x: torch.cat([x[:, :-99], x[:, -99:2]], 1), (3, 4)),
+    "write to such a slice": (lambda x: written(x, lambda x: x[-99:2]), (5,)),
+    "as_strided of a slice": (lambda x: x[4:].as_strided((2, 2), (2, 1)), (12,)),
+    "as_strided of a row": (lambda x: x[1].as_strided((3, 2), (1, 1)), (3, 4)),
+    "write to as_strided": (
+        lambda x: written(x, lambda x: x.as_strided((2, 2), (4, 1), 5)),
+        (3, 4),
+    ),
+    "diagonal": (lambda x: x.diagonal(), (2, 3, 4)),
+    "diagonal above": (lambda x: x.diagonal(1, 3, 0), (4, 2, 5, 3)),
+    "diagonal below": (lambda x: x.diagonal(-2, 1, 2), (2, 5, 3)),
+    "write to a diagonal": (lambda x: written(x, torch.diagonal), (3, 4, 2)),
+    "unfold": (lambda x: x.unfold(1, 3, 2), (2, 8, 3)),
+    "elu": (F.elu, (20,)),
+    "celu": (lambda x: F.celu(x, 0.5), (20,)),
+    "selu": (F.selu, (20,)),
+    "elu in place": (lambda x: F.elu(x.clone(), inplace=True), (20,)),
+    "amax and amin of everything": (lambda x: torch.stack([x.amax(), x.amin()]), (3, 4)),
+    "least norm": (
+        lambda x: x.norm(-torch.inf) + torch.linalg.vector_norm(x, -torch.inf, 1),
+        (3, 4),
+    ),
+    "counting norm": (lambda x: x * torch.linalg.vector_norm(x.relu().detach(), 0), (9,)),
+    "pdist": (lambda x: F.pdist(x, 1.5), (4, 3)),
+    "loss of one sample": (lambda x: F.cross_entropy(x, torch.tensor(2).to(x.device)), (5,)),
+    "nearest": (lambda x: F.interpolate(x, scale_factor=1.7), IMAGE),
+    "bilinear": (lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"), IMAGE),
+    "bicubic": (lambda x: F.interpolate(x, (5, 9), mode="bicubic"), IMAGE),
+    "linear": (lambda x: F.interpolate(x, 11, mode="linear"), (2, 3, 7)),
+    "grid_sample": (lambda x: F.grid_sample(x, other(x, 2, 3, 3, 2), align_corners=True), IMAGE),
+    "pixel_shuffle": (lambda x: F.pixel_shuffle(x, 2), IMAGE),
+    "adaptive pooling": (lambda x: F.adaptive_avg_pool2d(x, (3, 4)), IMAGE),
+    "pooling with a divisor": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, False, 2), IMAGE),
+    "pooling to the ceiling": (lambda x: F.avg_pool3d(x, 3, 2, 1, True), VOLUME),
+    "layer_norm far from zero": (lambda x: F.layer_norm(x + 1000, (6,)), (3, 6)),
+    "batch_norm far from zero": (
+        lambda x: F.batch_norm(x + 1000, None, None, training=True),
+        IMAGE,
+    ),
+    "weight_norm": (lambda x: torch._weight_norm(x, other(x, 3, 1), 0), (3, 4)),
+    "addmm with factors": (lambda x: torch.addmm(x, x, x.t(), beta=0.5, alpha=2), (3, 3)),
+    "exp2": (torch.exp2, (5,)),
+    "polar": (lambda x: torch.view_as_real(torch.polar(x.detach(), other(x, 5))) * x[0], (5,)),
+    "logaddexp": (lambda x: torch.logaddexp(x, other(x, 5)), (5,)),
+}
+ON_THE_CPU = {
+    "dilated pooling": (lambda x: F.max_pool3d(x, 2, 1, 0, (1, 2, 1)), VOLUME),
+    "nuclear norms": (lambda x: torch.linalg.matrix_norm(x, "nuc"), (2, 3, 3)),
+}
+
+
+@pytest.mark.usefixtures("clean_graph", "full_precision")
+@pytest.mark.parametrize("name", [*CASES, *ON_THE_CPU])
+def test_value_and_gradient(name):
+    function, shape = (CASES | ON_THE_CPU)[name]
+    on_cpu = torch.randn(shape, requires_grad=True)
+    expected = function(on_cpu)
+    upstream = torch.randn(expected.shape)
+    expected.backward(upstream)
+
+    metrics.clear_counters()
+    on_xla = on_cpu.detach().to("xla").requires_grad_()
+    actual = function(on_xla)
+    actual.backward(upstream.to("xla"))
+    torch_xla.sync()
+    assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+    assert_close(on_xla.grad, on_cpu.grad, atol=2e-3, rtol=1e-3)
+    assert name in ON_THE_CPU or not metrics.executed_fallback_ops()
+
+
+def test_count_nonzero_is_an_integer():
+    counts = torch.count_nonzero(torch.tensor([[0.0, 2.0], [0.5, 3.0]]).to("xla"), 1)
+    assert (counts.dtype, counts.tolist()) == (torch.int64, [1, 2])
+
+
+@pytest.mark.parametrize("limits", [(0, 7), (2, 5), (0, 0)])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
+def test_histc_stays_on_the_device(dtype, limits):
+    values = torch.randint(-1, 9, (200,))
+    metrics.clear_counters()
+    counts = torch.histc(values.to(dtype).to("xla"), 8, *limits)
+    assert counts.dtype == dtype and not metrics.executed_fallback_ops()
+    assert_equal(counts, torch.histc(values.double(), 8, *limits))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_numbers_in_float8(dtype):
+    x = torch.randn(3).to(dtype).to("xla")
+    for filled in torch.full_like(x, 2.5), x.new_full((3,), 2.5), x.clone().fill_(2.5):
+        assert (filled.dtype, filled.float().tolist()) == (dtype, [2.5] * 3)
+    assert F.pad(x, (1, 0), value=2.5).float().tolist() == [2.5, *x.float().tolist()]
+
+
+@pytest.mark.parametrize("look_up", [F.embedding, lambda ids, table: table[ids]])
+def test_the_gradient_of_a_common_row_in_bfloat16(look_up):
+    table = torch.randn(4, 8).bfloat16().to("xla").requires_grad_()
+    look_up(torch.full((1024,), 2).to("xla"), table).sum().backward()
+    assert table.grad[:, 0].tolist() == [0, 0, 1024, 0]
+
+
+@pytest.mark.parametrize(
+    "reduce", [torch.mean, torch.var, lambda x: x.cumsum(0), lambda x: x.softmax(0)]
+)
+def test_reductions_of_bfloat16_round_once(reduce):
+    x = (torch.rand(1283) + 1).bfloat16()
+    actual = reduce(x.to("xla"))
+    assert actual.dtype == torch.bfloat16
+    assert_close(actual.float(), reduce(x.double()), rtol=2**-8, atol=0)
+
+
+def test_batch_norm_keeps_its_running_statistics():
+    reference, norm = torch.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3).to("xla")
+    for training in True, True, False:
+        x = torch.randn(6, 3)
+        assert_close(norm.train(training)(x.to("xla")), reference.train(training)(x))
+        torch_xla.sync()
+    assert_close(norm.running_var, reference.running_var)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda w: w.squeeze(1), lambda w: w.unbind()[1], lambda w: F.linear(w, w[:, 0])]
+)
+def test_views_in_inference_mode_of_a_tensor_made_outside_it(view):
+    w = torch.randn(2, 1, 3)
+    on_xla = torch.nn.Parameter(w.to("xla"))
+    with torch.inference_mode():
+        actual, expected = view(on_xla), view(w)
+    assert actual.is_inference() == expected.is_inference()
+    assert_close(actual, expected, atol=1e-2, rtol=1e-2)

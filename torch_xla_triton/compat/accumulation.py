@@ -1,0 +1,62 @@
+"""torch_xla 2.9 adds up 16-bit floats in 16 bits, where CUDA's kernels use float32.
+
+It builds each reduction and scatter in its input's type. In bfloat16, 256 + 1 is 256, so the
+gradient of a common token's embedding stops growing there, and a mean divides by a rounded count.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+# The first argument of each decides the dtype of its floating-point results.
+OPERATORS = (
+    *("sum", "sum.dim_IntList", "mean", "mean.dim", "prod", "prod.dim_int", "cumsum", "cumprod"),
+    *("std", "std.dim", "std.correction", "std_mean.correction", "var.correction"),
+    *("var_mean.correction", "linalg_vector_norm", "logsumexp", "trace"),
+    *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+    *("nll_loss_forward", "nll_loss2d_forward", "mse_loss", "smooth_l1_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
+    *("embedding_dense_backward", "index_add", "scatter_add"),
+)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in _NARROW else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+def _narrowed(result: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return result.to(dtype) if result.dtype is torch.float32 else result
+
+
+def in_float32(kernel: Callable[..., Any], first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    dtype = kwargs.get("dtype") or first.dtype
+    if dtype not in _NARROW:
+        return kernel(first, *args, **kwargs)
+    result = kernel(
+        first.to(dtype).float(),
+        *map(_widened, args),
+        **{name: _widened(value) for name, value in kwargs.items()},
+    )
+    if isinstance(result, tuple):
+        return tuple(_narrowed(item, dtype) for item in result)
+    return _narrowed(result, dtype)
+
+
+def index_put(
+    kernel: Callable[..., Any],
+    tensor: torch.Tensor,
+    indices: Any,
+    values: torch.Tensor,
+    accumulate: bool = False,
+    *unsafe: bool,
+) -> torch.Tensor:
+    """The backward pass of `tensor[indices]` accumulates."""
+    if not accumulate or tensor.dtype not in _NARROW:
+        return kernel(tensor, indices, values, accumulate, *unsafe)
+    return tensor.copy_(kernel(tensor.float(), indices, values.float(), True, *unsafe))

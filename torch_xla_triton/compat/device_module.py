@@ -1,0 +1,64 @@
+"""`torch.xla`, which torch_xla 2.9 does not provide.
+
+PyTorch and libraries expect a module like `torch.cuda` for each device type. Checkpointing and
+`fork_rng` use it to draw the same random numbers twice.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+
+from torch_xla_triton.compat.seeding import manual_seed_all as manual_seed_all
+from torch_xla_triton.xla import graphs
+
+Device = int | str | torch.device | None
+
+# Checkpointing saves a device's random state only if this is set.
+_initialized = True
+
+
+def _name(which: Device) -> str:
+    index = which if isinstance(which, int | None) else torch.device(which).index
+    return f"xla:{current_device() if index is None else index}"
+
+
+def is_available() -> bool:
+    return True
+
+
+def device_count() -> int:
+    return len(xm.get_xla_supported_devices())
+
+
+def current_device() -> int:
+    return torch_xla.device().index
+
+
+def device(which: Device) -> contextlib.AbstractContextManager[Any]:
+    return graphs.default_device(_name(which))
+
+
+def synchronize(device: Device = None) -> None:
+    with graphs.default_device(_name(device)):
+        torch_xla.sync()
+    xm.wait_device_ops()
+
+
+def empty_cache() -> None:
+    """XLA keeps its memory pool for the life of the process."""
+
+
+def manual_seed(seed: int) -> None:
+    xm.set_rng_state(seed % 2**64)
+
+
+def get_rng_state(device: Device = None) -> torch.Tensor:
+    seed = xm.get_rng_state(_name(device))
+    return torch.tensor(list(seed.to_bytes(8, "little")), dtype=torch.uint8)
+
+
+def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
+    xm.set_rng_state(int.from_bytes(bytes(new_state.tolist()), "little"), _name(device))

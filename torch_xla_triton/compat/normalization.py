@@ -1,0 +1,46 @@
+"""torch_xla 2.9's batch and layer normalization lose their variance to rounding.
+
+Both become XLA's BatchNormTraining, which takes E[x²] - E[x]² in the input's own type. PyTorch's
+decompositions work in float32, around the mean.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_xla_triton.tracing import dispatch
+from torch_xla_triton.tracing.nodes import as_node
+
+DECOMPOSED = (
+    *("native_layer_norm", "native_layer_norm_backward", "native_batch_norm_backward"),
+    "_native_batch_norm_legit.no_stats",
+)
+
+
+def decomposed(name: str) -> Callable[..., Any]:
+    return as_node(dispatch.decomposition(name))
+
+
+_batch_norm = decomposed("_native_batch_norm_legit_functional")
+_batch_norm_without_statistics = decomposed("_native_batch_norm_legit.no_stats")
+
+
+def batch_norm(
+    tensor: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    mean: torch.Tensor | None,
+    variance: torch.Tensor | None,
+    training: bool,
+    *numbers: float,
+) -> tuple[torch.Tensor, ...]:
+    if mean is None or variance is None:
+        return _batch_norm_without_statistics(tensor, weight, bias, training, *numbers)
+    *results, new_mean, new_variance = _batch_norm(
+        tensor, weight, bias, mean, variance, training, *numbers
+    )
+    if training:
+        mean.copy_(new_mean)
+        variance.copy_(new_variance)
+    return tuple(results)

@@ -1,0 +1,47 @@
+"""`module.to("xla")` replaces each parameter with a new object, once for each module that has it.
+
+That silently unties shared weights, and leaves an earlier optimizer with the old ones. PyTorch
+keeps the object only where `Tensor.data` can be assigned, which it cannot across XLA's border.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def keep_identity(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `Module._apply`, which converts a module's children and then its own parameters."""
+
+    @functools.wraps(apply)
+    def wrapper(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        before = dict(self._parameters)
+        result = apply(self, *args, **kwargs)
+        for name, old in before.items():
+            new = self._parameters.get(name)
+            if old is not None and new is not None and _is_needless_replacement(old, new):
+                if old.device != new.device:  # Otherwise it has moved under another name.
+                    _move_into(old, new)
+                self._parameters[name] = old
+        return result
+
+    return wrapper
+
+
+def _is_needless_replacement(old: Any, new: Any) -> bool:
+    return (
+        new is not old
+        and (old.is_xla or new.is_xla)
+        and not (old.is_meta or new.is_meta)
+        and not torch.__future__.get_overwrite_module_params_on_conversion()
+    )
+
+
+def _move_into(old: torch.Tensor, new: torch.Tensor) -> None:
+    torch._C._swap_tensor_impl(old, new)
+    # Assigning hooks attaches them to the tensor's new contents.
+    if old._backward_hooks:
+        old._backward_hooks = old._backward_hooks
+    if old._post_accumulate_grad_hooks:
+        old._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks

@@ -1,0 +1,56 @@
+"""Reductions for which torch_xla 2.9's lowering misses a special case, and gives a wrong result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+
+
+def extreme(
+    kernel: Function, tensor: torch.Tensor, dim: list[int] | None = None, keepdim: bool = False
+) -> torch.Tensor:
+    """To `amax` and `amin`, no dimensions means all of them. torch_xla reduces none."""
+    return kernel(tensor, dim or list(range(tensor.dim())), keepdim)
+
+
+def count_nonzero(kernel: Function, *args: Any) -> torch.Tensor:
+    """torch_xla gives the count the dtype of the input."""
+    return kernel((args[0] != 0).long(), *args[1:])
+
+
+def vector_norm(
+    kernel: Function,
+    tensor: torch.Tensor,
+    order: float = 2,
+    dim: list[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """torch_xla puts the orders 0 and minus infinity into the formula for the others."""
+    if order not in (0, -torch.inf):
+        return kernel(tensor, order, dim or None, keepdim, dtype=dtype)
+    sizes = tensor.to(dtype or tensor.dtype).abs()
+    if order == 0:
+        return (sizes != 0).sum(dim, keepdim).to(sizes.dtype)
+    return sizes.amin(dim or (), keepdim)
+
+
+def norm(
+    tensor: torch.Tensor,
+    order: float | None = 2,
+    dim: list[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """The older operator, which `torch.norm` still calls on XLA."""
+    return torch.linalg.vector_norm(
+        tensor, 2 if order is None else order, dim or None, keepdim, dtype=dtype
+    )
+
+
+def pairwise_distances(tensor: torch.Tensor, order: float = 2) -> torch.Tensor:
+    """`pdist`, which has the same fault."""
+    first, second = torch.triu_indices(len(tensor), len(tensor), 1, device="cpu").to(tensor.device)
+    return torch.linalg.vector_norm(tensor[first] - tensor[second], order, 1)

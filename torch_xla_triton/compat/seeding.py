@@ -1,0 +1,56 @@
+"""`torch.manual_seed` seeds every device but XLA's, so every run draws the same numbers there.
+
+Seeding XLA would start it, which must wait for `use_spmd` or `torch_xla.launch`. So until it has
+started, the seed is kept here, and the first thing that needs a random number sets it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch_xla.core.xla_model as xm
+
+from torch_xla_triton.xla import xlac
+
+Function = Callable[..., Any]
+
+RANDOM_OPERATORS = (
+    *("bernoulli", "bernoulli.p", "bernoulli_.Tensor", "exponential_", "multinomial", "normal_"),
+    *("normal.float_Tensor", "normal.Tensor_float", "normal.Tensor_Tensor", "random_", "uniform_"),
+    *("random_.from", "random_.to", "randperm", "rrelu_with_noise"),
+)
+
+_waiting: list[int] = []
+
+
+def manual_seed_all(seed: int) -> None:
+    _waiting[:] = [seed % 2**64]
+    if xlac.runtime_is_initialized():
+        _set_waiting_seed()
+
+
+def _set_waiting_seed() -> None:
+    if _waiting:
+        seed = _waiting.pop()
+        for device in xm.get_xla_supported_devices():
+            xm.set_rng_state(seed, device)
+
+
+def seed_xla_too(seed_custom_device: Function) -> Function:
+    """Wraps the last step of `torch.manual_seed` and `torch.seed`."""
+
+    @functools.wraps(seed_custom_device)
+    def wrapper(seed: int) -> None:
+        seed_custom_device(seed)
+        manual_seed_all(int(seed))
+
+    return wrapper
+
+
+def seeded(function: Function, *args: Any, **kwargs: Any) -> Any:
+    _set_waiting_seed()
+    return function(*args, **kwargs)
+
+
+def seed_first(binding: Function) -> Function:
+    return functools.partial(seeded, binding)

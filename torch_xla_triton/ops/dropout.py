@@ -1,0 +1,76 @@
+"""Dropout whose mask is a hash of each element's position and of a seed.
+
+XLA fuses that into the operators around it. Its own generator writes every random number to memory.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from torch_xla_triton.ops import library
+from torch_xla_triton.tensors import storage
+from torch_xla_triton.tracing.nodes import as_node
+from torch_xla_triton.xla import xlac
+
+_INT32 = 1 << 31
+# The shifts and odd factors of MurmurHash3's finalizer, as signed numbers.
+_MIXING = ((16, 0x85EBCA6B - 2 * _INT32), (13, 0xC2B2AE35 - 2 * _INT32))
+
+
+def _folded(bits: torch.Tensor, shift: int) -> torch.Tensor:
+    return bits ^ ((bits >> shift) & ((1 << 32 - shift) - 1))
+
+
+@as_node
+def _hash_positions(seeds: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    if storage.is_on_xla(seeds):
+        bits = xlac.iota(shape, seeds)
+    else:
+        bits = torch.arange(math.prod(shape), device=seeds.device).int().view(shape)
+    # With one seed, added at the start, each mask would be a shifted copy of every other.
+    for seed, (shift, factor) in zip(seeds.unbind(), _MIXING, strict=True):
+        bits = _folded(bits + seed, shift) * factor
+    return _folded(bits, 16) * _MIXING[0][1]
+
+
+_hash = library.define(
+    "hash_positions(Tensor seeds, SymInt[] shape) -> Tensor",
+    _hash_positions,
+    lambda seeds, shape: seeds.new_empty(shape),
+)
+
+
+def _new_seeds(device: torch.device) -> torch.Tensor:
+    return torch.randint(-_INT32, _INT32, (2,), device=device).int()
+
+
+def random_bits(shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    """Uniform int32 values, which follow the device's random state."""
+    return _hash(_new_seeds(device), shape)
+
+
+def threshold(probability: float) -> int:
+    """Random bits are below this with that probability."""
+    return min(round(probability * 2 * _INT32), 2 * _INT32 - 1) - _INT32
+
+
+@as_node
+def _drop(tensor: torch.Tensor, seeds: torch.Tensor, p: float) -> tuple[torch.Tensor, ...]:
+    kept = _hash(seeds, tensor.shape) >= threshold(p) if p < 1 else torch.zeros_like(tensor).bool()
+    return scale_kept(tensor, kept, 1 / (1 - p) if p < 1 else 0.0), kept
+
+
+def scale_kept(tensor: torch.Tensor, kept: torch.Tensor, scale: float) -> torch.Tensor:
+    """`aten::native_dropout_backward`."""
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    return (tensor.to(wide) * (kept.to(wide) * scale)).to(tensor.dtype)
+
+
+def dropout_with_mask(
+    tensor: torch.Tensor, p: float, train: bool | None
+) -> tuple[torch.Tensor, ...]:
+    """`aten::native_dropout`. torch_xla 2.9's divides by p, where it should by 1 - p."""
+    if train is False:
+        return tensor.clone(), torch.ones_like(tensor, dtype=torch.bool)
+    return _drop(tensor, _new_seeds(tensor.device), p)

@@ -1,0 +1,51 @@
+"""What the operations share: becoming an operator that compilers keep whole, and the device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+
+from torch_xla_triton.tracing.dynamo import leave_uncompiled
+
+Function = Callable[..., Any]
+
+_library = torch.library.Library("torch_xla_triton", "FRAGMENT")
+
+
+def define(schema: str, body: Function, empty_results: Function) -> Any:
+    """`body` runs on XLA and CUDA tensors, and `empty_results` on a compiler's stand-ins.
+
+    Both get every argument by position. `body` gives contiguous tensors, and none is a view of an
+    argument. On XLA it gets bare values (see Note [Views]), which `as_node` accepts.
+    """
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+
+    @leave_uncompiled
+    @functools.wraps(body)
+    def kernel(*args: Any) -> Any:
+        return body(*args)
+
+    for key in ("XLA", "CUDA"):
+        _library.impl(name, kernel, key)
+    operator = getattr(torch.ops.torch_xla_triton, name).default
+    torch.library.register_fake(operator, empty_results, lib=_library)
+    return operator
+
+
+def set_gradient(operator: Any, save: Function, backward: Function) -> None:
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return (numerator + denominator - 1) // denominator
+
+
+def compute_capability() -> int:
+    return triton.runtime.driver.active.get_current_target().arch
+
+
+def multiprocessors() -> int:
+    driver = triton.runtime.driver.active
+    return driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"]

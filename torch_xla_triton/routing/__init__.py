@@ -1,0 +1,1 @@
+"""Which of PyTorch's own functions reach `ops` on XLA tensors."""

@@ -1,0 +1,109 @@
+"""`scaled_dot_product_attention`, which on XLA would materialise its scores."""
+
+from typing import Any
+
+import torch
+from torch.backends import cuda
+
+from torch_xla_triton.ops.attention import masking, validation
+from torch_xla_triton.ops.attention.function import flash_attention
+from torch_xla_triton.runtime import backend
+from torch_xla_triton.tensors import storage
+from torch_xla_triton.tracing.traced import strides_on_cuda
+from torch_xla_triton.xla import counters, xlac
+
+Triple = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def _may_fuse() -> bool:
+    """By `sdpa_kernel`. The host back end's kernels are slow, so there it has to be in force."""
+    fused = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    is_default = all(fused) and cuda.math_sdp_enabled()
+    return any(fused) and (backend.current().on_gpu or not is_default)
+
+
+def _obstacle(
+    tensors: Triple, mask: Any, dropout_p: float, scale: Any, enable_gqa: bool
+) -> str | None:
+    """Why no fused kernel can take the call."""
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "it is under torch.func or forward-mode differentiation"
+    try:
+        validation.check_tensors(*tensors, enable_gqa)
+        validation.check_numbers(dropout_p, scale, None, None)
+        is_bias = mask is not None and mask.is_floating_point()
+        mask, bias = (None, mask) if is_bias else (mask, None)
+        validation.check_extras(tensors[0], tensors[1], mask, bias, None, None)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def _has_heads_last(query: torch.Tensor) -> bool:
+    """Models split heads off a projection, and transpose. After a rotation no view shows that.
+
+    But XLA can make a pending value in either layout, so it gets the one that models want back.
+    """
+    if storage.is_lazy(query) and xlac.are_pending([query])[0]:
+        return True
+    _, by_head, by_position, _ = strides_on_cuda(query)
+    return by_head < by_position
+
+
+def scaled_dot_product_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    is_unbatched = query.ndim == key.ndim == value.ndim == 3
+    tensors = (query[None], key[None], value[None]) if is_unbatched else (query, key, value)
+    if _may_fuse():
+        obstacle = _obstacle(tensors, attn_mask, dropout_p, scale, enable_gqa)
+        if obstacle is None:
+            options["heads_last"] = _has_heads_last(tensors[0])
+            output = flash_attention(*tensors, attn_mask, dropout_p, is_causal, **options)
+            return output[0] if is_unbatched else output
+        # On CUDA, the memory-efficient kernel takes nearly every call.
+        if not (cuda.math_sdp_enabled() or cuda.mem_efficient_sdp_enabled()):
+            raise RuntimeError(f"No available kernel for scaled_dot_product_attention: {obstacle}")
+
+    counters.add("TritonAttentionFallbacks")
+    return _materialised(query, key, value, attn_mask, dropout_p, is_causal, options)
+
+
+def _materialised(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    options: dict[str, Any],
+) -> torch.Tensor:
+    if not query.dtype == key.dtype == value.dtype:
+        raise RuntimeError(
+            "Expected query, key, and value to have the same dtype, but got"
+            f" {query.dtype}, {key.dtype} and {value.dtype}."
+        )
+    if is_causal and key.shape[-2] > query.shape[-2]:
+        key, value = (tensor[..., : query.shape[-2], :] for tensor in (key, value))
+        mask = None if mask is None else mask[..., : query.shape[-2]]
+    if mask is not None:
+        if mask.dtype == torch.bool:
+            mask = torch.where(mask, query.new_zeros(()), -torch.inf)
+        elif not mask.is_floating_point():
+            raise RuntimeError(f"attn_mask must be boolean or floating-point, not {mask.dtype}")
+        if is_causal:
+            past = mask.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+            mask, is_causal = torch.where(past, mask, -torch.inf), False
+        shown = torch.atleast_2d(mask.detach() != -torch.inf)
+        key, value = (masking.without_unseen(tensor, shown) for tensor in (key, value))
+    math = torch.ops.aten._scaled_dot_product_attention_math
+    return math(query, key, value, mask, dropout_p, is_causal, **options)[0]

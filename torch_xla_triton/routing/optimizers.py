@@ -1,0 +1,182 @@
+"""PyTorch's `Adam`, `AdamW` and `SGD`, whatever their `foreach`, `fused` and `capturable`.
+
+Each step calls a function of its module with lists of tensors. For XLA tensors that function would
+trace a dozen operators for each parameter, in the parameter's own dtype.
+"""
+
+import contextvars
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch_xla
+
+from torch_xla_triton.ops import optimizers
+from torch_xla_triton.tensors import storage
+from torch_xla_triton.xla import xlac
+
+Function = Callable[..., Any]
+Tensors = Sequence[torch.Tensor]
+# The keys are those of a parameter group.
+Settings = Mapping[str, Any]
+
+
+class Upload(NamedTuple):
+    """The numbers that one step has sent to the device."""
+
+    tensor: torch.Tensor
+    # One of the parameters of the group that the step was for.
+    parameter: torch.Tensor
+    # Does what the next step would do on the host, for that group, and gives its `tensor`.
+    repeat: Callable[[Settings], torch.Tensor]
+
+
+# While this holds a list, each step adds its upload.
+uploads: contextvars.ContextVar[list[Upload] | None] = contextvars.ContextVar(
+    "uploads", default=None
+)
+
+
+def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and storage.is_on_xla(tensor)
+        and tensor.is_floating_point()
+        for tensor in tensors
+    )
+
+
+def update_all(tensors: Tensors, values: Tensors) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        storage.update(tensor, value)
+    torch.autograd.graph.increment_version(tensors)
+
+
+def _is_on_xla(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and storage.is_on_xla(value)
+
+
+def _settings_tensor(
+    numbers: Callable[[Settings], list[Any]], settings: Settings, parameter: torch.Tensor
+) -> torch.Tensor:
+    def upload(values: list[Any]) -> torch.Tensor:
+        floats = [0.0 if _is_on_xla(value) else float(value) for value in values]
+        return xlac.upload(
+            torch.tensor(floats, dtype=torch.float64, device="cpu"), parameter.device
+        )
+
+    values = numbers(settings)
+    tensor = upload(values)
+    if (recorded := uploads.get()) is not None:
+        recorded.append(Upload(tensor, parameter, lambda group: upload(numbers(group))))
+    for position, value in enumerate(values):
+        if _is_on_xla(value):
+            tensor = tensor.select_scatter(value.reshape(()).double(), 0, position)
+    return tensor
+
+
+def _compute_new_state(tensors: Tensors) -> None:
+    """As constants, their zeros would make the first step's graph differ from the second's."""
+    new = [tensor for tensor in tensors if not storage.was_written(tensor)]
+    if new and xlac.may_execute() and not torch_xla.runtime.is_spmd():
+        xlac.compute(new)
+
+
+def _scaling(call: Settings, device: torch.device) -> optimizers.Scaling:
+    given = call["grad_scale"], call["found_inf"]
+    return optimizers.Scaling(*(None if value is None else value.to(device) for value in given))
+
+
+def _unscale(grads: Tensors, scaling: optimizers.Scaling) -> None:
+    if scaling.scale is not None:
+        update_all(grads, optimizers.scaled(grads, 1 / scaling.scale))
+
+
+def _adam(call: Settings, members: list[int]) -> None:
+    names = ["params", "exp_avgs", "exp_avg_sqs", *["max_exp_avg_sqs"] * bool(call["amsgrad"])]
+    states = [[call[name][i] for name in names] for i in members]
+    grads, steps = ([call[name][i] for i in members] for name in ("grads", "state_steps"))
+    counts = steps if steps[0].is_xla else []
+    _compute_new_state([*(tensor for state in states for tensor in state[1:]), *counts])
+
+    def numbers(group: Settings) -> list[Any]:
+        values = [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
+        if counts:
+            return values
+        torch._foreach_add_(steps, 1)
+        return values + [step.item() for step in steps]
+
+    first = states[0][0]
+    settings = _settings_tensor(numbers, {**call, "betas": (call["beta1"], call["beta2"])}, first)
+    scaling = _scaling(call, first.device)
+    flags = bool(call["decoupled_weight_decay"]), bool(call["maximize"])
+    values = optimizers.adam(settings, states, grads, counts, scaling, *flags)
+    update_all([*(tensor for state in states for tensor in state), *counts], values)
+    _unscale(grads, scaling)
+
+
+def _sgd(call: Settings, members: list[int]) -> None:
+    parameters, buffers = call["params"], call["momentum_buffer_list"]
+    has_momentum = bool(call["momentum"] != 0)
+    # A new buffer starts as the gradient itself: as zeros would with no dampening.
+    new = {i for i in members if has_momentum and buffers[i] is None}
+    for i in new:
+        buffers[i] = torch.zeros_like(parameters[i])
+    _compute_new_state([buffers[i] for i in new])
+    states = [[parameters[i], buffers[i]] if has_momentum else [parameters[i]] for i in members]
+    grads = [call["d_p_list"][i] for i in members]
+
+    def numbers(group: Settings) -> list[Any]:
+        dampenings = [0.0 if i in new else group["dampening"] for i in members]
+        new.clear()
+        return [group["lr"], group["momentum"], group["weight_decay"], *dampenings]
+
+    first = states[0][0]
+    settings, scaling = _settings_tensor(numbers, call, first), _scaling(call, first.device)
+    flags = bool(call["nesterov"]), bool(call["maximize"])
+    values = optimizers.sgd(settings, states, grads, scaling, *flags)
+    update_all([tensor for state in states for tensor in state], values)
+    _unscale(grads, scaling)
+
+
+def _route(original: Function, update: Callable[[Settings, list[int]], None]) -> Function:
+    signature = inspect.signature(original)
+
+    @torch.compiler.disable
+    def on_xla(*args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        parameters, grads = bound.args[:2]
+        is_differentiable = torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
+        if is_differentiable or not are_plain([*parameters, *grads]):
+            return original(*args, **kwargs)
+        by_device = defaultdict(list)
+        for position, parameter in enumerate(parameters):
+            by_device[parameter.get_device()].append(position)
+        for members in by_device.values():
+            update(bound.arguments, members)
+
+    @functools.wraps(original)
+    def wrapper(params: Tensors, *args: Any, **kwargs: Any) -> None:
+        is_ours = params and params[0].device.type == "xla" and not kwargs.get("differentiable")
+        return (on_xla if is_ours else original)(params, *args, **kwargs)
+
+    return wrapper
+
+
+route_adam = functools.partial(_route, update=_adam)
+route_sgd = functools.partial(_route, update=_sgd)
+
+
+def allow_fused(check_device: Function) -> Function:
+    """Wraps the check with which `fused=True` refuses a device."""
+
+    @functools.wraps(check_device)
+    def wrapper(parameter: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        if not (parameter.device.type == "xla" and parameter.is_floating_point()):
+            check_device(parameter, *args, **kwargs)
+
+    return wrapper

@@ -1,0 +1,86 @@
+"""Gives PyTorch's operators other kernels, through its dispatcher."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+from torch_xla_triton.tensors import storage
+from torch_xla_triton.tracing.dynamo import leave_uncompiled
+
+Function = Callable[..., Any]
+
+_library = torch.library.Library("aten", "IMPL")
+# By name and key. PyTorch finds a Python kernel by those too, so one cannot call its predecessor
+# through the dispatcher.
+_ours: dict[tuple[str, str], Function] = {}
+
+
+def find(name: str) -> Any:
+    """The overload with a name such as "sum" or "sum.dim_IntList"."""
+    return operator.attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten)
+
+
+def decomposition(name: str) -> Function:
+    """PyTorch's own definition of an operator in terms of others."""
+    return decomposition_table[find(name)]
+
+
+def key_set(*names: str) -> Any:
+    keys = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)) for name in names)
+    return functools.reduce(operator.or_, keys)
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
+
+
+def register(name: str, key: str, kernel: Function, with_keyset: bool = False) -> None:
+    _ours[name, key] = kernel
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        _library.impl(
+            name, leave_uncompiled(kernel), key, with_keyset=with_keyset, allow_override=True
+        )
+
+
+def kernel_of(name: str, key: str) -> Function:
+    """The kernel that is there now. It takes a dispatch key set, then the operator's arguments."""
+    return torch.library.get_kernel(find(name), key).call_boxed
+
+
+def wrap(name: str, key: str, wrapper: Function) -> None:
+    """Makes `wrapper(kernel, *args, **kwargs)` the kernel, where `kernel` is the one before."""
+    before = _ours.get((name, key)) or functools.partial(kernel_of(name, key), key_set(key))
+    register(name, key, functools.partial(leave_uncompiled(wrapper), before))
+
+
+def implement(name: str, function: Function) -> None:
+    """Makes `function`, written with other operators, an operator's kernel for XLA tensors."""
+    register(name, "XLA", functools.partial(leave_uncompiled(storage.on_wrappers), function))
+
+
+def reroute(name: str, function: Function) -> None:
+    """Replaces an operator above autograd, for a first argument on XLA.
+
+    Autograd sees the operators that `function` calls, and `function` sees views as views. It may
+    give NotImplemented, which leaves the call to the kernel before.
+    """
+
+    def kernel(before: Function, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs) if args[0].is_xla else NotImplemented
+        return before(keys, *args, **kwargs) if result is NotImplemented else result
+
+    # Inference mode skips autograd's key. The next one is shared with other devices.
+    for key in ("AutogradXLA", "Functionalize"):
+        routed = functools.partial(leave_uncompiled(kernel), kernel_of(name, key))
+        register(name, key, routed, with_keyset=True)
+
+
+def use_standard_gradient(name: str) -> None:
+    """Drops the gradient that torch_xla gives an operator, for the one that other devices have."""
+    register(name, "AutogradXLA", kernel_of(name, "AutogradCPU"), with_keyset=True)

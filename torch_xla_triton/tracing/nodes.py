@@ -1,0 +1,196 @@
+"""A function of tensors as a single lazy node.
+
+Note [Nodes]
+
+torch_xla traces every operator anew in every step, at 10 to 100 µs each. A node is traced once, on
+placeholders, and lowered to an HLO computation. From then on, calling it adds one call of that
+computation to the lazy graph, whatever its size. XLA inlines the call, so it still fuses across
+the node's edges, and the step is still one execution.
+
+The function must be pure: it may not change its inputs, or read a value on the host. Its Python
+numbers become constants, so a number that changes must come in a tensor.
+"""
+
+import contextlib
+import functools
+import gc
+import threading
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torch_xla_triton.tensors import storage
+from torch_xla_triton.tracing.dispatch import key_set
+from torch_xla_triton.xla import counters, graphs, xlac
+from torch_xla_triton.xla.arrays import ELEMENT_TYPES
+
+Function = Callable[..., Any]
+Results = list[torch.Tensor | None]
+
+_MAX_NODES = 4096
+# The dispatcher's state in a new thread: no autocast, no mode, and functionalization on.
+_INCLUDED = key_set("BackendSelect", "ADInplaceOrView")
+_EXCLUDED = key_set("AutocastCPU", "AutocastCUDA", "AutocastXLA")
+# A sync computes every live tensor, and so must not happen while placeholders are alive.
+_placeholders_alive = threading.RLock()
+# Those of `as_node`, each with whether its function gives one tensor rather than a sequence.
+_nodes: dict[Hashable, tuple["Node", bool]] = {}
+
+
+class Node:
+    """`function(*tensors)`, which gives a sequence of tensors and Nones. See Note [Nodes]."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Function,
+        examples: Sequence[torch.Tensor],
+        device: torch.device,
+        is_random: bool = False,
+    ) -> None:
+        counters.add("TritonNodeTracings")
+        self._device = device
+        with _isolated(device), contextlib.ExitStack() as stack:
+            seed = [stack.enter_context(graphs.separate_seed(device))] if is_random else []
+            module, self._sources, self._is_present = _trace(name, function, examples, seed)
+        self._needs_seed = any(type(s) is int and s == len(examples) for s in self._sources)
+        self._computation = xlac.computation_from_proto(name, module)
+        types = [_type_name(example) for example in examples] + ["s64"]
+        self._type_names = tuple(
+            types[source] if isinstance(source, int) else xlac.element_type(source)
+            for source in self._sources
+        )
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> Results:
+        if self._needs_seed:
+            inputs = [*inputs, torch.randint(1 << 62, (), device=self._device)]
+        operands = [inputs[s] if type(s) is int else s for s in self._sources]
+        results = iter(xlac.apply_computation(self._computation, self._type_names, operands))
+        return [next(results) if is_present else None for is_present in self._is_present]
+
+
+def _type_name(tensor: torch.Tensor) -> str:
+    return ELEMENT_TYPES[tensor.dtype].name
+
+
+@contextlib.contextmanager
+def _isolated(device: torch.device) -> Iterator[None]:
+    """Traces the same whoever calls, and leaves no tensor alive that depends on a placeholder."""
+    with (
+        _placeholders_alive,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
+        torch._C.DisableTorchFunction(),
+        graphs.default_device(device),
+        graphs.numbers_as_constants(),
+        graphs.tracing_only(),
+    ):
+        # While the collector is off, all new objects stay in its youngest generation.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        except BaseException as error:
+            _forget_local_variables(error)
+            raise
+        finally:
+            gc.collect(0)
+            if was_collecting:
+                gc.enable()
+
+
+def _forget_local_variables(error: BaseException | None) -> None:
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+def _trace(
+    name: str, function: Function, examples: Sequence[torch.Tensor], seed: list[torch.Tensor]
+) -> tuple[bytes, list[Any], list[bool]]:
+    inputs = [graphs.placeholder(example.shape, _type_name(example)) for example in examples]
+    # Reading a placeholder would abort the process. Reading a copy of one raises.
+    results = function(*(tensor.clone() for tensor in inputs))
+    values = [_in_its_own_type(storage.unwrap(r)) for r in results if r is not None]
+    module, sources = graphs.lower(name, values, [*inputs, *seed])
+    if not sources:
+        # torch_xla takes a node's device from its first operand, so there has to be one.
+        anchor = xlac.upload(torch.zeros(1), values[0].device if values else torch.device("xla"))
+        module, sources = graphs.lower(name, [*values, anchor], [])
+    return module, sources, [result is not None for result in results]
+
+
+def _in_its_own_type(value: torch.Tensor) -> torch.Tensor:
+    """A node's results take their dtypes from their XLA types. See `xlac.convert`."""
+    name = _type_name(value)
+    return value if xlac.element_type(value) == name else xlac.convert(value, name)
+
+
+def outside_tracing(sync: Function) -> Function:
+    """Wraps torch_xla's syncs, which another thread may call while a node is traced."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with _placeholders_alive:
+            return sync(*args, **kwargs)
+
+    return wrapper
+
+
+def as_node(function: Function) -> Function:
+    """Makes `function` one node for each signature of its calls on XLA tensors.
+
+    Its arguments are tensors, hashable values, and lists or tuples of those. It gives a tensor, or
+    a flat sequence of tensors and Nones. On other tensors it is simply called.
+    """
+    name = function.__name__.strip("_").replace(".", "_")
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        tensors: list[torch.Tensor] = []
+        arguments = (args, tuple(kwargs.values()))
+        signature = _signature(arguments, tensors)
+        first = tensors[0]
+        if not storage.is_on_xla(first) or storage.is_traced(first):
+            return function(*args, **kwargs)
+
+        key = function, signature, tuple(kwargs), first.get_device(), xlac.matmul_precision()
+        if (known := _nodes.get(key)) is None:
+            is_single = False
+
+            def flat(*inputs: torch.Tensor) -> Results:
+                nonlocal is_single
+                positional, named = _with_tensors(arguments, iter(inputs))
+                result = function(*positional, **dict(zip(kwargs, named, strict=True)))
+                is_single = isinstance(result, torch.Tensor)
+                return [result] if is_single else result
+
+            if len(_nodes) >= _MAX_NODES:
+                _nodes.clear()
+            known = _nodes[key] = Node(name, flat, tensors, first.device), is_single
+        node, is_single = known
+        results = node(tensors)
+        return results[0] if is_single else tuple(results)
+
+    return wrapper
+
+
+def _signature(value: Any, tensors: list[torch.Tensor]) -> Any:
+    """Also appends the tensors in `value` to `tensors`."""
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return value.shape, value.dtype
+    if isinstance(value, list | tuple):
+        return tuple([_signature(item, tensors) for item in value])
+    return type(value), value
+
+
+def _with_tensors(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return next(tensors)
+    if not isinstance(value, list | tuple):
+        return value
+    items = [_with_tensors(item, tensors) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
