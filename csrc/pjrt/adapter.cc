@@ -53,7 +53,7 @@ std::optional<std::string> Rewritten(const PJRT_Program& program) {
   try {
     return adapter.rewrite({program.code, program.code_size});
   } catch (const std::exception& failure) {
-    std::cerr << "torch_xla_triton: could not batch launches: " << failure.what() << "\n";
+    std::cerr << "torch_xla_triton: could not rewrite a program: " << failure.what() << "\n";
     return std::nullopt;
   }
 }

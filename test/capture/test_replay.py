@@ -7,7 +7,10 @@ from kernels import affine, assert_close, assert_equal, compilations, counter, o
 
 from torch_xla_triton import replay
 
-pytestmark = pytest.mark.usefixtures("clean_graph")
+pytestmark = [
+    pytest.mark.usefixtures("clean_graph"),
+    pytest.mark.filterwarnings("ignore:.*appends to a list"),
+]
 
 
 def test_training_with_buffers_and_a_rate_that_changes_between_calls():
@@ -89,13 +92,8 @@ def test_random_numbers_are_new_in_every_replay():
 
 def test_steps_that_cannot_be_replayed_leave_the_state_alone():
     x = torch.randn(5)
-    listed, unlisted = xla(x), torch.zeros(7, device="xla")
+    listed = xla(x)
     for step, error, message in [
-        (
-            lambda: (listed.add_(1), unlisted.add_(1)),
-            ValueError,
-            r"leaves tensors behind.*f32\[7\]",
-        ),
         (lambda: listed.add_(1).sum().item(), RuntimeError, "(?i)unexpected execution"),
         (lambda: None, ValueError, "must update or return tensors"),
     ]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch_xla
 import torch_xla.debug.metrics as metrics
-from kernels import assert_close, assert_equal
+from kernels import affine, assert_close, assert_equal, over
 from torch.nn import functional as F
 
 
@@ -90,6 +90,18 @@ def test_value_and_gradient(name):
     assert_close(actual, expected, atol=1e-3, rtol=1e-3)
     assert_close(on_xla.grad, on_cpu.grad, atol=2e-3, rtol=1e-3)
     assert name in ON_THE_CPU or not metrics.executed_fallback_ops()
+
+
+def test_repaired_operators_can_wait_for_a_kernel():
+    """On the host back end, that needs the GIL."""
+    values = torch.randn(6)
+    for change in (
+        lambda x: x.index_put_((x > 0,), torch.zeros_like(x[0])),
+        lambda x: x.copy_(x.sigmoid().bernoulli(generator=torch.Generator().manual_seed(0))),
+    ):
+        x = values.to("xla")
+        over(affine, x, x, x, 2, 0)
+        assert_equal(change(x), change(2 * values))
 
 
 def test_count_nonzero_is_an_integer():

@@ -47,6 +47,17 @@ def test_a_snapshot_outlives_a_step():
     assert_equal(best.weight, expected)
 
 
+@pytest.mark.parametrize("updated", [0, 1])
+def test_a_copy_and_its_original_outlive_each_others_updates(updated):
+    values = torch.randn(5)
+    pair = [original := values.to("xla"), torch.empty_like(original).copy_(original)]
+    for _ in range(2):
+        torch_xla.sync()
+        pair[updated] += 1
+    torch_xla.sync()
+    assert_equal(pair[1 - updated], values)
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 @pytest.mark.parametrize("sync_between", [False, True])
 def test_checkpointing_draws_the_same_mask_again(use_reentrant, sync_between):

@@ -21,6 +21,7 @@ from triton.runtime import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton.api import legacy
+from torch_xla_triton.capture import backend
 from torch_xla_triton.compat import (
     accumulation,
     amp,
@@ -43,6 +44,7 @@ from torch_xla_triton.compat import (
     replication,
     resampling,
     seeding,
+    shared_buffers,
     slices,
     storage_address,
     strided,
@@ -52,7 +54,7 @@ from torch_xla_triton.compat import (
 from torch_xla_triton.launch import autotune, driver, intercept
 from torch_xla_triton.launch.launcher import Launcher
 from torch_xla_triton.ops import dropout
-from torch_xla_triton.routing import attention, clipping, experts, optimizers
+from torch_xla_triton.routing import attention, clipping, cross_entropy, experts, optimizers
 from torch_xla_triton.routing import dropout as dropout_routing
 from torch_xla_triton.runtime import cache
 from torch_xla_triton.tensors import copies, fresh
@@ -128,6 +130,10 @@ def _patch_torch() -> None:
     _wrap(dynamo.WRAP_TRITON, "call_triton_kernel", dynamo.launch_on_tracers_tensors)
     _wrap(TensorDescriptor, "__post_init__", dynamo.check_descriptor_at_launch)
     _wrap(graph_inputs.GRAPH, "call_user_compiler", graph_inputs.check_written_inputs)
+    torch._dynamo.register_backend(backend.xla_triton, backend.NAME)
+    _wrap(torch._TorchCompileInductorWrapper, "__call__", backend.take_xla_graphs)
+    for compiler in (torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper):
+        _wrap(compiler, "__init__", backend.restore_dynamic_shapes)
 
 
 def _patch_torch_xla() -> None:
@@ -152,6 +158,7 @@ def _patch_torch_xla() -> None:
 
 def _route_to_our_operations() -> None:
     dispatch.reroute("scaled_dot_product_attention", attention.scaled_dot_product_attention)
+    dispatch.reroute("cross_entropy_loss", cross_entropy.cross_entropy)
     dispatch.reroute("_grouped_mm", experts.grouped_mm)
     dispatch.reroute("dropout", dropout_routing.dropout)
     dispatch.register("native_dropout", "XLA", dropout.dropout_with_mask)
@@ -183,6 +190,7 @@ def _repair_operators() -> None:
     dispatch.implement("diagonal_scatter", diagonals.put)
     dispatch.wrap("as_strided", "Functionalize", strided.view)
     dispatch.implement("as_strided_scatter", strided.put)
+    dispatch.wrap("copy", "XLA", shared_buffers.copy)
     _wrap(torch.inference_mode, "__enter__", inference_views.repair_on_entry)
 
     dispatch.wrap("full", "XLA", float8.create)
@@ -240,7 +248,7 @@ def _repair_training() -> None:
     sys.modules["torch.xla"] = vars(torch)["xla"] = device_module
     _wrap(torch.random, "_seed_custom_device", seeding.seed_xla_too)
     for name in seeding.RANDOM_OPERATORS:
-        dispatch.wrap(name, "XLA", seeding.seeded)
+        dispatch.wrap(name, "XLA", seeding.draw)
     for name in xlac.SEED_USERS:
         _wrap(xlac.BINDINGS, name, seeding.seed_first)
     _wrap(torch.utils.checkpoint, "detach_variable", checkpointing.hide_reentrant_inputs)

@@ -1,1 +1,1 @@
-"""Runs a traced step again without tracing it again."""
+"""Ways to skip the tracing of a step: `torch.compile`, `replay` and `decode`."""

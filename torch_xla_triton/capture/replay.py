@@ -1,6 +1,10 @@
 """`replay`: runs a step's graph again without tracing it again."""
 
+import contextlib
 import functools
+import itertools
+import warnings
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,101 +13,64 @@ import torch
 import torch_xla
 from torch.utils import _pytree as pytree
 
+from torch_xla_triton.capture.host_steps import HostSteps
+from torch_xla_triton.capture.recording import Expired, Recorder, Recording, copy_of
+from torch_xla_triton.capture.watching import Snapshot
 from torch_xla_triton.tensors import storage
-from torch_xla_triton.xla import counters, graphs, xlac
+from torch_xla_triton.xla import counters, graphs
 
-_LARGEST_COMPARED = 64
-_ORDERING_ROUNDS = 3
-
-
-@dataclass
-class _Recording:
-    hash: bytes
-    # Each parameter: a position among the state and arguments, a constant, or None for the seed.
-    inputs: list[int | torch.Tensor | None]
-    # The positions of the tensors that the last results replace.
-    updated: list[int]
-    # The step's return value, flattened, with None for each of the first results.
-    leaves: list[tuple[Any] | None]
-    structure: pytree.TreeSpec
-    is_confirmed: bool = False
-
-    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        inputs = [
-            graphs.current_seed(torch_xla.device())
-            if source is None
-            else tensors[source]
-            if isinstance(source, int)
-            else source
-            for source in self.inputs
-        ]
-        results = iter(graphs.run(self.hash, inputs))
-        leaves = [next(results) if leaf is None else leaf[0] for leaf in self.leaves]
-        for position, result in zip(self.updated, results, strict=True):
-            storage.overwrite(tensors[position], result)
-        return pytree.tree_unflatten(leaves, self.structure)
-
-    def repeats(self, earlier: "_Recording") -> bool:
-        fields = [(r.hash, r.updated, r.leaves, r.structure) for r in (self, earlier)]
-        return fields[0] == fields[1] and all(map(_same_input, self.inputs, earlier.inputs))
+_MAX_RECORDINGS = 32
+# After this many calls in a row that were traced, the user is told why.
+_PATIENCE = 8
+# A step that has not settled is then recorded only once in so many calls, since that is slow.
+_RETRY_INTERVAL = 32
 
 
-def _same_input(first: int | torch.Tensor | None, second: int | torch.Tensor | None) -> bool:
-    if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
-        return type(first) is type(second) and first == second
-    if len(set(graphs.buffer_handles([first, second]))) == 1:
-        return True
-    # Python numbers are uploaded anew by each trace.
-    return first.numel() <= _LARGEST_COMPARED and torch.equal(first.cpu(), second.cpu())
-
-
-def replay(step: Callable[..., Any], state: Iterable[torch.Tensor]) -> Callable[..., Any]:
+def replay(step: Callable[..., Any], state: Iterable[torch.Tensor] = ()) -> Callable[..., Any]:
     """A version of `step` that runs as one graph, and skips Python once that graph has settled.
 
-    `step` is traced until two calls with the same argument shapes, one after the other, give the
-    same graph. From then on it is not called. As in a CUDA graph, Python values are then frozen,
-    and so are tensors that are neither arguments nor in `state`.
+    `step` is traced until two calls give the same graph. From then on it is not called. It follows
+    the XLA tensors that `step` reads and writes, and the settings, step counts and schedulers of
+    SGD, Adam and AdamW. It is traced again when anything else changes that it can reach through its
+    closure, its globals and the modules that it calls, such as `model.eval()`. A step that changes
+    such things itself is traced in every call, with a warning that says why.
 
     Args:
-        step: Takes and returns XLA tensors, or containers of them. It must not read a value on the
-            host, and must leave no tensor behind but its results and `state`.
-        state: The tensors that `step` updates in place, or that change between calls.
+        step: Takes and returns XLA tensors, or containers of them. It must not read on the host a
+            value that it computes.
+        state: Not needed. No tensor listed here may share memory with an argument.
 
     Example:
         >>> total = torch.zeros(2, device="xla")
-        >>> add = torch_xla_triton.replay(lambda x: total.add_(x).sum(), [total])
+        >>> add = torch_xla_triton.replay(lambda x: total.add_(x).sum())
         >>> [add(torch.ones(2, device="xla")).item() for _ in range(4)]
         [2.0, 4.0, 6.0, 8.0]
     """
-    kept = list({id(tensor): tensor for tensor in state}.values())
     if torch_xla.runtime.is_spmd():
         raise NotImplementedError("replay does not work under SPMD.")
-    recordings: dict[Hashable, _Recording] = {}
+    replayer = _Replayer(step, list({id(tensor): tensor for tensor in state}.values()))
 
+    @torch.compiler.disable
     @functools.wraps(step)
     def run(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = pytree.tree_flatten((args, kwargs))
-        tensors = [*kept, *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))]
-        if not all(map(storage.is_lazy, tensors)):
-            raise ValueError("replay: every tensor among the state and arguments must be on XLA.")
-        if len({id(tensor.untyped_storage()) for tensor in tensors}) < len(tensors):
-            raise ValueError("replay: no two of the state and arguments may share memory.")
-        for tensor in tensors:
-            storage.unwrap(tensor)  # Brings an alias up to date, for the sync to compute.
-        torch_xla.sync()
-
-        key = structure, tuple(map(_describe, (*kept, *leaves)))
-        recording = recordings.get(key)
-        if recording is not None and recording.is_confirmed:
-            counters.add("TritonReplays")
-        else:
-            earlier = recording
-            recording = _record(functools.partial(step, *args, **kwargs), tensors, len(kept))
-            recording.is_confirmed = earlier is not None and recording.repeats(earlier)
-            recordings[key] = recording
-        return recording.run(tensors)
+        return replayer.call(args, kwargs)
 
     return run
+
+
+@dataclass
+class _Entry:
+    recording: Recording
+    host: HostSteps
+    # The optimizers' settings when it was recorded, and which of them have been seen to change with
+    # no effect on the graph. The step might also use one itself.
+    settings: list[str]
+    harmless: set[int]
+    is_confirmed: bool
+
+    def changed(self, settings: list[str]) -> set[int]:
+        pairs = itertools.zip_longest(self.settings, settings)
+        return {position for position, (then, now) in enumerate(pairs) if then != now}
 
 
 def _describe(leaf: Any) -> tuple[Any, ...]:
@@ -112,75 +79,166 @@ def _describe(leaf: Any) -> tuple[Any, ...]:
     return type(leaf), leaf
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone()
+class _Replayer:
+    def __init__(self, step: Callable[..., Any], state: list[torch.Tensor]) -> None:
+        self._step, self._state = step, state
+        self._name = getattr(step, "__name__", "step")
+        # By the state that they were recorded in. Gradients that are there or not make several.
+        self._entries: dict[Hashable, list[_Entry]] = {}
+        # What the step has turned out to use, though no walk from it leads there, and to append to.
+        self._used: dict[int, Any] = {}
+        self._logs: dict[int, Any] = {}
+        self._host = HostSteps()
+        self._last_traced: Snapshot | None = None
+        self._failures = 0
 
-
-def _separate_buffers(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Gives each tensor a buffer of its own, and returns their handles.
-
-    torch_xla shares a buffer between equal scalars, and between the two sides of a `copy_`.
-    """
-    xlac.wait_for_device()
-    handles = graphs.buffer_handles(tensors)
-    for tensor, handle in zip(tensors, handles, strict=True):
-        if tensor.dim() == 0 or handles.count(handle) > 1:
-            storage.overwrite(tensor, _copy(tensor))
-    torch_xla.sync()
-    xlac.wait_for_device()
-    return graphs.buffer_handles(tensors)
-
-
-def _record(step: Callable[[], Any], tensors: list[torch.Tensor], state_count: int) -> _Recording:
-    """Traces and compiles `step`, and leaves `tensors` as they were."""
-    handles = _separate_buffers(tensors)
-    originals = list(map(_copy, tensors))
-
-    def changed() -> list[int]:
-        pending = xlac.are_pending(tensors)
-        return [
-            i
-            for i, tensor in enumerate(tensors)
-            if pending[i] or graphs.buffer_handles([tensor]) != [handles[i]]
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        arguments = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        self._check([*self._state, *arguments])
+        # A kernel would find a view by its offset in its base, and the next call has another.
+        given = [
+            t if storage.is_base(t) else copy_of(t).requires_grad_(t.requires_grad)
+            for t in arguments
         ]
+        remaining = iter(given)
+        leaves = [next(remaining) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        others = [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)]
 
-    with graphs.tracing_only():
-        try:
-            leaves, structure = pytree.tree_flatten(step())
-            updated = changed()
-            returned = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-            if not all(map(storage.is_lazy, returned)) or not (updated or returned):
-                raise ValueError("replay: the step must update or return tensors, all on XLA.")
-            leaves = [None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in leaves]
-            returned = list(map(_copy, returned))
-            new_values = {position: _copy(tensors[position]) for position in updated}
-        finally:
-            for position in changed():
-                storage.overwrite(tensors[position], originals[position])
+        with graphs.default_device(
+            next((t.device for t in (*given, *self._state)), torch_xla.device())
+        ):
+            key = structure, tuple(map(_describe, leaves))
+            result = self._replayed(key, others, given)
+            if result is NotImplemented:
+                args, kwargs = pytree.tree_unflatten(leaves, structure)
+                result = self._traced(key, others, given, lambda: self._step(*args, **kwargs))
+        for argument, copy in zip(arguments, given, strict=True):
+            if copy is not argument and storage.was_written(copy):
+                storage.overwrite(argument, copy_of(copy))
+        return result
 
-    positions = {handle: position for position, handle in enumerate(handles)}
+    def _check(self, tensors: Sequence[torch.Tensor]) -> None:
+        if not all(map(storage.is_lazy, tensors)):
+            raise ValueError("replay: every tensor among the state and arguments must be on XLA.")
+        if len({id(tensor.untyped_storage()) for tensor in tensors}) < len(tensors):
+            raise ValueError("replay: no two of the state and arguments may share memory.")
 
-    def parameters() -> list[int | torch.Tensor | None]:
-        found = graphs.inputs_of([*returned, *(new_values[position] for position in updated)])
-        return [p if p is None else positions.get(graphs.buffer_handles([p])[0], p) for p in found]
+    def _skipped(self) -> set[Any]:
+        return {*self._logs, *self._host.followed()}
 
-    # XLA pairs donated parameters with results of their size in order, and copies where that is not
-    # the tensor's own buffer. The order of the results in turn changes that of the parameters.
-    for _ in range(_ORDERING_ROUNDS):
-        order = {
-            source: rank for rank, source in enumerate(parameters()) if isinstance(source, int)
-        }
-        updated.sort(key=lambda position: order.get(position, len(order)))
-    inputs = parameters()
-    # Donating a buffer destroys it. torch_xla caches the buffers of scalars and hands one to every
-    # tensor of that value, so a scalar's is never donated.
-    donated = [originals[i] for i in updated if i < state_count and tensors[i].dim() > 0]
-    graph = graphs.compile_graph([*returned, *(new_values[i] for i in updated)], donated)
-    returned.clear()
-    new_values.clear()
-    if left := graphs.pending_shapes():
-        raise ValueError(
-            f"replay: the step leaves tensors behind, such as {left[:4]}. Add them to `state`,"
-            " return them, or drop them, as zero_grad() does."
+    def _snapshot(self, others: list[Any], detailed: bool = False) -> Snapshot:
+        roots = {self._name: self._step, "arguments": others}
+        roots |= {f"{type(value).__name__} {key:x}": value for key, value in self._used.items()}
+        return Snapshot(roots, () if detailed else self._skipped(), detailed)
+
+    def _replayed(self, key: Hashable, others: list[Any], given: list[torch.Tensor]) -> Any:
+        for entry in self._entries.get((key, self._snapshot(others).facts), ()):
+            if entry.is_confirmed and entry.changed(entry.host.followed_values()) <= entry.harmless:
+                with contextlib.suppress(Expired):
+                    inputs = [*given, *entry.host.next_uploads()]
+                    tensors = entry.recording.gather(inputs)
+                    torch_xla.sync()
+                    entry.recording.protect_sharers(tensors)
+                    result = entry.recording.run(tensors, inputs)
+                    entry.host.advance()
+                    counters.add("TritonReplays")
+                    self._failures, self._last_traced = 0, None
+                    return result
+        return NotImplemented
+
+    def _traced(
+        self, key: Hashable, others: list[Any], given: list[torch.Tensor], step: Callable[[], Any]
+    ) -> Any:
+        if self._failures >= _PATIENCE and self._failures % _RETRY_INTERVAL > 1:
+            self._failures += 1
+            result = step()
+            torch_xla.sync()
+            return result
+
+        recorder, host = Recorder(given), HostSteps()
+        before, seed = (
+            self._snapshot(others, detailed=True),
+            torch_xla.core.xla_model.get_rng_state(),
         )
-    return _Recording(graph, inputs, updated, leaves, structure)
+        try:
+            with graphs.tracing_only(), host.observing():
+                result = step()
+            returned = [
+                leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)
+            ]
+            if not all(map(storage.is_lazy, returned)) or not (returned or recorder.has_effects()):
+                raise ValueError("replay: the step must update or return tensors, all on XLA.")
+        except BaseException:
+            recorder.undo()
+            raise
+
+        cause = self._learn(before, others, host) or host.obstacle
+        if not cause and recorder.leftovers(returned):
+            cause = "it keeps a new tensor that it does not return"
+        if not cause and set(recorder.seeds(returned)) - {seed}:
+            cause = "it sets the random state, as checkpointing with dropout does"
+        if cause:
+            del recorder
+            torch_xla.sync()
+            self._fail(cause)
+            return result
+
+        recording = recorder.finish(result, len(given), host.uploads)
+        del recorder, result, returned
+        self._keep(
+            (key, self._snapshot(others).facts),
+            _Entry(recording, host, host.settings, set(), False),
+            before,
+        )
+        inputs = [*given, *host.uploads]
+        tensors = recording.gather(inputs)
+        torch_xla.sync()
+        return recording.run(tensors, inputs)
+
+    def _learn(self, before: Snapshot, others: list[Any], host: HostSteps) -> str | None:
+        """Notes what a traced call has used, and names what it has changed, if anything."""
+        after = self._snapshot(others, detailed=True)
+        for key, length in before.lengths.items():
+            log = before.objects[key]
+            if isinstance(log, list | deque) and len(log) > length and key not in self._logs:
+                self._logs[key] = log
+        self._host = host
+        changed = before.differences(after, self._skipped())
+        for key, value in host.used.items():
+            if key not in after.objects:
+                self._used[key] = value
+                after = self._snapshot(others)
+        return f"it changes {changed[0]}" if changed else None
+
+    def _keep(self, key: Hashable, entry: _Entry, state: Snapshot) -> None:
+        entries = self._entries[key] = self._entries.pop(key, [])
+        pattern = entry.recording.grad_pattern
+        earlier = next((e for e in entries if e.recording.grad_pattern == pattern), None)
+        if earlier is None:
+            last, self._last_traced = self._last_traced, state
+            changed = last and state.differences(last, self._skipped())
+            if changed or len(self._entries) > _MAX_RECORDINGS:
+                self._fail(
+                    f"{changed[0]} keeps changing" if changed else "its arguments keep changing"
+                )
+        elif cause := entry.recording.difference(earlier.recording):
+            self._fail(cause)
+        else:
+            entry.is_confirmed = True
+            entry.harmless = earlier.harmless | earlier.changed(entry.settings)
+            if self._logs:
+                warnings.warn(
+                    f"replay: '{self._name}' appends to a list, which it will no longer do.",
+                    stacklevel=1,
+                )
+        entries[:] = [*(other for other in entries if other is not earlier), entry]
+        if len(self._entries) > _MAX_RECORDINGS:
+            del self._entries[next(iter(self._entries))]
+
+    def _fail(self, cause: str) -> None:
+        self._failures += 1
+        if self._failures == _PATIENCE:
+            warnings.warn(
+                f"replay: '{self._name}' is traced in every call, because {cause}.", stacklevel=1
+            )

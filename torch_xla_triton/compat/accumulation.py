@@ -19,7 +19,7 @@ OPERATORS = (
     *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
     *("nll_loss_forward", "nll_loss2d_forward", "mse_loss", "smooth_l1_loss"),
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
-    *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
+    *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d"),
     *("embedding_dense_backward", "index_add", "scatter_add"),
 )
 
@@ -48,6 +48,10 @@ def in_float32(kernel: Callable[..., Any], first: torch.Tensor, *args: Any, **kw
     return _narrowed(result, dtype)
 
 
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8) and index.dim() > 0
+
+
 def index_put(
     kernel: Callable[..., Any],
     tensor: torch.Tensor,
@@ -57,6 +61,12 @@ def index_put(
     *unsafe: bool,
 ) -> torch.Tensor:
     """The backward pass of `tensor[indices]` accumulates."""
+    # `kernel` would read a mask on the host too, but without letting go of the GIL.
+    indices = [
+        part
+        for index in indices
+        for part in (index.nonzero(as_tuple=True) if _is_mask(index) else [index])
+    ]
     if not accumulate or tensor.dtype not in _NARROW:
         return kernel(tensor, indices, values, accumulate, *unsafe)
     return tensor.copy_(kernel(tensor.float(), indices, values.float(), True, *unsafe))

@@ -10,13 +10,16 @@ from typing import Any
 
 import torch
 
+from torch_xla_triton.tensors import storage
+from torch_xla_triton.xla import xlac
+
 
 def keep_identity(apply: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `Module._apply`, which converts a module's children and then its own parameters."""
 
     @functools.wraps(apply)
     def wrapper(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        before = dict(self._parameters)
+        before, buffers = dict(self._parameters), dict(self._buffers)
         result = apply(self, *args, **kwargs)
         for name, old in before.items():
             new = self._parameters.get(name)
@@ -24,9 +27,23 @@ def keep_identity(apply: Callable[..., Any]) -> Callable[..., Any]:
                 if old.device != new.device:  # Otherwise it has moved under another name.
                     _move_into(old, new)
                 self._parameters[name] = old
+        for name, buffer in buffers.items():
+            _keep_out_of_the_graph(buffer, self._buffers.get(name))
         return result
 
     return wrapper
+
+
+def _keep_out_of_the_graph(old: Any, new: Any) -> None:
+    """A scalar that is 0 or 1 becomes a constant. As a counter, it would compile the step twice."""
+    if (
+        old is not None
+        and new is not None
+        and old.is_cpu
+        and storage.is_lazy(new)
+        and not new.dim()
+    ):
+        storage.overwrite(new, xlac.upload(old.to(new.dtype), new.device))
 
 
 def _is_needless_replacement(old: Any, new: Any) -> bool:

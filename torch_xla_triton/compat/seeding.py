@@ -8,8 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch_xla.core.xla_model as xm
 
+from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
 
 Function = Callable[..., Any]
@@ -50,6 +52,16 @@ def seed_xla_too(seed_custom_device: Function) -> Function:
 def seeded(function: Function, *args: Any, **kwargs: Any) -> Any:
     _set_waiting_seed()
     return function(*args, **kwargs)
+
+
+def draw(kernel: Function, *args: Any, **kwargs: Any) -> Any:
+    """With a generator of its own, `kernel` runs on the CPU, and must not wait for its inputs."""
+    if kwargs.get("generator") is not None:
+        xlac.compute(
+            [arg for arg in args if isinstance(arg, torch.Tensor) and storage.is_on_xla(arg)]
+        )
+        xlac.wait_for_device()
+    return seeded(kernel, *args, **kwargs)
 
 
 def seed_first(binding: Function) -> Function:

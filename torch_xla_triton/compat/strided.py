@@ -4,7 +4,6 @@ Functionalization applies it to the view's own value, where PyTorch means the st
 torch_xla's `as_strided_scatter` takes the base's shape for the view's.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,22 +36,6 @@ def view(
     return kernel(tensor, size, stride, offset)
 
 
-def _positions(
-    base: torch.Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
-) -> torch.Tensor:
-    start = offset or 0
-    end = start + 1 + sum(step * (length - 1) for length, step in zip(size, stride, strict=True))
-    if math.prod(size) and end > base.numel():
-        raise RuntimeError(
-            f"as_strided: size {size}, stride {stride} and offset {start} reach element {end} of a"
-            f" tensor that has {base.numel()}."
-        )
-    positions = torch.full((), start, device=base.device)
-    for length, step in zip(size, stride, strict=True):
-        positions = positions[..., None] + torch.arange(length, device=base.device) * step
-    return positions
-
-
 def put(
     base: torch.Tensor,
     source: torch.Tensor,
@@ -60,5 +43,5 @@ def put(
     stride: Sequence[int],
     offset: int | None = None,
 ) -> torch.Tensor:
-    positions = _positions(base, size, stride, offset).flatten()
+    positions = geometry.strided_positions(base, size, stride, offset or 0).flatten()
     return base.flatten().index_put((positions,), source.flatten()).view(base.shape)

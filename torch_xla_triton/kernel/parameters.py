@@ -36,21 +36,21 @@ class DescriptorFields(NamedTuple):
         )
 
 
-def scalar_bits(leaf: Leaf, value: Any) -> int:
+def scalar_bits(type: str, value: Any) -> int:
     """What Triton's own launcher would pass, as a signed 64-bit word."""
-    if leaf.type[0] in "iu":
+    if type[0] in "iu":
         number = operator.index(value)
-        width = max(8, int(leaf.type[1:]))
-        if leaf.type[0] == "i" and not -(1 << width - 1) <= number < 1 << width - 1:
+        width = max(8, int(type[1:]))
+        if type[0] == "i" and not -(1 << width - 1) <= number < 1 << width - 1:
             raise OverflowError(f"{number} does not fit")
         return ctypes.c_int64(number).value
-    if leaf.type == "fp64":
+    if type == "fp64":
         data = struct.pack("<d", value)
-    elif leaf.type == "fp16":
+    elif type == "fp16":
         data = struct.pack("<e", value)
     else:
         # Triton cuts a bf16 off an fp32, without rounding.
-        data = bytes(ctypes.c_float(value))[2 if leaf.type == "bf16" else 0 :]
+        data = bytes(ctypes.c_float(value))[2 if type == "bf16" else 0 :]
     return int.from_bytes(data, "little", signed=True)
 
 

@@ -1,5 +1,6 @@
 """Makes Triton's autotuner, and its subclasses, try configs apart from the user's graph."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -8,12 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.launch import driver, trials
 from torch_xla_triton.runtime import backend, cache
 from torch_xla_triton.tensors import geometry, storage
-from torch_xla_triton.xla import counters, xlac
+from torch_xla_triton.xla import counters, graphs, xlac
 
 Function = Callable[..., Any]
 
@@ -35,7 +37,7 @@ class _Tuning(dict[str, Any]):
         super().__init__(named_args)
         self.has_valid_config = False
         self._originals = {}
-        self.timed = backend.current().on_gpu and all(map(storage.is_lazy, tensors))
+        self.timed = backend.current().on_gpu and all(map(storage.is_on_xla, tensors))
         if self.timed:
             self._originals = {_source_key(t): _source(t).detach().clone() for t in tensors}
             self.timed = xlac.can_compute(list(self._originals.values()))
@@ -46,7 +48,7 @@ class _Tuning(dict[str, Any]):
             warnings.warn(
                 f"Triton kernel '{name}' takes its first valid config, because its inputs cannot be"
                 " computed here. To tune it, launch it once beforehand with the same key, outside"
-                " compiled functions, scan and SPMD; cache_results=True keeps the result for later"
+                " replay, full_graph=True and SPMD; cache_results=True keeps the result for later"
                 " processes.",
                 stacklevel=1,
             )
@@ -57,7 +59,7 @@ class _Tuning(dict[str, Any]):
 
         def private(tensor: torch.Tensor) -> torch.Tensor:
             if not self.timed:
-                return torch.empty_like(tensor)
+                return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
             if _is_part_of_base(tensor):
                 return storage.apply_steps(copies[_source_key(tensor)], storage.view_steps(tensor))
             return copies[_source_key(tensor)]
@@ -66,15 +68,31 @@ class _Tuning(dict[str, Any]):
 
 
 def _is_part_of_base(tensor: torch.Tensor) -> bool:
-    return not storage.is_base(tensor) and geometry.has_known_steps(tensor)
+    return (
+        storage.is_lazy(tensor) and not storage.is_base(tensor) and geometry.has_known_steps(tensor)
+    )
 
 
 def _source(tensor: torch.Tensor) -> torch.Tensor:
+    if storage.is_traced(tensor):
+        return _made_up(tensor)
     return storage.base_of(tensor) if _is_part_of_base(tensor) else tensor
 
 
+def _made_up(traced: torch.Tensor) -> torch.Tensor:
+    """A compiler's stand-in has no values. As in Inductor, floats are random and the rest zeros."""
+    shape = tuple(map(int, traced.shape))
+    if not traced.is_contiguous() and traced.numel():
+        shape = (geometry.span(traced),)  # The launch has the stand-in's strides.
+    if not traced.is_floating_point():
+        return torch.zeros(shape, dtype=traced.dtype, device=traced.device)
+    with graphs.separate_seed(traced.device):
+        return torch.randn(shape, device=traced.device).to(traced.dtype)
+
+
 def _source_key(tensor: torch.Tensor) -> int:
-    return id(tensor.untyped_storage() if geometry.has_known_steps(tensor) else tensor)
+    is_shared = storage.is_lazy(tensor) and geometry.has_known_steps(tensor)
+    return id(tensor.untyped_storage() if is_shared else tensor)
 
 
 def try_on_private_copies(bench: Function) -> Function:
@@ -84,6 +102,11 @@ def try_on_private_copies(bench: Function) -> Function:
     def wrapper(self: Any, /, *args: Any, config: Any, **meta: Any) -> list[float]:
         if not driver.is_ours(args, meta):
             return bench(self, *args, config=config, **meta)
+        # The trials are real, even while a compiler traces.
+        with _disable_current_modes() if backend.current().on_gpu else contextlib.nullcontext():
+            return try_config(self, args, config, meta)
+
+    def try_config(self: Any, args: Any, config: Any, meta: dict[str, Any]) -> list[float]:
         function = jit.innermost(self)
         if not isinstance(self.nargs, _Tuning):
             tensors = list(arguments.tensors_in((*args, *meta.values())))

@@ -1,7 +1,9 @@
-"""The Triton driver. It answers for XLA's device until the process uses CUDA tensors as well."""
+"""The Triton driver. It answers for XLA's device, and for CUDA tensors' once there may be any."""
 
+import contextlib
+import contextvars
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +18,18 @@ from torch_xla_triton.tensors import storage
 
 # In place of a CUDA module, for a kernel that Triton's own driver has not loaded.
 NOT_LOADED = object()
+
+_is_for_xla = contextvars.ContextVar("is_for_xla", default=False)
+
+
+@contextlib.contextmanager
+def answering_for_xla() -> Iterator[None]:
+    """Triton's own driver would compile C for each kernel, and load it where it is not needed."""
+    token = _is_for_xla.set(True)
+    try:
+        yield
+    finally:
+        _is_for_xla.reset(token)
 
 
 def cuda_in_use() -> bool:
@@ -69,7 +83,7 @@ class _XlaUtils:
 
 
 def _choose(ours: object, name: str, path: str) -> Any:
-    if not cuda_in_use() and hasattr(ours, name):
+    if (_is_for_xla.get() or not cuda_in_use()) and hasattr(ours, name):
         return getattr(ours, name)
     if not torch.cuda.is_available():
         raise AttributeError(

@@ -91,7 +91,7 @@ class Launcher:
         if any(map(storage.is_traced, arguments.tensors_in((*args, *values)))):
             shown_args = arguments.without_address(args)
             shown_kwargs = dict(zip(kwargs, arguments.without_address(values), strict=True))
-        with jit.naming_errors(target, shown_args, shown_kwargs):
+        with jit.naming_errors(target, shown_args, shown_kwargs), driver.answering_for_xla():
             compiled = self.tritons_run(target, *shown_args, grid=grid, warmup=True, **shown_kwargs)
             if load and compiled is not None:
                 compiled = jit.finish_loading(compiled)

@@ -18,8 +18,8 @@ from torch_xla_triton.runtime import backend
 from torch_xla_triton.xla import counters, xlac
 from torch_xla_triton.xla.arrays import Array
 from torch_xla_triton.xla.attributes import format_attributes
+from torch_xla_triton.xla.batching import KERNEL_CALL
 from torch_xla_triton.xla.custom_call import CustomCall
-from torch_xla_triton.xla.rewrite import KERNEL_CALL
 
 _WORD_BYTES = 8
 _CACHE_FILLER = Array((128 << 20,), torch.uint8)
@@ -56,10 +56,15 @@ class Plan:
             aliases=(),
         )
 
-    def operands(self, launch: Launch, buffers: Buffers) -> list[torch.Tensor]:
+    def operands(
+        self, launch: Launch, buffers: Buffers, scalars: torch.Tensor | None = None
+    ) -> list[torch.Tensor]:
+        """`scalars` takes the place of the launch's own values of `runtime_scalars`."""
         inputs = [buffers.tensors[buffer] for buffer in self.inputs]
         if self.runtime_scalars:
-            inputs.append(self.scalar_operand(launch.scalars, launch.place))
+            inputs.append(
+                self.scalar_operand(launch.scalars, launch.place) if scalars is None else scalars
+            )
         if inputs:
             return inputs
         # The call's anchor: see `CustomCall`.
@@ -68,9 +73,12 @@ class Plan:
         return [torch.empty(1, dtype=torch.uint8, device=launch.place)]
 
     def scalar_operand(self, scalars: Sequence[int], place: torch.device) -> torch.Tensor:
-        bits = np.array([scalars[position] for position in self.runtime_scalars], np.int64)
-        # As int32, which no setting of torch_xla narrows.
-        return xlac.upload(torch.from_numpy(bits.view(np.int32)), place)
+        return scalar_operand([scalars[position] for position in self.runtime_scalars], place)
+
+
+def scalar_operand(bits: Sequence[int], place: torch.device) -> torch.Tensor:
+    # As int32, which no setting of torch_xla narrows.
+    return xlac.upload(torch.from_numpy(np.array(bits, np.int64).view(np.int32)), place)
 
 
 def build(binary: Binary, outline: Outline, scalars: Sequence[int]) -> Plan:

@@ -136,6 +136,6 @@ def _common_device(kernel: Kernel, tensors: Sequence[torch.Tensor | None]) -> to
 
 def _scalar(kernel: Kernel, leaf: Leaf, value: Any) -> int:
     try:
-        return parameters.scalar_bits(leaf, value)
+        return parameters.scalar_bits(leaf.type, value)
     except (TypeError, OverflowError) as error:
         raise type(error)(kernel.describe(f"is no {leaf.type}: {error}.", leaf)) from None

@@ -43,9 +43,11 @@ def aligned_variant(
     return kernel.without_hints(also.union(misaligned))
 
 
-def constant_plan(launch: Launch, outline: plan.Outline) -> plan.Plan:
-    """A plan that has every scalar built in, and that no site remembers."""
-    binary = aligned_variant(launch.kernel, outline).binary(frozenset())
+def constant_plan(
+    launch: Launch, outline: plan.Outline, except_for: frozenset[Path] = frozenset()
+) -> plan.Plan:
+    """A plan that has its scalars built in, and that no site remembers."""
+    binary = aligned_variant(launch.kernel, outline).binary(except_for)
     return plan.build(binary, outline, launch.scalars)
 
 

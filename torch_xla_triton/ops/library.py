@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
 
+from torch_xla_triton import _C
+from torch_xla_triton.launch import device
+from torch_xla_triton.runtime import backend
 from torch_xla_triton.tracing.dynamo import leave_uncompiled
 
 Function = Callable[..., Any]
@@ -38,14 +40,25 @@ def set_gradient(operator: Any, save: Function, backward: Function) -> None:
     torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
 
 
+def is_under_torch_func() -> bool:
+    """The operators' gradients serve ordinary autograd only."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 
 
+def _gpu() -> Any:
+    """XLA's GPU, real or imagined. Without `init()`, the operations can only be on CUDA tensors."""
+    return device.gpu() if backend.is_started() else _C.list_devices()[torch.cuda.current_device()]
+
+
 def compute_capability() -> int:
-    return triton.runtime.driver.active.get_current_target().arch
+    return _gpu().capability
 
 
 def multiprocessors() -> int:
-    driver = triton.runtime.driver.active
-    return driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"]
+    return _gpu().multiprocessors

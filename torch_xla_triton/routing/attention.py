@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.backends import cuda
 
+from torch_xla_triton.ops import library
 from torch_xla_triton.ops.attention import masking, validation
 from torch_xla_triton.ops.attention.function import flash_attention
 from torch_xla_triton.runtime import backend
@@ -26,7 +27,7 @@ def _obstacle(
     tensors: Triple, mask: Any, dropout_p: float, scale: Any, enable_gqa: bool
 ) -> str | None:
     """Why no fused kernel can take the call."""
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if library.is_under_torch_func():
         return "it is under torch.func or forward-mode differentiation"
     try:
         validation.check_tensors(*tensors, enable_gqa)

@@ -30,8 +30,10 @@ class Upload(NamedTuple):
     tensor: torch.Tensor
     # One of the parameters of the group that the step was for.
     parameter: torch.Tensor
-    # Does what the next step would do on the host, for that group, and gives its `tensor`.
-    repeat: Callable[[Settings], torch.Tensor]
+    # What the next step would send, given that group.
+    next_tensor: Callable[[Settings], torch.Tensor]
+    # The group's step counts that are kept on the host, and go up by one in every step.
+    counts: Tensors
 
 
 # While this holds a list, each step adds its upload.
@@ -55,12 +57,20 @@ def update_all(tensors: Tensors, values: Tensors) -> None:
     torch.autograd.graph.increment_version(tensors)
 
 
+def advance(counts: Tensors) -> None:
+    if counts:
+        torch._foreach_add_(list(counts), 1)
+
+
 def _is_on_xla(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and storage.is_on_xla(value)
 
 
 def _settings_tensor(
-    numbers: Callable[[Settings], list[Any]], settings: Settings, parameter: torch.Tensor
+    numbers: Callable[[Settings], list[Any]],
+    settings: Settings,
+    parameter: torch.Tensor,
+    counts: Tensors = (),
 ) -> torch.Tensor:
     def upload(values: list[Any]) -> torch.Tensor:
         floats = [0.0 if _is_on_xla(value) else float(value) for value in values]
@@ -71,7 +81,7 @@ def _settings_tensor(
     values = numbers(settings)
     tensor = upload(values)
     if (recorded := uploads.get()) is not None:
-        recorded.append(Upload(tensor, parameter, lambda group: upload(numbers(group))))
+        recorded.append(Upload(tensor, parameter, lambda group: upload(numbers(group)), counts))
     for position, value in enumerate(values):
         if _is_on_xla(value):
             tensor = tensor.select_scatter(value.reshape(()).double(), 0, position)
@@ -99,18 +109,16 @@ def _adam(call: Settings, members: list[int]) -> None:
     names = ["params", "exp_avgs", "exp_avg_sqs", *["max_exp_avg_sqs"] * bool(call["amsgrad"])]
     states = [[call[name][i] for name in names] for i in members]
     grads, steps = ([call[name][i] for i in members] for name in ("grads", "state_steps"))
-    counts = steps if steps[0].is_xla else []
+    counts, on_host = (steps, []) if steps[0].is_xla else ([], steps)
     _compute_new_state([*(tensor for state in states for tensor in state[1:]), *counts])
 
     def numbers(group: Settings) -> list[Any]:
         values = [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
-        if counts:
-            return values
-        torch._foreach_add_(steps, 1)
-        return values + [step.item() for step in steps]
+        return values + [step.item() + 1 for step in on_host]
 
-    first = states[0][0]
-    settings = _settings_tensor(numbers, {**call, "betas": (call["beta1"], call["beta2"])}, first)
+    first, group = states[0][0], {**call, "betas": (call["beta1"], call["beta2"])}
+    settings = _settings_tensor(numbers, group, first, on_host)
+    advance(on_host)
     scaling = _scaling(call, first.device)
     flags = bool(call["decoupled_weight_decay"]), bool(call["maximize"])
     values = optimizers.adam(settings, states, grads, counts, scaling, *flags)

@@ -92,6 +92,6 @@ def _adopt(backend: Backend, hardware: str) -> None:
         backend.name,
         options.compile_options(backend.name),
         cache.ExecutableStore(environment),
-        (lambda program: None) if _is_blocking() else rewrite.batch_small_launches,
+        functools.partial(rewrite.rewrite, may_batch=not _is_blocking()),
     )
     _current = backend

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 from torch_xla_triton import _C
 from torch_xla_triton.xla import proto
 
-_SCHEDULING = "xla_gpu_command_buffer_scheduling_mode"
+# XLA_FLAGS can override these.
+_GPU_DEFAULTS: dict[str, dict[str, Any]] = {
+    # Otherwise XLA compares every pair of commands in a command buffer, looking for overlap.
+    "xla_gpu_command_buffer_scheduling_mode": {"text": "SERIALIZE"},
+    # cuBLAS is as fast as the matrix kernels that XLA would write, and those take long to tune.
+    "xla_gpu_enable_triton_gemm": {"flag": False},
+}
 _BOOLEANS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -56,9 +62,8 @@ def compile_options(backend: str) -> bytes:
     if backend == "gpu":
         # This fusion hands a custom call a slice in place, and drops the call's aliasing.
         flags["xla_gpu_enable_dynamic_slice_fusion"] = {"flag": False}
-        # Otherwise XLA compares every pair of commands in a command buffer, looking for overlap.
-        if _SCHEDULING not in os.environ.get("XLA_FLAGS", ""):
-            flags[_SCHEDULING] = {"text": "SERIALIZE"}
+        chosen = os.environ.get("XLA_FLAGS", "")
+        flags |= {name: value for name, value in _GPU_DEFAULTS.items() if name not in chosen}
     overrides = [{"name": name, "value": value} for name, value in flags.items()]
     return proto.CompileOptions(overrides=overrides).SerializeToString()
 

@@ -1,5 +1,7 @@
 """Where a view's elements would lie in its base on CUDA. XLA itself reports every view as dense."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ _KNOWN_STEPS = _RESHAPING_STEPS | storage.step_types(
     *("slice_Tensor", "select_int", "split_Tensor", "split_with_sizes", "unbind_int", "t", "t_"),
     *("transpose_int", "transpose_", "permute", "expand", "diagonal", "unfold"),
 )
+_ALIASING_STEPS = storage.step_types("alias", "detach", "detach_", "lift_fresh")
 _AS_STRIDED_STEPS = storage.step_types("as_strided", "as_strided_")
 _MAX_OVERLAP_WORK: Any = 100_000  # Some NumPy stubs take only the two special values.
 
@@ -40,6 +43,11 @@ def is_whole(tensor: torch.Tensor) -> bool:
     return storage.is_base(tensor) or _RESHAPING_STEPS.issuperset(
         map(type, storage.view_steps(tensor))
     )
+
+
+def is_like_base(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is whole and has its base's shape. A parameter is, and is no base."""
+    return _ALIASING_STEPS.issuperset(map(type, storage.view_steps(tensor)))
 
 
 def is_from_as_strided(tensor: torch.Tensor) -> bool:
@@ -98,3 +106,25 @@ def may_repeat_elements(view: Geometry) -> bool:
             return True
         reach += stride * (size - 1)
     return False
+
+
+def strided_positions(
+    base: torch.Tensor, size: Sequence[int], stride: Sequence[int], offset: int
+) -> torch.Tensor:
+    """Where the elements of `base.as_strided(size, stride, offset)` are in `base.flatten()`."""
+    last = offset + sum(step * (length - 1) for length, step in zip(size, stride, strict=True))
+    if math.prod(size) and not 0 <= offset <= last < base.numel():
+        raise RuntimeError(
+            f"as_strided: size {size} and stride {stride} reach from element {offset} to {last}"
+            f" of a tensor that has {base.numel()}."
+        )
+    positions = torch.full((), offset, device=base.device)
+    for length, step in zip(size, stride, strict=True):
+        positions = positions[..., None] + torch.arange(length, device=base.device) * step
+    return positions
+
+
+def span(tensor: torch.Tensor) -> int:
+    """How many elements lie between the first and the last, with both."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum(int(stride * (size - 1)) for size, stride in pairs)

@@ -7,7 +7,7 @@ import torch
 
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.tensors import storage
-from torch_xla_triton.tracing import traced
+from torch_xla_triton.tracing import changing_scalars, traced
 
 # Keeps a tensor's place among the arguments.
 _SLOT = torch.empty(0, device="meta")
@@ -89,5 +89,11 @@ class CapturedCall:
 
 
 @torch.fx.node.has_side_effect
-def launch_captured(number: int, *tensors: torch.Tensor) -> None:
-    _calls[number](tensors)
+def launch_captured(number: int, /, *tensors: torch.Tensor, **scalars: Any) -> None:
+    """`scalars` are those that change between calls, by the names of their parameters."""
+    numbers = {name: changing_scalars.as_tensor(value) for name, value in scalars.items()}
+    token = changing_scalars.current.set(numbers)
+    try:
+        _calls[number](tensors)
+    finally:
+        changing_scalars.current.reset(token)

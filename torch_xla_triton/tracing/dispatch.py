@@ -54,7 +54,10 @@ def kernel_of(name: str, key: str) -> Function:
 
 
 def wrap(name: str, key: str, wrapper: Function) -> None:
-    """Makes `wrapper(kernel, *args, **kwargs)` the kernel, where `kernel` is the one before."""
+    """Makes `wrapper(kernel, *args, **kwargs)` the kernel, where `kernel` is the one before.
+
+    That one runs with the GIL held, so it must not wait for the device: see compat/gil.py.
+    """
     before = _ours.get((name, key)) or functools.partial(kernel_of(name, key), key_set(key))
     register(name, key, functools.partial(leave_uncompiled(wrapper), before))
 

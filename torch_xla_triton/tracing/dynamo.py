@@ -5,6 +5,7 @@ records the launch as it was written instead, and the next tracer makes it on it
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.launch import shortcut
+from torch_xla_triton.tracing import changing_scalars
 from torch_xla_triton.tracing.captured import CapturedCall, launch_captured
 
 Function = Callable[..., Any]
@@ -210,11 +212,20 @@ def _record(
 ) -> None:
     tensors = _tensors_in(tx, [*args, *kwargs.values()])
     examples = [_value_of(tx, tensor) for tensor in tensors]
+    changing = {}
+
+    def argument(name: str, variable: Any) -> Any:
+        stand_in = changing_scalars.stand_in(tx, kernel, name, variable.realize())
+        if stand_in is None:
+            return _value_of(tx, variable)
+        changing[name] = variable.as_proxy()
+        return stand_in
+
     try:
         launch = CapturedCall(
             kernel,
-            tuple(_value_of(tx, arg) for arg in args),
-            {name: _value_of(tx, value) for name, value in kwargs.items()},
+            tuple(map(argument, itertools.chain(kernel.arg_names, itertools.repeat("")), args)),
+            {name: argument(name, value) for name, value in kwargs.items()},
         )
         if not isinstance(grid.realize(), variables.BaseListVariable):
             with tx.fake_mode:
@@ -236,4 +247,6 @@ def _record(
     with tx.fake_mode:
         launch(examples)
     proxies = [tensor.as_proxy() for tensor in tensors]
-    tx.output.create_proxy("call_function", launch_captured, (launch.register(), *proxies), {})
+    tx.output.create_proxy(
+        "call_function", launch_captured, (launch.register(), *proxies), changing
+    )

@@ -8,7 +8,8 @@ from torch_xla_triton.launch import sites
 from torch_xla_triton.launch.buffers import Buffers
 from torch_xla_triton.launch.plan import Outline
 from torch_xla_triton.launch.request import Launch
-from torch_xla_triton.tracing import operators, traced
+from torch_xla_triton.tensors import geometry
+from torch_xla_triton.tracing import changing_scalars, operators, traced
 from torch_xla_triton.xla import counters
 
 
@@ -20,9 +21,19 @@ def trace(launch: Launch) -> None:
                 launch.kernel.describe("writes nothing, so a compiled graph would drop it.")
             )
         return
-    plan = sites.constant_plan(launch, Outline.of(launch, buffers))
+    numbers = changing_scalars.current.get() or {}
+    changing = [leaf for leaf in launch.kernel.scalars if leaf.name in numbers]
+    paths = frozenset(leaf.path for leaf in changing)
+    plan = sites.constant_plan(launch, Outline.of(launch, buffers), paths)
+    scalars = None
+    if changing:
+        types = " ".join(leaf.type for leaf in changing)
+        scalars = changing_scalars.pack(
+            [numbers[leaf.name] for leaf in changing], types, launch.place
+        )
     counters.add("TritonLaunches")
-    buffers.write_back(plan.outputs, operators.trace(plan.call, plan.operands(launch, buffers)))
+    results = operators.trace(plan.call, plan.operands(launch, buffers, scalars))
+    buffers.write_back(plan.outputs, results)
 
 
 class _TracedBuffers(Buffers):
@@ -71,4 +82,4 @@ class _TracedBuffers(Buffers):
 
 def _bytes_of(tensor: torch.Tensor) -> range:
     start, size = int(tensor.storage_offset()), tensor.element_size()
-    return range(start * size, (start + traced.span(tensor)) * size)
+    return range(start * size, (start + geometry.span(tensor)) * size)

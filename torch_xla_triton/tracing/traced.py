@@ -45,7 +45,10 @@ def is_retyped(tensor: torch.Tensor) -> bool:
 
 def _base_of(view: torch.Tensor) -> torch.Tensor | None:
     if not isinstance(view, FunctionalTensor):
-        return view._base
+        # A base that only the view refers to may have lost its place in the graph.
+        base, mode = view._base, get_proxy_mode()
+        is_lost = base is not None and mode and get_proxy_slot(base, mode.tracer, None) is None
+        return None if is_lost else base
     if view.is_base_tensor():
         return view
     if is_retyped(view):
@@ -57,7 +60,7 @@ def _base_of(view: torch.Tensor) -> torch.Tensor | None:
     return FunctionalTensor(base, mode)
 
 
-def _memory_order(block: torch.Tensor) -> list[int]:
+def memory_order(block: torch.Tensor) -> list[int]:
     return sorted(range(block.dim()), key=lambda dim: -int(block.stride()[dim]))
 
 
@@ -67,7 +70,7 @@ def _permuted(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
 
 
 def in_memory_order(block: torch.Tensor) -> torch.Tensor:
-    return _permuted(block.detach(), _memory_order(block))
+    return _permuted(block.detach(), memory_order(block))
 
 
 def is_fresh(block: torch.Tensor) -> bool:
@@ -80,7 +83,7 @@ def is_fresh(block: torch.Tensor) -> bool:
 
 def overwrite(block: torch.Tensor, new_in_memory_order: torch.Tensor) -> None:
     """Like a CUDA launch, unseen by autograd."""
-    order = _memory_order(block)
+    order = memory_order(block)
     new = _permuted(new_in_memory_order, [order.index(dim) for dim in range(block.dim())])
     if not isinstance(block, FunctionalTensor):
         if is_recording():
@@ -117,18 +120,12 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     if storage.is_traced(tensor) and not is_non_overlapping_and_dense(tensor):
         block = dense_block(tensor)
         if block is None or block.dtype != tensor.dtype:
-            copy = tensor.new_zeros(span(tensor)).as_strided(tensor.shape, tensor.stride())
+            copy = tensor.new_zeros(geometry.span(tensor)).as_strided(tensor.shape, tensor.stride())
             return copy.copy_(tensor.detach())
     if block is None:
         return tensor.detach().clone()
     offset = tensor.storage_offset() - block.storage_offset()
     return block.detach().clone().as_strided(tensor.shape, tensor.stride(), offset)
-
-
-def span(tensor: torch.Tensor) -> int:
-    """How many elements lie between the first and the last, with both."""
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum(int(stride * (size - 1)) for size, stride in pairs)
 
 
 def strides_on_cuda(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -11,9 +11,14 @@ from torch_xla.core import xla_builder
 
 from torch_xla_triton.xla.xlac import BINDINGS
 
+# In the error that `tracing_only` causes.
+REFUSED_EXECUTION = "Unexpected execution"
+# In the error of `run`, once a graph has left torch_xla's cache.
+DROPPED_GRAPH = "Failed to get computation by hash"
 # Identifies the buffer of each computed tensor.
 buffer_handles = BINDINGS._get_tensors_handle
 
+tensor_id = BINDINGS._xla_get_tensor_id
 # Identifies the graph that would compute some tensors, whatever the values of its inputs.
 hash_of = BINDINGS._get_graph_hash
 
@@ -27,6 +32,17 @@ def inputs_of(results: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
     ids, inputs = BINDINGS._get_tensors_xla_device_data_node(results)
     seed = BINDINGS._get_seed_info_id()
     return [None if id == seed else tensor for id, tensor in zip(ids, inputs, strict=True)]
+
+
+def buffer_claims(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """For each computed tensor, the `tensor_id` of the last one that a sync saw use its buffer."""
+    return BINDINGS._get_tensors_xla_device_data_node(tensors, tensors)[0]
+
+
+def seeds_of(results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    ids, inputs = BINDINGS._get_tensors_xla_device_data_node(results)
+    seed = BINDINGS._get_seed_info_id()
+    return [tensor for id, tensor in zip(ids, inputs, strict=True) if id == seed]
 
 
 def current_seed(device: torch.device) -> torch.Tensor:

@@ -54,6 +54,14 @@ _MESSAGES = {
         "id": (5, "int"),
         "root_id": (6, "int"),
     },
+    "Pairing": {
+        "output_shape_index": (1, "int*"),
+        "parameter_number": (2, "int"),
+        "kind": (4, "int"),
+    },
+    "Pairings": {"entries": (1, "Pairing*")},
+    "Donor": {"parameter_number": (1, "int"), "parameter_shape_index": (2, "int*")},
+    "Donors": {"entries": (1, "Donor*")},
     "Module": {
         "name": (1, "string"),
         "entry_computation_name": (2, "string"),
@@ -61,6 +69,8 @@ _MESSAGES = {
         "host_program_shape": (4, "ProgramShape"),
         "id": (5, "int"),
         "entry_computation_id": (6, "int"),
+        "input_output_alias": (8, "Pairings"),
+        "buffer_donor": (18, "Donors"),
     },
     "OptionValue": {"text": (1, "string"), "flag": (2, "bool")},
     "Option": {"name": (1, "string"), "value": (2, "OptionValue")},

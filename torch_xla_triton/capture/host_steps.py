@@ -1,0 +1,159 @@
+"""What a step does on the host. `replay` repeats some of it, and notices the rest."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch_xla.debug.metrics as metrics
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from torch_xla_triton.capture.recording import live_objects
+from torch_xla_triton.routing import optimizers as routing
+
+# The settings that reach the device in an optimizer's upload.
+_UPLOADED = ("lr", "betas", "eps", "weight_decay", "dampening", "momentum")
+
+
+def _random_states() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state()
+    return (
+        bytes(torch.get_rng_state().numpy()),
+        random.getstate(),
+        bytes(numpy_state[1]),
+        numpy_state[2],
+    )
+
+
+def _reads() -> int:
+    return (metrics.metric_data("TransferFromDeviceTime") or [0])[0]
+
+
+def _followed_keys(group: dict[str, Any]) -> list[str]:
+    """A tensor on XLA is part of the graph, and so is whether there is any momentum."""
+    keys = [key for key in _UPLOADED if key in group and not getattr(group[key], "is_xla", False)]
+    return [key for key in keys if key != "momentum" or group[key]]
+
+
+def _settings(optimizer: Any) -> list[str]:
+    values = (group.get(key) for group in optimizer.param_groups for key in _UPLOADED)
+    return [repr(id(value) if getattr(value, "is_xla", False) else value) for value in values]
+
+
+class HostSteps:
+    """Those of one call, which is made inside `observing`."""
+
+    def __init__(self) -> None:
+        # The modules that were called and the optimizers that stepped, by id.
+        self.used: dict[int, Any] = {}
+        # Why the call cannot be repeated without its Python, if there is a reason.
+        self.obstacle: str | None = None
+        self.uploads: list[torch.Tensor] = []
+        # `followed_values` as they were when the call began.
+        self.settings: list[str] = []
+        self._repeats: list[tuple[Any, int, routing.Upload]] = []
+        # Each scheduler that stepped, as often as it did.
+        self._schedulers: list[LRScheduler] = []
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        existing = {id(v): v for v in live_objects((LRScheduler, Optimizer, torch.nn.Module))}
+        counts = {v: _count(v) for v in existing.values() if isinstance(v, LRScheduler)}
+        settings = {key: _settings(v) for key, v in existing.items() if isinstance(v, Optimizer)}
+        uploads: list[routing.Upload] = []
+        before = _random_states(), _reads()
+
+        def note_optimizer(optimizer: Any, *_: Any) -> None:
+            self.used[id(optimizer)] = optimizer
+            if _settings(optimizer) != settings.get(id(optimizer)) or any(
+                _count(scheduler) != count for scheduler, count in counts.items()
+            ):
+                self.obstacle = "it changes an optimizer's settings before it steps"
+
+        def note_module(module: torch.nn.Module, _: Any) -> None:
+            if not torch.compiler.is_compiling() and id(module) in existing:
+                self.used[id(module)] = module
+
+        token = routing.uploads.set(uploads)
+        try:
+            with (
+                register_optimizer_step_pre_hook(note_optimizer),
+                register_module_forward_pre_hook(note_module),
+            ):
+                yield
+        finally:
+            routing.uploads.reset(token)
+
+        if _random_states() != before[0]:
+            self.obstacle = "it draws random numbers on the host"
+        if _reads() != before[1]:
+            self.obstacle = "it reads a tensor on the host"
+        self.settings = [value for key in self.used for value in settings.get(key, ())]
+        self._follow_optimizers(uploads)
+        self._follow_schedulers(counts, settings)
+
+    def _follow_optimizers(self, uploads: list[routing.Upload]) -> None:
+        groups = {
+            id(parameter): (optimizer, index)
+            for optimizer in self._stepped()
+            for index, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+        }
+        for upload in uploads:
+            if id(upload.parameter) in groups:
+                self.uploads.append(upload.tensor)
+                self._repeats.append((*groups[id(upload.parameter)], upload))
+
+    def _follow_schedulers(self, counts: dict[LRScheduler, int], settings: dict[int, Any]) -> None:
+        # One that chains others steps them itself.
+        inner = {id(part) for scheduler in counts for part in getattr(scheduler, "_schedulers", ())}
+        for scheduler, count in counts.items():
+            if id(scheduler) not in inner:
+                self._schedulers += [scheduler] * (_count(scheduler) - count)
+        scheduled = {id(scheduler.optimizer) for scheduler in self._schedulers}
+        if not scheduled <= {id(optimizer) for optimizer, _, _ in self._repeats}:
+            self.obstacle = "it steps the scheduler of an optimizer other than SGD, Adam and AdamW"
+        for optimizer in self._stepped():
+            if id(optimizer) not in scheduled and _settings(optimizer) != settings.get(
+                id(optimizer)
+            ):
+                self.obstacle = "it changes an optimizer's settings"
+
+    def _stepped(self) -> list[Any]:
+        return [value for value in self.used.values() if isinstance(value, Optimizer)]
+
+    def followed(self) -> set[Any]:
+        """What this keeps up with, in the form of `Snapshot`'s `skipped`."""
+        skipped: set[Any] = set()
+        for optimizer, index, upload in self._repeats:
+            group = optimizer.param_groups[index]
+            skipped.update((id(group), key) for key in _followed_keys(group))
+            skipped.update(map(id, upload.counts))
+            skipped.add((id(vars(optimizer)), "_opt_called"))
+        return skipped
+
+    def followed_values(self) -> list[str]:
+        return [value for optimizer in self._stepped() for value in _settings(optimizer)]
+
+    def next_uploads(self) -> list[torch.Tensor]:
+        return [
+            up.next_tensor(optimizer.param_groups[index]) for optimizer, index, up in self._repeats
+        ]
+
+    def advance(self) -> None:
+        """Takes the optimizers' and schedulers' steps again."""
+        for _, _, upload in self._repeats:
+            routing.advance(upload.counts)
+        for scheduler in self._schedulers:
+            scheduler.step()
+
+
+def _count(scheduler: Any) -> int:
+    """A chain of schedulers has no count of its own."""
+    if hasattr(scheduler, "last_epoch"):
+        return scheduler.last_epoch
+    return max(map(_count, getattr(scheduler, "_schedulers", ())), default=0)

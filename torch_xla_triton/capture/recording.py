@@ -1,0 +1,336 @@
+"""One call of a step, traced and compiled so that it can run again on the same tensors."""
+
+import gc
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch_xla
+from torch.utils import _pytree as pytree
+
+from torch_xla_triton.tensors import geometry, storage
+from torch_xla_triton.xla import graphs, xlac
+
+_LARGEST_COMPARED = 64
+# The attribute of a storage that has the id of the last value that a recording gave it.
+_REPLAYED_VALUE = "_xla_replayed_value"
+
+
+class Expired(Exception):
+    """A tensor that the recording needs is gone or changed, or XLA has dropped the graph."""
+
+
+class Place(NamedTuple):
+    """Where a tensor that the step uses is found before each call."""
+
+    # A position among the call's own tensors, or a tensor that lives on between calls.
+    owner: int | weakref.ref[torch.Tensor]
+    # "itself", its "grad", or its "base".
+    part: str = "itself"
+
+    def find(self, given: Sequence[torch.Tensor]) -> Any:
+        owner = given[self.owner] if isinstance(self.owner, int) else _held(self.owner())
+        if owner is None or self.part == "itself":
+            return owner
+        return owner.grad if self.part == "grad" else storage.base_of(owner)
+
+    @property
+    def identity(self) -> tuple[int, str]:
+        return self.owner if isinstance(self.owner, int) else id(self.owner()), self.part
+
+
+@dataclass
+class Recording:
+    hash: bytes
+    # The tensors that the graph reads or writes, and their shapes and dtypes.
+    places: list[Place]
+    types: list[tuple[torch.Size, torch.dtype]]
+    # Each parameter: a position in `places`, a constant, or None for the seed.
+    inputs: list[int | torch.Tensor | None]
+    # The step's return value, flattened, with None for each of the first results.
+    leaves: list[tuple[Any] | None]
+    structure: pytree.TreeSpec
+    # The tensors that a backward pass reaches, each with whether it had a gradient to add to.
+    had_grads: list[tuple[Place, bool]]
+    # The tensors whose `grad` the step replaces, each with whether the next result is the new one.
+    grads: list[tuple[Place, bool]]
+    # The positions in `places` of the tensors that the last results are the new values of.
+    updated: list[int]
+
+    def gather(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The tensors for `run`, which need a sync first."""
+        tensors = [place.find(given) for place in self.places]
+        for tensor, expected in zip(tensors, self.types, strict=True):
+            if tensor is None or (tensor.shape, tensor.dtype) != expected:
+                raise Expired
+            storage.unwrap(tensor)  # Brings an alias up to date.
+        for place, had_grad in self.had_grads:
+            owner = place.find(given)
+            if owner is None or (owner.grad is not None) != had_grad:
+                raise Expired
+        return tensors
+
+    def protect_sharers(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Running destroys the buffers that it updates, and torch_xla lets some copies share one.
+
+        So a tensor gets a new buffer if anything else has written it, or a copy has claimed it.
+        """
+        updated = [tensors[position] for position in self.updated]
+        claims = set(graphs.buffer_claims(updated))
+        shared = [
+            tensor
+            for tensor in updated
+            if (own := graphs.tensor_id(tensor)) not in claims
+            or getattr(tensor.untyped_storage(), _REPLAYED_VALUE, None) != own
+        ]
+        for tensor in shared:
+            storage.overwrite(tensor, copy_of(tensor))
+        if shared:
+            torch_xla.sync()
+
+    def run(self, tensors: Sequence[torch.Tensor], given: Sequence[torch.Tensor]) -> Any:
+        """Changes nothing if it raises Expired."""
+        inputs = [
+            graphs.current_seed(torch_xla.device())
+            if source is None
+            else tensors[source]
+            if isinstance(source, int)
+            else source
+            for source in self.inputs
+        ]
+        try:
+            results = iter(graphs.run(self.hash, inputs))
+        except RuntimeError as error:
+            if graphs.DROPPED_GRAPH in str(error):
+                raise Expired from error
+            raise
+        leaves = [next(results) if leaf is None else leaf[0] for leaf in self.leaves]
+        for place, has_grad in self.grads:
+            place.find(given).grad = next(results) if has_grad else None
+        for position, result in zip(self.updated, results, strict=True):
+            storage.overwrite(tensors[position], result)
+            setattr(tensors[position].untyped_storage(), _REPLAYED_VALUE, graphs.tensor_id(result))
+        return pytree.tree_unflatten(leaves, self.structure)
+
+    @property
+    def grad_pattern(self) -> list[Any]:
+        return sorted((place.identity, had_grad) for place, had_grad in self.had_grads)
+
+    def difference(self, earlier: "Recording") -> str | None:
+        """Why the two cannot stand for each other."""
+        fields = [
+            (r.hash, [p.identity for p in r.places], r.updated, r.grad_pattern, r.structure)
+            for r in (self, earlier)
+        ]
+        if fields[0] != fields[1]:
+            return "its graph differs from one call to the next"
+        if self.leaves != earlier.leaves:
+            return "it returns a Python value that changes"
+        if not all(map(_same_input, self.inputs, earlier.inputs)):
+            return "it sends the device a number or a tensor that changes"
+        return None
+
+
+def _same_input(first: int | torch.Tensor | None, second: int | torch.Tensor | None) -> bool:
+    if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
+        return type(first) is type(second) and first == second
+    if len(set(graphs.buffer_handles([first, second]))) == 1:
+        return True
+    # Python numbers are uploaded anew by each trace.
+    return first.numel() <= _LARGEST_COMPARED and torch.equal(first.cpu(), second.cpu())
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
+
+
+def live_objects(kind: type | tuple[type, ...]) -> list[Any]:
+    return [_held(value) for value in gc.get_objects() if issubclass(type(value), kind)]
+
+
+def _held(value: Any) -> Any:
+    """A tensor that only C++ has been keeping alive must be told that Python holds it again."""
+    if isinstance(value, torch.Tensor):
+        value._fix_weakref()  # type: ignore[attr-defined]
+    return value
+
+
+def _handle(tensor: torch.Tensor) -> int | None:
+    """None for a tensor whose graph has failed."""
+    try:
+        return graphs.buffer_handles([tensor])[0]
+    except RuntimeError:
+        return None
+
+
+class _Value(NamedTuple):
+    """What a tensor held before the step."""
+
+    handle: int | None
+    itself: torch.Tensor
+    # A few of torch_xla's functions change a value where others replace it.
+    copy: torch.Tensor
+
+    def intact(self) -> torch.Tensor:
+        """Not the copy if it can be helped, since a sync gives that a buffer of its own."""
+        is_changed = xlac.are_pending([self.itself])[0] or _handle(self.itself) != self.handle
+        return self.copy if is_changed else self.itself
+
+
+class Recorder:
+    """Knows every XLA tensor that is alive, so that it can tell which a step reads and writes."""
+
+    def __init__(self, given: Sequence[torch.Tensor]) -> None:
+        gc.collect()
+        device = torch_xla.device()
+        alive = [
+            tensor
+            for tensor in live_objects(torch.Tensor)
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+            and storage.is_lazy(tensor)
+            and tensor.device == device
+        ]
+        # The first place to be listed for a storage is the one that later calls look in.
+        found = [(Place(position), tensor) for position, tensor in enumerate(given)]
+        positions = {id(tensor): position for position, tensor in enumerate(given)}
+        self._grads = [
+            (Place(positions.get(id(tensor), weakref.ref(tensor))), tensor, tensor.grad)
+            for tensor in alive
+            if tensor.requires_grad and tensor.is_leaf
+        ]
+        found += [(Place(p.owner, "grad"), grad) for p, _, grad in self._grads if grad is not None]
+        alive.sort(key=lambda tensor: (not geometry.is_like_base(tensor), not tensor.requires_grad))
+        found += [(Place(weakref.ref(tensor)), tensor) for tensor in alive]
+
+        self._bases: dict[int, tuple[Place, torch.Tensor]] = {}
+        for place, tensor in found:
+            storage.unwrap(tensor)
+            if (key := id(tensor.untyped_storage())) not in self._bases:
+                is_base = geometry.is_like_base(tensor) or place.part == "grad"
+                base = (
+                    (place, tensor)
+                    if is_base
+                    else (Place(place.owner, "base"), storage.base_of(tensor))
+                )
+                self._bases[key] = base
+        self._separate_buffers([tensor for _, tensor in found])
+
+        self._by_handle: dict[int | None, tuple[Place, torch.Tensor]] = {}
+        for place, tensor in (*self._bases.values(), *found):
+            self._by_handle.setdefault(_handle(tensor), (place, tensor))
+        self._before = {
+            key: _Value(_handle(base), storage.wrap(storage.unwrap(base)), copy_of(base))
+            for key, (_, base) in self._bases.items()
+            if _handle(base) is not None
+        }
+
+    def _separate_buffers(self, aliases: list[torch.Tensor]) -> None:
+        """Inputs are known by their buffers, and torch_xla shares one between equal scalars."""
+        torch_xla.sync()
+        xlac.wait_for_device()
+        bases = [base for _, base in self._bases.values()]
+        handles = list(map(_handle, bases))
+        counts = Counter(handles)
+        for base, handle in zip(bases, handles, strict=True):
+            if handle is not None and (base.dim() == 0 or counts[handle] > 1):
+                storage.overwrite(base, copy_of(base))
+        for alias in aliases:
+            storage.unwrap(alias)
+        torch_xla.sync()
+        xlac.wait_for_device()
+
+    def _written(self) -> list[int]:
+        bases = [storage.unwrap(self._bases[key][1]) for key in self._before]
+        return [
+            key
+            for key, base, is_pending in zip(
+                self._before, bases, xlac.are_pending(bases), strict=True
+            )
+            if is_pending or _handle(base) != self._before[key].handle
+        ]
+
+    def has_effects(self) -> bool:
+        return bool(self._written()) or any(t.grad is not grad for _, t, grad in self._grads)
+
+    def undo(self) -> None:
+        written = set(self._written())
+        for key in written:
+            storage.overwrite(self._bases[key][1], self._before[key].intact())
+        for _, tensor, grad in self._grads:
+            tensor.grad = grad
+        # An alias keeps the step's value until it is next used, and a sync would compute that.
+        for tensor in live_objects(torch.Tensor):
+            if storage.is_lazy(tensor) and id(tensor.untyped_storage()) in written:
+                storage.unwrap(tensor)
+
+    def leftovers(self, returned: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The tensors that the step has made, and kept somewhere other than in a `grad`."""
+        gc.collect()
+        kept = (*returned, *(tensor.grad for _, tensor, _ in self._grads))
+        known = {id(tensor.untyped_storage()) for tensor in kept if tensor is not None}
+        known |= set(self._bases)
+        for old in self._before.values():
+            known |= {id(old.itself.untyped_storage()), id(old.copy.untyped_storage())}
+        new = [
+            tensor
+            for tensor in live_objects(torch.Tensor)
+            if storage.is_lazy(tensor) and id(tensor.untyped_storage()) not in known
+        ]
+        return [t for t, is_pending in zip(new, xlac.are_pending(new), strict=True) if is_pending]
+
+    def seeds(self, returned: Sequence[torch.Tensor]) -> list[int]:
+        """The value of each random state that the step has started from."""
+        results = [*returned, *(self._bases[key][1] for key in self._written())]
+        results += [tensor.grad for _, tensor, _ in self._grads if tensor.grad is not None]
+        return [int(seed) % 2**64 for seed in graphs.seeds_of(results)]
+
+    def finish(self, result: Any, given_count: int, uploads: Sequence[torch.Tensor]) -> Recording:
+        """Compiles what the step did, and undoes it. Later calls give `uploads` after their own."""
+        leaves, structure = pytree.tree_flatten(result)
+        results = [copy_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        replaced = [(place, t.grad) for place, t, grad in self._grads if t.grad is not grad]
+        results += [copy_of(grad) for _, grad in replaced if grad is not None]
+        written = self._written()
+        results += [copy_of(self._bases[key][1]) for key in written]
+        # Donating a buffer destroys it. torch_xla caches the buffers of scalars and hands one to
+        # every tensor of that value, and an argument may be a new tensor in each call.
+        donated = [
+            self._before[key].copy
+            for key in written
+            if self._before[key].copy.dim() and not isinstance(self._bases[key][0].owner, int)
+        ]
+        for position, upload in enumerate(uploads, given_count):
+            self._by_handle[_handle(upload)] = Place(position), upload
+
+        used: dict[tuple[int, str], tuple[int, Place, torch.Tensor]] = {}
+
+        def number(place: Place, tensor: torch.Tensor) -> int:
+            return used.setdefault(place.identity, (len(used), place, tensor))[0]
+
+        def source(parameter: torch.Tensor | None) -> int | torch.Tensor | None:
+            known = None if parameter is None else self._by_handle.get(_handle(parameter))
+            return parameter if known is None else number(*known)
+
+        inputs = list(map(source, graphs.inputs_of(results)))
+        updated = [number(*self._bases[key]) for key in written]
+        read = {id(tensor.untyped_storage()) for _, _, tensor in used.values()}
+        recording = Recording(
+            hash=graphs.compile_graph(results, donated),
+            places=[place for _, place, _ in used.values()],
+            types=[(tensor.shape, tensor.dtype) for _, _, tensor in used.values()],
+            inputs=inputs,
+            leaves=[None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in leaves],
+            structure=structure,
+            had_grads=[
+                (place, grad is not None)
+                for place, tensor, grad in self._grads
+                if tensor.grad is not grad or id(tensor.untyped_storage()) in read
+            ],
+            grads=[(place, grad is not None) for place, grad in replaced],
+            updated=updated,
+        )
+        self.undo()
+        return recording

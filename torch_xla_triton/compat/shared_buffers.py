@@ -1,0 +1,21 @@
+"""torch_xla 2.9's `copy_` shares its source's buffer, so updating one can destroy the other.
+
+It gives a buffer to the next graph once its tensor has been updated in place. Only the result of
+`clone` is marked to get a buffer of its own at the next sync.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_xla_triton.tensors import storage
+
+
+def copy(
+    kernel: Callable[..., Any], destination: torch.Tensor, source: torch.Tensor, *args: Any
+) -> torch.Tensor:
+    if not (storage.is_on_xla(source) and storage.is_on_xla(destination)):
+        return kernel(destination, source, *args)
+    # `copy` should leave its destination alone too, but torch_xla's writes it.
+    return kernel(destination.clone(), source.to(destination.device), *args).clone()

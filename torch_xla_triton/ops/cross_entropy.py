@@ -1,0 +1,91 @@
+"""Cross entropy that keeps only its logits, and one number a row, for the backward pass.
+
+PyTorch's is a log-softmax and then a choice from it, and keeps the log-softmax. Over a vocabulary,
+that is the largest tensor of a step, in float32. Here each pass reads the logits, in whatever
+dtype the cast before it started from.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_xla_triton.ops import library
+from torch_xla_triton.tracing.nodes import as_node
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _is_target(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    classes = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    return classes == targets.int()[:, None]
+
+
+def _spoiled(values: torch.Tensor, targets: torch.Tensor, classes: int) -> torch.Tensor:
+    """A graph cannot raise, so a target that is no class gives NaN."""
+    return torch.where((targets >= 0) & (targets < classes), values, torch.nan)
+
+
+@as_node
+def _row_losses(
+    logits: torch.Tensor, targets: torch.Tensor, ignored: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = _wide(logits)
+    peaks = scores.amax(1)
+    logs = (scores - peaks[:, None]).exp().sum(1).log()
+    # A sum, which shares that pass over the logits. A gather would have them copied to float32.
+    chosen = torch.where(_is_target(logits, targets), scores, 0).sum(1)
+    losses = _spoiled(logs - (chosen - peaks), targets, logits.shape[1])
+    return torch.where(targets == ignored, 0, losses), peaks + logs
+
+
+@as_node
+def _logits_gradient(
+    grad: torch.Tensor,
+    logits: torch.Tensor,
+    targets: torch.Tensor,
+    log_sums: torch.Tensor,
+    ignored: int,
+) -> torch.Tensor:
+    grad = torch.where(targets == ignored, 0, _spoiled(grad, targets, logits.shape[1]))
+    shares = (_wide(logits) - log_sums[:, None]).exp()
+    shares = torch.where(_is_target(logits, targets), shares - 1, shares)
+    return (shares * grad[:, None]).to(logits.dtype)
+
+
+def _empty_rows(logits: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    return tuple(logits.new_empty(logits.shape[0], dtype=dtype) for _ in range(2))
+
+
+# Each row's loss, and the logarithm of its softmax's denominator.
+row_losses = library.define(
+    "cross_entropy(Tensor logits, Tensor targets, int ignored) -> (Tensor, Tensor)",
+    _row_losses,
+    _empty_rows,
+)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    logits, targets, ctx.ignored = inputs
+    ctx.save_for_backward(logits, targets, output[1])
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, grad: torch.Tensor, _: Any) -> tuple[torch.Tensor | None, ...]:
+    logits, targets, log_sums = ctx.saved_tensors
+    if not torch.is_grad_enabled():
+        return _logits_gradient(grad, logits, targets, log_sums, ctx.ignored), None, None
+    # For a second derivative, autograd has to see every step.
+    log_sums = _wide(logits).logsumexp(1)
+    return (
+        inspect.unwrap(_logits_gradient)(grad, logits, targets, log_sums, ctx.ignored),
+        None,
+        None,
+    )
+
+
+library.set_gradient(row_losses, _save, _differentiate)

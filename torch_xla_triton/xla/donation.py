@@ -1,0 +1,107 @@
+"""Tells XLA which result each donated parameter becomes, in a program that is about to be compiled.
+
+torch_xla only says that a parameter's buffer may be reused. XLA then pairs those with results of
+the same size in order, and wherever that is not a tensor's own new value, it has to keep or copy
+the old one. An optimizer's step has hundreds of equal sizes.
+
+The new value of a tensor is the result that is fewest elementwise steps away from it.
+"""
+
+from typing import Any
+
+_MAY_ALIAS = 1
+_MAX_STEPS = 12
+# These can write each element where they have read it.
+_ELEMENTWISE = frozenset(
+    (
+        *("abs", "add", "and", "clamp", "convert", "divide", "maximum", "minimum", "multiply"),
+        *("negate", "or", "reshape", "rsqrt", "select", "sqrt", "subtract", "xor"),
+    )
+)
+_UPDATING_FIRST_OPERAND = frozenset(("scatter", "dynamic-update-slice"))
+
+# By parameter number, the steps from it to a value. A tuple has one for each of its elements.
+Distances = dict[int, int]
+Origins = Distances | list[Distances]
+
+
+def pair_donors(module: Any) -> bool:
+    """Changes an HloModuleProto, and says whether it did."""
+    donors = {donor.parameter_number: donor for donor in module.buffer_donor.entries}
+    if len(donors) < 2 or any(donor.parameter_shape_index for donor in donors.values()):
+        return False
+    roots: dict[int, Origins] = {}
+    for computation in module.computations:  # Each comes after those that it calls.
+        roots[computation.id] = _origins_of_root(computation, roots)
+    results, signature = roots[module.entry_computation_id], module.host_program_shape
+    if not isinstance(results, list):
+        return False
+
+    candidates = sorted(
+        (steps, result, parameter)
+        for result, distances in enumerate(results)
+        for parameter, steps in distances.items()
+    )
+    taken = set()
+    for _, result, parameter in candidates:
+        is_free = parameter in donors and result not in taken
+        if is_free and _type(signature.parameters[parameter]) == _type(
+            signature.result.tuple_shapes[result]
+        ):
+            taken.add(result)
+            del donors[parameter]
+            module.input_output_alias.entries.add(
+                output_shape_index=[result], parameter_number=parameter, kind=_MAY_ALIAS
+            )
+    del module.buffer_donor.entries[:]
+    for parameter in donors:
+        module.buffer_donor.entries.add(parameter_number=parameter)
+    return bool(taken)
+
+
+def _type(shape: Any) -> tuple[Any, ...]:
+    return shape.element_type, *shape.dimensions
+
+
+def _origins_of_root(computation: Any, roots: dict[int, Origins]) -> Origins:
+    known: dict[int, Any] = {}
+    for instruction in computation.instructions:
+        operands = [known.get(value, {}) for value in instruction.operand_ids]
+        if origins := _origins(instruction, operands, roots):
+            known[instruction.id] = origins
+    return known.get(computation.root_id, {})
+
+
+def _origins(instruction: Any, operands: list[Any], roots: dict[int, Origins]) -> Origins:
+    opcode = instruction.opcode
+    if opcode == "parameter":
+        return {} if instruction.shape.tuple_shapes else {instruction.parameter_number: 0}
+    if opcode in _ELEMENTWISE:
+        return _nearest([(distances, 1) for distances in operands])
+    if opcode in _UPDATING_FIRST_OPERAND:
+        return operands[0]
+    if opcode == "tuple":
+        return operands
+    if opcode == "get-tuple-element":
+        return operands[0][instruction.tuple_index] if isinstance(operands[0], list) else {}
+    if opcode == "call":
+        inner = roots[instruction.called_computation_ids[0]]
+        parts = inner if isinstance(inner, list) else [inner]
+    elif opcode == "custom-call":
+        parts = [{} for _ in instruction.shape.tuple_shapes or [None]]
+        for alias in instruction.output_operand_aliasing:
+            parts[next(iter(alias.output_shape_index), 0)] = {alias.operand_index: 0}
+    else:
+        return {}
+    outer = [_nearest([(operands[i], steps) for i, steps in part.items()]) for part in parts]
+    return outer if instruction.shape.tuple_shapes else outer[0]
+
+
+def _nearest(ways: list[tuple[Distances, int]]) -> Distances:
+    """Each way is an operand's distances, and the steps that it adds."""
+    nearest: Distances = {}
+    for distances, added in ways:
+        for parameter, steps in distances.items():
+            if steps + added < nearest.get(parameter, _MAX_STEPS):
+                nearest[parameter] = steps + added
+    return nearest
