@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from torch_xla_triton.api.initialization import init
     from torch_xla_triton.api.lightning import lightning_strategy
     from torch_xla_triton.api.sharding import shard_map
+    from torch_xla_triton.capture.decoding.function import decode
     from torch_xla_triton.capture.replay import replay
 
 __all__ = [
     "custom_call",
+    "decode",
     "init",
     "lightning_strategy",
     "ops",
@@ -32,6 +34,7 @@ __all__ = [
 # Names load on first use, because torch_xla imports this package half-way through its own import.
 _HOMES = {
     "custom_call": "api.custom_calls",
+    "decode": "capture.decoding.function",
     "init": "api.initialization",
     "lightning_strategy": "api.lightning",
     "register_custom_call_target": "api.custom_calls",

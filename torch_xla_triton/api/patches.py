@@ -22,6 +22,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton.api import legacy
 from torch_xla_triton.capture import backend
+from torch_xla_triton.capture.decoding import generate
 from torch_xla_triton.compat import (
     accumulation,
     amp,
@@ -81,6 +82,7 @@ def install(on_host: bool) -> None:
     _route_to_our_operations()
     _repair_operators()
     _repair_training()
+    generate.once_imported(lambda mixin: _wrap(mixin, "generate", generate.complete_the_arguments))
     if on_host:
         _make_room_for_the_interpreter()
 

@@ -1,5 +1,6 @@
 """One call of a step, traced and compiled so that it can run again on the same tensors."""
 
+import functools
 import gc
 import weakref
 from collections import Counter
@@ -114,6 +115,10 @@ class Recording:
             storage.overwrite(tensors[position], result)
             setattr(tensors[position].untyped_storage(), _REPLAYED_VALUE, graphs.tensor_id(result))
         return pytree.tree_unflatten(leaves, self.structure)
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return any(source is None for source in self.inputs)
 
     @property
     def grad_pattern(self) -> list[Any]:
@@ -287,8 +292,18 @@ class Recorder:
         results += [tensor.grad for _, tensor, _ in self._grads if tensor.grad is not None]
         return [int(seed) % 2**64 for seed in graphs.seeds_of(results)]
 
-    def finish(self, result: Any, given_count: int, uploads: Sequence[torch.Tensor]) -> Recording:
-        """Compiles what the step did, and undoes it. Later calls give `uploads` after their own."""
+    def finish(
+        self,
+        result: Any,
+        given_count: int,
+        uploads: Sequence[torch.Tensor],
+        consumed: Sequence[torch.Tensor] = (),
+    ) -> Recording:
+        """Compiles what the step did, and undoes it.
+
+        Later calls give `uploads` after their own tensors. Running destroys those in the place of
+        `consumed`.
+        """
         leaves, structure = pytree.tree_flatten(result)
         results = [copy_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         replaced = [(place, t.grad) for place, t, grad in self._grads if t.grad is not grad]
@@ -318,7 +333,7 @@ class Recorder:
         updated = [number(*self._bases[key]) for key in written]
         read = {id(tensor.untyped_storage()) for _, _, tensor in used.values()}
         recording = Recording(
-            hash=graphs.compile_graph(results, donated),
+            hash=graphs.compile_graph(results, [*donated, *consumed]),
             places=[place for _, place, _ in used.values()],
             types=[(tensor.shape, tensor.dtype) for _, _, tensor in used.values()],
             inputs=inputs,

@@ -1,0 +1,1 @@
+"""Text generation with transformers, as two compiled graphs: the prompt's, and each token's."""

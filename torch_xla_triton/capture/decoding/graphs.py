@@ -1,0 +1,99 @@
+"""A model's recorded steps, kept for as long as it lives and stays as it was."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+from torch.utils import _pytree as pytree
+
+from torch_xla_triton.capture.recording import Expired, Recorder, Recording
+from torch_xla_triton.capture.watching import Snapshot
+from torch_xla_triton.xla import graphs
+
+_MAX_RECORDINGS = 64
+_recordings: weakref.WeakKeyDictionary[Any, dict[Hashable, Recording]] = weakref.WeakKeyDictionary()
+
+
+class Graph:
+    """`step(*args)`, for the length of one `generate`, during which the model must not change."""
+
+    def __init__(self, model: Any, step: Callable[..., Any], key: Hashable) -> None:
+        self._model, self._step, self._key = model, step, key
+        self._recording: Recording | None = None
+        self._tensors: list[torch.Tensor] = []
+        # For each argument that the graph reads, its position in `_tensors` and its own.
+        self._arguments: list[tuple[int, int]] = []
+
+    def __call__(self, *args: Any, consumed: Sequence[torch.Tensor] = ()) -> Any:
+        """The buffers of `consumed`, which are among `args`, are reused for the results."""
+        given = [leaf for leaf in pytree.tree_leaves(args) if leaf is not None]
+        if self._recording is None:
+            self._recording = self._prepared(args, given, consumed, self._full_key(given))
+        try:
+            return self._run(self._recording, given)
+        except Expired:
+            self._recording = self._prepared(args, given, consumed, None)
+            return self._run(self._recording, given)
+
+    def _prepared(
+        self,
+        args: Sequence[Any],
+        given: Sequence[torch.Tensor],
+        consumed: Sequence[torch.Tensor],
+        key: Hashable,
+    ) -> Recording:
+        """Leaves the same random state whether it has to record or not."""
+        known, seed = _recordings.setdefault(self._model, {}), xm.get_rng_state()
+        if (recording := known.get(key)) is None:
+            recording = self._record(args, given, consumed)
+            known[self._full_key(given)] = recording
+            if len(known) > _MAX_RECORDINGS:
+                del known[next(iter(known))]
+        xm.set_rng_state(seed)
+        self._tensors = []
+        return recording
+
+    def _full_key(self, given: Sequence[torch.Tensor]) -> Hashable:
+        return self._key, Snapshot({"model": self._model}).facts, *(t.shape for t in given)
+
+    def _run(self, recording: Recording, given: Sequence[torch.Tensor]) -> Any:
+        is_first = not self._tensors
+        if is_first:
+            self._tensors = recording.gather(given)
+            owners = enumerate(place.owner for place in recording.places)
+            self._arguments = [(i, owner) for i, owner in owners if isinstance(owner, int)]
+        for position, argument in self._arguments:
+            self._tensors[position] = given[argument]
+        # A sync also moves the random seed on.
+        if is_first or recording.is_random:
+            torch_xla.sync()
+        if is_first:
+            recording.protect_sharers(self._tensors)
+        return recording.run(self._tensors, given)
+
+    def _record(
+        self, args: Sequence[Any], given: Sequence[torch.Tensor], consumed: Sequence[torch.Tensor]
+    ) -> Recording:
+        name = type(self._model).__name__
+        # A model may set something up in its first call, but not in every call.
+        for _ in range(2):
+            recorder, before = Recorder(given), Snapshot({"model": self._model}, detailed=True)
+            try:
+                with graphs.tracing_only():
+                    result = self._step(*args)
+            except BaseException as error:
+                recorder.undo()
+                if graphs.REFUSED_EXECUTION not in str(error):
+                    raise
+                raise NotImplementedError(
+                    f"decode: {name} reads a tensor on the host, so its steps cannot be graphs."
+                ) from error
+            changed = before.differences(Snapshot({"model": self._model}, detailed=True))
+            if not changed:
+                return recorder.finish(result, len(given), (), consumed)
+            recorder.undo()
+            del recorder, result
+        raise NotImplementedError(f"decode: each step of {name} changes {changed[0]}.")
