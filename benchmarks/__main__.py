@@ -1,6 +1,7 @@
 """Runs this package and its peers on the same GPU, checks their results, and prints ratios."""
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
@@ -12,8 +13,26 @@ from typing import Any
 
 from benchmarks import report
 
-# name -> (the benchmark, its variant, whether a peer runs it)
+
+def _training(workload: str, way: str) -> tuple[str, str, bool]:
+    return "training:run", f"{workload}/{way}", not way.startswith("xla")
+
+
+# name -> (the benchmark, its variant, whether a peer runs it). The name's first part is its group.
 CONTESTANTS = {
+    **{
+        f"{workload}/{way}": _training(workload, way)
+        for workload, peers in report.PEERS.items()
+        for way in ("xla", *peers)
+    },
+    "llama/xla+eager": _training("llama", "xla+eager"),
+    **{
+        f"decode/{side}/{size}": ("decoding:run", f"{side}/{size}", side == "cuda")
+        for side in ("xla", "cuda")
+        for size in report.DECODING_BATCHES
+    },
+    # Each finds the cache that its workload's own group has left.
+    **{f"cached/{workload}": _training(workload, "xla+cached") for workload in report.PEERS},
     "large/xla": ("large_kernels:run", "xla", False),
     "large/cuda": ("large_kernels:run", "cuda", True),
     "launch/xla": ("tiny_launches:run", "xla", False),
@@ -26,11 +45,6 @@ CONTESTANTS = {
     "attention/cuda": ("attention:run", "cuda", True),
     "norm/xla": ("liger_norm:run", "xla", False),
     "norm/cuda": ("liger_norm:run", "cuda", True),
-    "llama/eager": ("llama:run", "eager", True),
-    "llama/liger": ("llama:run", "liger", True),
-    "llama/compile": ("llama:run", "compile", True),
-    "llama/xla": ("llama:run", "xla", False),
-    "llama/xla-cached": ("llama:run", "xla-cached", False),
 }
 
 
@@ -51,6 +65,14 @@ def parse_options() -> argparse.Namespace:
         default=[""],
         metavar="PREFIX",
         help=f"of {list(CONTESTANTS)}",
+    )
+    parser.add_argument(
+        "--together",
+        nargs="+",
+        type=str.lower,
+        default=[],
+        metavar="GROUP,GROUP",
+        help="groups that warm up at once, if the GPU has the memory, such as llama,moe",
     )
     parser.add_argument("--json", type=Path, help="where to write every figure")
     options = parser.parse_args()
@@ -74,24 +96,48 @@ def start(name: str, options: argparse.Namespace, scratch: str) -> subprocess.Po
     )
 
 
+def rounds(options: argparse.Namespace) -> list[list[str]]:
+    """The contestants that warm up at once."""
+    leaders = {group: text for text in options.together for group in text.split(",")}
+    found: dict[str, list[str]] = {}
+    for name in options.names:
+        group = name.partition("/")[0]
+        found.setdefault(leaders.get(group, group), []).append(name)
+    return list(found.values())
+
+
+def results_of(worker: subprocess.Popen[str]) -> dict[str, Any] | None:
+    """Lets a worker that is ready run. None if it fails. It may still be exiting afterwards."""
+    assert worker.stdin is not None and worker.stdout is not None
+    results: dict[str, Any] = {}
+    with contextlib.suppress(BrokenPipeError), worker.stdin:
+        worker.stdin.write("go\n")
+    for line in worker.stdout:
+        if line == "done\n":
+            return results
+        results |= json.loads(line)
+    return None
+
+
 def main() -> int:
     options = parse_options()
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     figures: dict[str, Any] = {"gpu": subprocess.check_output(query, text=True).splitlines()[0]}
     failures = []
     with tempfile.TemporaryDirectory() as scratch:
-        workers = {name: start(name, options, scratch) for name in options.names}
-        for worker in workers.values():
-            assert worker.stdout is not None
-            worker.stdout.readline()
-        for name, worker in workers.items():
-            print(f"{time.strftime('%X')} running {name}", file=sys.stderr)
-            for line in worker.communicate("go\n")[0].splitlines():
-                figures |= {f"{name}:{key}": value for key, value in json.loads(line).items()}
-            if worker.returncode:
-                failures.append(f"{name} failed")
-            if options.json:
-                options.json.write_text(json.dumps(figures, indent=1))
+        for names in rounds(options):
+            with contextlib.ExitStack() as stack:
+                workers = {n: stack.enter_context(start(n, options, scratch)) for n in names}
+                for worker in workers.values():
+                    assert worker.stdout is not None
+                    worker.stdout.readline()
+                for name, worker in workers.items():
+                    print(f"{time.strftime('%X')} running {name}", file=sys.stderr)
+                    if (results := results_of(worker)) is None:
+                        failures.append(f"{name} failed")
+                    figures |= {f"{name}:{key}": value for key, value in (results or {}).items()}
+                    if options.json:
+                        options.json.write_text(json.dumps(figures, indent=1))
     print(report.table(figures))
     for failure in (failures := failures + report.diverging_losses(figures)):
         print(failure, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Causal attention at the Llama step's size: ours on XLA, and each SDPA back end on CUDA."""
+"""Causal attention at the Llama step's size: SDPA on XLA, and each of its back ends on CUDA."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -56,9 +56,9 @@ def run(device_name: str, scratch: Path) -> Iterator[dict[str, float]]:
     device = open_device(device_name)
     yield {}
     if device_name == "xla":
-        from torch_xla_triton.ops import flash_attention
-
-        yield _measure("ours", flash_attention, device)
+        yield _measure("ours", scaled_dot_product_attention, device)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            yield _measure("triton", scaled_dot_product_attention, device)
         return
     for name, backend in (
         ("cudnn", SDPBackend.CUDNN_ATTENTION),

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,8 +29,14 @@ def check(what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: fl
 class Cuda:
     name = "cuda"
 
+    def end_step(self) -> None:
+        torch.compiler.cudagraph_mark_step_begin()
+
     def finish(self) -> None:
         torch.cuda.synchronize()
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
 
     def peak_bytes(self) -> int:
         return torch.cuda.max_memory_allocated()
@@ -44,13 +51,19 @@ class Cuda:
 class Xla:
     name = "xla"
 
-    def __init__(self) -> None:
+    def __init__(self, cache: Path | None = None) -> None:
         import torch_xla
 
         import torch_xla_triton
 
-        torch_xla_triton.init()
+        torch_xla_triton.init(cache_dir=cache)
         self._xla = torch_xla
+
+    def end_step(self) -> None:
+        self._xla.sync()
+
+    def release_memory(self) -> None:
+        """XLA's allocator keeps what it has taken."""
 
     def finish(self) -> None:
         self._xla.sync()
@@ -72,5 +85,5 @@ class Xla:
 Device = Cuda | Xla
 
 
-def open_device(name: str) -> Device:
-    return Xla() if name == "xla" else Cuda()
+def open_device(name: str, cache: Path | None = None) -> Device:
+    return Xla(cache) if name == "xla" else Cuda()

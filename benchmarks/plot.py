@@ -8,15 +8,14 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.report import ROWS
+from benchmarks import report
 
 _CURVES = {"llama/eager": ("PyTorch eager", "-"), "llama/xla": ("torch_xla_triton", ".")}
 
 
 def _draw_ratios(axes: Axes, figures: dict[str, Any]) -> None:
-    # Rows that compare this package with itself have no peer.
-    rows = [row for row in ROWS if row.peer in figures and row.ours in figures]
-    rows = [row for row in rows if not row.peer.startswith(("scaling", "llama/xla"))]
+    shown = ("step (ms)", "peak (GiB)", "a token)")
+    rows = [row for row in report.rows(figures) if row.what.endswith(shown)]
     ratios = [figures[row.ours] / figures[row.peer] for row in rows]
     bars = axes.barh(
         [f"{row.what} / {row.peer_name}" for row in rows],
@@ -26,7 +25,7 @@ def _draw_ratios(axes: Axes, figures: dict[str, Any]) -> None:
     )
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.07, 25), xlabel="ours / peer (lower is better)")
+    axes.set(xlim=(0.3, max(ratios) + 0.2), xlabel="ours / peer (lower is better)")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(y=0.01)
     axes.invert_yaxis()

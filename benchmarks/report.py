@@ -1,8 +1,18 @@
 """Sets each of our figures beside its peer's."""
 
+import math
+import statistics
 from typing import Any, NamedTuple
 
 _LOSS_TOLERANCE = 0.03
+_ON_CUDA = ("eager", "compile", "compile+graphs")
+_WITH_LIGER = (*_ON_CUDA, "liger", "liger+compile")
+# Each training workload's peers. Liger has kernels for the first three only.
+PEERS = {
+    **dict.fromkeys(("llama", "qwen", "moe"), _WITH_LIGER),
+    **dict.fromkeys(("gpt2", "bert", "vit", "resnet"), _ON_CUDA),
+}
+DECODING_BATCHES = (1, 16)
 _LARGE_KERNELS = {
     "add": "add, 2^26 elements",
     "softmax": "softmax, 16384 x 4096",
@@ -19,7 +29,41 @@ class Row(NamedTuple):
     peer: str
 
 
-ROWS = [
+def training_rows(figures: dict[str, Any]) -> list[Row]:
+    """The step beside that of its fastest peer, and the rest beside `torch.compile`'s."""
+    rows = []
+    for name, peers in PEERS.items():
+        best = min(peers, key=lambda peer: figures.get(f"{name}/{peer}:step_ms", math.inf))
+        rows.append(Row(f"{name} step (ms)", f"{name}/xla:step_ms", best, f"{name}/{best}:step_ms"))
+    for title, ours, key in (
+        ("peak (GiB)", "{}/xla", "peak_gib"),
+        ("first step (s)", "{}/xla", "first_step_s"),
+        ("first step, cached (s)", "cached/{}", "first_step_s"),
+    ):
+        rows += [
+            Row(f"{name} {title}", f"{ours.format(name)}:{key}", "compile", f"{name}/compile:{key}")
+            for name in PEERS
+        ]
+    return rows
+
+
+_ROWS = [
+    Row("llama peak (GiB)", "llama/xla:peak_gib", "liger", "llama/liger:peak_gib"),
+    *(
+        Row(
+            f"llama, not compiled: {title}", f"llama/xla+eager:{key}", "eager", f"llama/eager:{key}"
+        )
+        for key, title in (("step_ms", "step (ms)"), ("peak_gib", "peak (GiB)"))
+    ),
+    *(
+        Row(
+            f"decoding, batch {size} (ms a token)",
+            f"decode/xla/{size}:token_ms",
+            "static cache, CUDA graphs",
+            f"decode/cuda/{size}:token_ms",
+        )
+        for size in DECODING_BATCHES
+    ),
     *(
         Row(
             f"{title} ({unit})",
@@ -57,7 +101,9 @@ ROWS = [
         "eager launch",
         "launch/cuda:one_launch_us",
     ),
-    Row("all of it, compiled (µs)", "launch/compiled:us", "eager launch", "launch/cuda:eager_us"),
+    Row(
+        "all of it, compiled (µs)", "launch/compiled:us", "CUDA graph", "launch/cuda:short_graph_us"
+    ),
     *(
         Row(
             f"10,000 launches: {title}",
@@ -73,58 +119,74 @@ ROWS = [
     ),
     *(
         Row(
-            f"attention {title} (µs)",
-            f"attention/xla:ours.{key}",
+            f"attention {title}{how} (µs)",
+            f"attention/xla:{ours}.{key}",
             f"SDPA, {peer}",
             f"attention/cuda:{peer}.{key}",
         )
+        for ours, how, peer in (("ours", "", "cudnn"), ("triton", ", in Triton", "flash"))
         for key, title in (("forward_us", "forward"), ("both_us", "and backward"))
-        for peer in ("cudnn", "flash")
     ),
     *(
-        Row(
-            f"RMSNorm and backward, {title} (µs)",
-            f"norm/xla:{key}",
-            "Liger on CUDA",
-            "norm/cuda:liger_us",
-        )
-        for key, title in (("liger_us", "Liger's"), ("torch_us", "F.rms_norm"))
+        Row(f"{title} and backward (µs)", f"norm/xla:{key}", "on CUDA", f"norm/cuda:{key}")
+        for key, title in (("liger_us", "Liger's RMSNorm"), ("torch_us", "F.rms_norm"))
     ),
-    *(
-        Row(f"Llama {title}", f"llama/xla:{key}", peer, f"llama/{peer}:{key}")
-        for key, title in (("step_ms", "step (ms)"), ("peak_gib", "peak (GiB)"))
-        for peer in ("eager", "compile", "liger")
-    ),
-    Row("Llama warm-up, cached (s)", "llama/xla-cached:warm_up_s", "cold", "llama/xla:warm_up_s"),
 ]
+
+
+def rows(figures: dict[str, Any]) -> list[Row]:
+    """Those that have both their figures."""
+    every = (*training_rows(figures), *_ROWS)
+    return [row for row in every if row.ours in figures and row.peer in figures]
+
+
+def _every_contestant(figures: dict[str, Any]) -> list[str]:
+    ways = ("xla", *_WITH_LIGER)
+    lines = [f"| ms a step, peak GiB | {' | '.join(ways)} |", "|---|" + "--:|" * len(ways)]
+    for name in PEERS:
+        cells = [
+            [figures.get(f"{name}/{way}:{key}") for key in ("step_ms", "peak_gib")] for way in ways
+        ]
+        texts = ["" if None in cell else "{:.1f}, {:.1f}".format(*cell) for cell in cells]
+        lines.append(f"| {name} | {' | '.join(texts)} |")
+    return lines
 
 
 def table(figures: dict[str, Any]) -> str:
     lines = [figures["gpu"], "", "| what | ours | peer | | ratio |", "|---|--:|---|--:|--:|"]
-    for row in ROWS:
-        if row.ours in figures and row.peer in figures:
-            ours, peer = figures[row.ours], figures[row.peer]
-            lines.append(
-                f"| {row.what} | {ours:.1f} | {row.peer_name} | {peer:.1f} | {ours / peer:.2f} |"
-            )
+    steps = []
+    for row in rows(figures):
+        ours, peer = figures[row.ours], figures[row.peer]
+        lines.append(
+            f"| {row.what} | {ours:.4g} | {row.peer_name} | {peer:.4g} | {ours / peer:.2f} |"
+        )
+        if row.ours.endswith("/xla:step_ms"):
+            steps.append(ours / peer)
+    if steps:
+        lines += [
+            "",
+            f"Geometric mean of the steps' ratios: {statistics.geometric_mean(steps):.2f}",
+        ]
+        lines += ["", *_every_contestant(figures)]
     extra = [count for key, count in figures.items() if key.endswith("fills_and_copies")]
     if extra:
         lines += ["", f"Fills and copies in the large kernels' optimized HLO: {sum(extra)}"]
     if gaps := _loss_gaps(figures):
         worst = ", ".join(f"{name} {gap:.1%}" for name, gap in gaps.items())
-        lines += ["", f"Largest difference from eager PyTorch's loss: {worst}"]
+        lines += ["", f"Largest difference from eager's loss, as a share of its first: {worst}"]
     return "\n".join(lines)
 
 
 def _loss_gaps(figures: dict[str, Any]) -> dict[str, float]:
-    reference = figures.get("llama/eager:losses")
-    return {
-        key.removesuffix(":losses"): max(
-            abs(a / b - 1) if a == a else 1 for a, b in zip(losses, reference, strict=True)
-        )
-        for key, losses in figures.items()
-        if reference and key.endswith(":losses") and losses is not reference
-    }
+    gaps = {}
+    for key, losses in figures.items():
+        name, _, figure = key.partition(":")
+        workload = name.removeprefix("cached/").partition("/")[0]
+        reference = figures.get(f"{workload}/eager:losses")
+        if figure == "losses" and reference and losses is not reference:
+            pairs = zip(losses, reference, strict=True)
+            gaps[name] = max(abs(a - b) / reference[0] if a == a else 1 for a, b in pairs)
+    return gaps
 
 
 def diverging_losses(figures: dict[str, Any]) -> list[str]:

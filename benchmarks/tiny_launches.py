@@ -60,11 +60,12 @@ def run(device_name: str, scratch: Path) -> Iterator[dict[str, float]]:
     if device_name == "cuda":
         yield {"eager_us": device.device_seconds(lambda: chain(x, y), runs=30) * per_launch}
         yield {"one_launch_us": device.device_seconds(lambda: chain(x, y, 1), runs=30) * 1e6}
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            out = chain(x, y)
-        yield {"graph_us": device.device_seconds(graph.replay, runs=30) * per_launch}
-        check("the CUDA graph", out, x + LINKS * y, 0)
+        for name, links in ("graph_us", LINKS), ("short_graph_us", COMPILED_LINKS):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                out = chain(x, y, links)
+            yield {name: device.device_seconds(graph.replay, runs=30) * 1e6 / links}
+            check("the CUDA graph", out, x + links * y, 0)
         return
 
     tracing, held = [], []
@@ -90,9 +91,7 @@ def run(device_name: str, scratch: Path) -> Iterator[dict[str, float]]:
 def run_compiled(_variant: str, scratch: Path) -> Iterator[dict[str, float]]:
     device = Xla()
     x, y = _inputs("xla", 2)
-    compiled = torch.compile(
-        lambda x, y: chain(x, y, COMPILED_LINKS), backend="openxla", fullgraph=True
-    )
+    compiled = torch.compile(lambda x, y: chain(x, y, COMPILED_LINKS), fullgraph=True)
     check("the compiled chain", compiled(x, y), x.cpu() + COMPILED_LINKS * y.cpu(), 0)
     yield {}
     steps = [seconds(lambda: (compiled(x, y), device.finish())) for _ in range(50)]

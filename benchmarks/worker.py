@@ -1,6 +1,6 @@
 """Runs one contestant. A benchmark is a generator: it prepares, yields, then yields its results.
 
-All workers prepare at once. Each then waits for a line on its input, so that it is timed alone.
+A group's workers prepare at once. Each then waits for a line on its input, to be timed alone.
 """
 
 import json
@@ -20,6 +20,7 @@ def main(benchmark: str, variant: str, scratch: str) -> None:
         if sys.stdin.readline():
             for results in steps:
                 print(json.dumps(results), file=parent)
+            print("done", file=parent)
 
 
 if __name__ == "__main__":

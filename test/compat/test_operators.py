@@ -163,3 +163,10 @@ def test_views_in_inference_mode_of_a_tensor_made_outside_it(view):
         actual, expected = view(on_xla), view(w)
     assert actual.is_inference() == expected.is_inference()
     assert_close(actual, expected, atol=1e-2, rtol=1e-2)
+
+
+def test_a_token_outside_an_embedding_gives_nan():
+    weight = torch.randn(4, 2)
+    rows = torch.embedding(weight.to("xla"), torch.tensor([[1, 4], [-1, 3]]).to("xla")).cpu()
+    assert torch.equal(rows.diagonal().T, weight[[1, 3]])
+    assert rows.flip(1).diagonal().isnan().all()

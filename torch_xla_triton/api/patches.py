@@ -34,6 +34,7 @@ from torch_xla_triton.compat import (
     device_module,
     diagonals,
     elu,
+    embedding_range,
     fallbacks,
     float8,
     gil,
@@ -198,6 +199,7 @@ def _repair_operators() -> None:
     dispatch.wrap("full", "XLA", float8.create)
     dispatch.wrap("fill_.Scalar", "XLA", float8.fill)
     dispatch.wrap("constant_pad_nd", "XLA", float8.pad)
+    dispatch.wrap("embedding", "XLA", embedding_range.embedding)
     dispatch.implement("elu_backward", elu.backward)
     for name in ("amax", "amin"):
         dispatch.wrap(name, "XLA", reductions.extreme)

@@ -1,0 +1,89 @@
+"""transformers models with random weights, and batches that they can learn from."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+Batch = dict[str, torch.Tensor]
+
+
+class Workload(NamedTuple):
+    # The name of a class of transformers, and the settings that differ from its defaults.
+    model: str
+    settings: dict[str, Any]
+    make_batch: Callable[[Any, int, int], Batch]
+    batch_size: int
+    length: int
+    # Float32 weights under bf16 autocast, or else bf16 weights.
+    autocast: bool
+
+    @property
+    def model_class(self) -> Any:
+        return getattr(transformers, self.model)
+
+    def build(self) -> Any:
+        kind = self.model_class
+        torch.manual_seed(0)
+        dtype = torch.float32 if self.autocast else torch.bfloat16
+        return kind._from_config(kind.config_class(**self.settings), dtype=dtype).train()
+
+    def batches(self, config: Any, count: int) -> list[Batch]:
+        torch.manual_seed(1)
+        return [self.make_batch(config, self.batch_size, self.length) for _ in range(count)]
+
+
+def _text(config: Any, batch_size: int, length: int) -> Batch:
+    """A few tokens are common, and every other one follows a rule."""
+    tokens = (config.vocab_size ** torch.rand(batch_size, length)).long() - 1
+    tokens[:, 1::2] = (7 * tokens[:, ::2] + 3) % config.vocab_size
+    return {"input_ids": tokens, "labels": tokens.clone()}
+
+
+def _masked_text(config: Any, batch_size: int, length: int) -> Batch:
+    tokens = _text(config, batch_size, length)["input_ids"]
+    is_text = torch.arange(length) < torch.randint(length // 2, length + 1, (batch_size, 1))
+    is_hidden = is_text & (torch.rand(tokens.shape) < 0.15)
+    return {
+        "input_ids": tokens.masked_fill(is_hidden, 103) * is_text,
+        "attention_mask": is_text.long(),
+        "labels": tokens.masked_fill(~is_hidden, -100),
+    }
+
+
+def _images(config: Any, batch_size: int, side: int) -> Batch:
+    labels = (config.num_labels ** torch.rand(batch_size)).long() - 1
+    return {"pixel_values": torch.randn(batch_size, 3, side, side), "labels": labels}
+
+
+def _decoder(layers: int, hidden: int, mlp: int, heads: int, key_heads: int) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "max_position_embeddings": 4096,
+        "vocab_size": 32000,
+        "use_cache": False,
+    }
+
+
+_QWEN = _decoder(12, 896, 4864, 14, 2) | {"vocab_size": 151936, "tie_word_embeddings": True}
+_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
+_MOE = _decoder(2, 1024, 2048, 8, 4) | _EXPERTS | {"head_dim": 128}
+_CLASSES = {"num_labels": 1000}
+
+TRAINING = {
+    "llama": Workload("LlamaForCausalLM", _decoder(8, 2048, 8192, 16, 16), _text, 2, 4096, False),
+    "qwen": Workload("Qwen2ForCausalLM", _QWEN, _text, 4, 2048, False),
+    "moe": Workload("Qwen3MoeForCausalLM", _MOE, _text, 2, 2048, False),
+    "gpt2": Workload("GPT2LMHeadModel", {"use_cache": False}, _text, 8, 1024, True),
+    "bert": Workload("BertForMaskedLM", {}, _masked_text, 32, 512, True),
+    "vit": Workload("ViTForImageClassification", _CLASSES, _images, 64, 224, True),
+    "resnet": Workload("ResNetForImageClassification", _CLASSES, _images, 128, 224, True),
+}
+DECODING = Workload(
+    "LlamaForCausalLM", _decoder(16, 2048, 8192, 32, 8) | {"use_cache": True}, _text, 1, 128, False
+)
