@@ -88,9 +88,8 @@ def _settings_tensor(
     return tensor
 
 
-def _compute_new_state(tensors: Tensors) -> None:
+def _compute_new_state(new: Tensors) -> None:
     """As constants, their zeros would make the first step's graph differ from the second's."""
-    new = [tensor for tensor in tensors if not storage.was_written(tensor)]
     if new and xlac.may_execute() and not torch_xla.runtime.is_spmd():
         xlac.compute(new)
 
@@ -110,7 +109,8 @@ def _adam(call: Settings, members: list[int]) -> None:
     states = [[call[name][i] for name in names] for i in members]
     grads, steps = ([call[name][i] for i in members] for name in ("grads", "state_steps"))
     counts, on_host = (steps, []) if steps[0].is_xla else ([], steps)
-    _compute_new_state([*(tensor for state in states for tensor in state[1:]), *counts])
+    new = [i for i, state in enumerate(states) if not storage.was_written(state[1])]
+    _compute_new_state([tensor for i in new for tensor in (*states[i][1:], *counts[i : i + 1])])
 
     def numbers(group: Settings) -> list[Any]:
         values = [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]

@@ -10,6 +10,7 @@ transformers builds a mask once a step and hands it to each layer. Ours is the s
 """
 
 import inspect
+import threading
 from typing import Any, TypeVar
 
 import torch
@@ -18,8 +19,6 @@ from torch_xla_triton.ops.attention.function import attend
 
 # transformers takes any name with "flash" in it for the flash-attn package.
 _IMPLEMENTATION = "torch_xla_triton"
-# The attribute of a mask of all ones that `_prepare_inputs` has made: sequence ids, or None.
-_SEQUENCE_IDS = "_torch_xla_triton_sequence_ids"
 _UNSUPPORTED_OPTIONS = {
     "indices": "sparse attention",
     "block_indices": "sparse attention",
@@ -27,6 +26,10 @@ _UNSUPPORTED_OPTIONS = {
 }
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+# While a decoder runs on a mask of all ones from `_prepare_inputs`, `note` is that mask's shape and
+# the sequence ids or None. An attribute of the mask would not survive a model's `view`, or Dynamo.
+_supplied = threading.local()
 
 
 def use_flash_attention(model: Model) -> Model:
@@ -64,6 +67,7 @@ def use_flash_attention(model: Model) -> Model:
         part.set_attn_implementation(_IMPLEMENTATION)
         if _is_decoder_stack(part) and _prepare_inputs not in part._forward_pre_hooks.values():
             part.register_forward_pre_hook(_prepare_inputs, with_kwargs=True)
+            part.register_forward_hook(_forget_inputs, always_call=True)
     return model
 
 
@@ -79,7 +83,7 @@ def _prepare_inputs(
     """Keeps transformers from reading positions on the host.
 
     Given no mask and no cache, it looks for packed sequences, even in positions that it has just
-    made itself. Any mask stops that, so this supplies one of all ones, which tells `_build_mask`
+    made itself. Any mask stops that, so this supplies one of all ones, and tells `_build_mask`
     of the sequences.
     """
     if decoder.config._attn_implementation != _IMPLEMENTATION:
@@ -104,8 +108,12 @@ def _prepare_inputs(
         is_start = torch.diff(positions, prepend=positions[:, :1]) != 1
         ids = is_start.cumsum(1).int().expand(tokens.shape[:2])
     mask = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-    setattr(mask, _SEQUENCE_IDS, ids)
+    _supplied.note = mask.shape, ids
     return args, {**kwargs, "attention_mask": mask}
+
+
+def _forget_inputs(*_: Any) -> None:
+    _supplied.note = None
 
 
 def _makes_a_cache(decoder: Any, use_cache: bool | None) -> bool:
@@ -138,9 +146,10 @@ def _build_mask(
     """Decides from shapes alone, where the mask of "sdpa" reads the padding on the host."""
     from transformers.masking_utils import sdpa_mask
 
-    padding = None if hasattr(attention_mask, _SEQUENCE_IDS) else attention_mask
+    padding, ids, note = attention_mask, None, getattr(_supplied, "note", None)
     is_causal = allow_is_bidirectional_skip is None
-    ids = getattr(attention_mask, _SEQUENCE_IDS, None) if is_causal else None
+    if is_causal and note is not None and padding is not None and padding.shape == note[0]:
+        padding, ids = None, note[1]
     is_local = local_size is not None and max(q_length, kv_length) > local_size
     plain_keys = kv_offset == 0 and (padding is None or padding.shape[-1] == kv_length)
     # transformers allows a skip only if it has laid no other pattern over the basic one.
