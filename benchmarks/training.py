@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from benchmarks.devices import Device, open_device, seconds
 from benchmarks.workloads import TRAINING
 
-WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 5, 3, 10
+WARM_UP_STEPS, TIMED_STEPS = 5, 40
 _BATCHES = 8
 
 
@@ -68,11 +67,11 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
     device.release_memory()
     yield {}
     train(2)
-    step_ms = statistics.median(train(STEPS_PER_ROUND) for _ in range(ROUNDS)) / STEPS_PER_ROUND
+    step_ms = train(TIMED_STEPS) / TIMED_STEPS * 1e3
     yield {
         "first_step_s": first_step,
         "warm_up_s": warm_up,
-        "step_ms": step_ms * 1e3,
+        "step_ms": step_ms,
         "peak_gib": device.peak_bytes() / 2**30,
         "losses": [loss.item() for loss in losses],
     }

@@ -26,8 +26,11 @@ class Workload(NamedTuple):
     def build(self) -> Any:
         kind = self.model_class
         torch.manual_seed(0)
-        dtype = torch.float32 if self.autocast else torch.bfloat16
-        return kind._from_config(kind.config_class(**self.settings), dtype=dtype).train()
+        model = kind(kind.config_class(**self.settings)).train()
+        # Cast afterwards, since the CPU draws bf16 numbers ten times slower.
+        for parameter in [] if self.autocast else model.parameters():
+            parameter.data = parameter.data.bfloat16()
+        return model
 
     def batches(self, config: Any, count: int) -> list[Batch]:
         torch.manual_seed(1)

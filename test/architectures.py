@@ -215,7 +215,8 @@ def assert_same_pass(reference, model, inputs, tolerance, forward=None):
     expected_loss, expected = gradients(reference, inputs, "cpu")
     metrics.clear_counters()
     loss, actual = gradients(model, inputs, "xla", forward)
-    assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
+    fallbacks = set(metrics.executed_fallback_ops()) - {"aten::_local_scalar_dense"}
+    assert not fallbacks, fallbacks
     assert abs(loss / expected_loss - 1) < tolerance
     assert (actual - expected).norm() / expected.norm() < tolerance
 

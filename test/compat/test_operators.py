@@ -144,6 +144,22 @@ def test_reductions_of_bfloat16_round_once(reduce):
     assert_close(actual.float(), reduce(x.double()), rtol=2**-8, atol=0)
 
 
+@pytest.mark.parametrize("shape", [(8, 3, 5, 5), (40, 3)])
+def test_batch_norm_of_halves_far_from_zero(shape):
+    reference, norm = (torch.nn.BatchNorm1d(3) for _ in "ab")
+    for layer in reference, norm:
+        torch.manual_seed(1)
+        layer.weight.data, layer.bias.data = torch.randn(2, 3)
+    x, upstream = (torch.randn(shape) + 500).half().flatten(min(2, len(shape) - 1)), torch.randn(3)
+    results = []
+    for layer, tensor in (reference, x.float()), (norm.to("xla"), x.to("xla")):
+        output = layer(tensor.requires_grad_())
+        (output.transpose(1, -1).sin() * upstream.to(tensor.device)).sum().backward()
+        results.append([output, tensor.grad, layer.running_mean, layer.running_var])
+    for expected, actual in zip(*results, strict=True):
+        assert_close(actual, expected, rtol=5e-3, atol=5e-3)
+
+
 def test_batch_norm_keeps_its_running_statistics():
     reference, norm = torch.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3).to("xla")
     for training in True, True, False:

@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch_xla
 from attention_reference import TOLERANCES, relative_error
-from kernels import counter, executions
+from kernels import assert_close, counter, executions
 
+from torch_xla_triton.launch import device
 from torch_xla_triton.ops import flash_attention
 from torch_xla_triton.ops.attention import configs, decoding
+from torch_xla_triton.ops.attention.function import attend
 
 
 def by_definition(
@@ -195,6 +197,26 @@ def test_everything_at_once_on_a_gpu_without_descriptors(monkeypatch, fresh_node
     check(tensors(40, 40, heads=1, size=size) | options | {"sinks": torch.randn(1)})
 
 
+@pytest.mark.parametrize(
+    "size",
+    [pytest.param(64, marks=pytest.mark.sweep), 128, pytest.param(256, marks=pytest.mark.sweep)],
+)
+@pytest.mark.parametrize(
+    ("capability", "kib"), [(90, 227), pytest.param(86, 99, marks=pytest.mark.sweep)]
+)
+def test_the_largest_tiles_fit_shared_memory(monkeypatch, fresh_nodes, capability, kib, size):
+    """Compiles the kernels for that GPU, and runs none."""
+    needs = []
+    monkeypatch.setattr(configs, "_compute_capability", lambda: capability)
+    monkeypatch.setattr(device, "check_resources", lambda kernel: needs.append(kernel.shared_bytes))
+    query = torch.randn(1, 2, 1024, size, device="xla").half().requires_grad_()
+    bias = torch.randn(2, 1024, 1024, device="xla", requires_grad=True)
+    options = {"is_causal": True, "scale": None, "enable_gqa": False, "heads_last": True}
+    output = attend(query, query, query, mask=bias > 0, bias=bias, dropout_p=0.1, **options)
+    torch.autograd.grad(output.sum(), [query, bias])
+    assert len(needs) == 3 and max(needs) <= kib * 1024
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 96, 256])
 def test_everything_at_once_on_long_sequences(size):
@@ -208,13 +230,21 @@ def test_everything_at_once_on_long_sequences(size):
 @pytest.mark.parametrize("heads_last", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "size", "is_causal"),
-    [(197, 197, 64, False), (333, 333, 128, True), (77, 500, 80, False), (3, 3, 8, True)],
+    [(197, 256, 64, False), (384, 384, 128, True), (77, 512, 80, False), (128, 128, 8, True)],
 )
 def test_cudnn(fresh_nodes, heads_last, queries, keys, size, is_causal):
     before = counter("TritonCudnnAttentions")
     arguments = tensors(queries, keys, batch=2, heads=6, key_heads=2, size=size)
     check(arguments | {"is_causal": is_causal}, heads_last=heads_last)
     assert counter("TritonCudnnAttentions") == before + 1
+
+
+@pytest.mark.hopper
+def test_graphs_load_after_attention_over_an_uneven_number_of_keys():
+    check(tensors(197, 197, batch=16, heads=6))
+    for length in range(1, 20):  # Each is a new graph, and one lands on the thread that ran it.
+        values = torch.randn(length)
+        assert_close(values.to("xla").exp(), values.exp())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of torch and a GPU")

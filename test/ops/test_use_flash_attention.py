@@ -100,7 +100,10 @@ def test_packed_sequences():
 def test_packed_sequences_through_a_view_of_the_mask_or_dynamo(fresh_compiler, family, is_compiled):
     reference, _ = architectures.build(family, use_cache=False, initializer_range=0.2)
     model = use_flash_attention(copy.deepcopy(reference)).half().to("xla")
-    inputs = {"input_ids": torch.randint(3, 96, (1, 12)), "position_ids": torch.arange(12)[None] % 5}
+    inputs = {
+        "input_ids": torch.randint(3, 96, (1, 12)),
+        "position_ids": torch.arange(12)[None] % 5,
+    }
     model = torch.compile(model, fullgraph=True) if is_compiled else model
     with torch.no_grad():
         logits = model(**{name: tensor.to("xla") for name, tensor in inputs.items()}).logits

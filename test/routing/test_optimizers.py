@@ -72,7 +72,7 @@ def test_capturable_with_a_rate_on_the_device(foreach):
 
 @pytest.mark.parametrize("name", ["momentum", "adam", "fused"])
 def test_only_the_first_step_compiles(name):
-    optimizer = OPTIMIZERS[name](parameters("xla"), lr=1.0)
+    optimizer = OPTIMIZERS[name](parameters("xla", shapes=[(7, 2), (6,)]), lr=1.0)
     train(optimizer, [0])
     before = compilations()
     optimizer.param_groups[0]["weight_decay"] = 0

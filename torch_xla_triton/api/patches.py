@@ -56,7 +56,14 @@ from torch_xla_triton.compat import (
 from torch_xla_triton.launch import autotune, driver, intercept
 from torch_xla_triton.launch.launcher import Launcher
 from torch_xla_triton.ops import dropout
-from torch_xla_triton.routing import attention, clipping, cross_entropy, experts, optimizers
+from torch_xla_triton.routing import (
+    attention,
+    clipping,
+    cross_entropy,
+    experts,
+    max_pool,
+    optimizers,
+)
 from torch_xla_triton.routing import dropout as dropout_routing
 from torch_xla_triton.runtime import cache
 from torch_xla_triton.tensors import copies, fresh
@@ -162,6 +169,7 @@ def _patch_torch_xla() -> None:
 def _route_to_our_operations() -> None:
     dispatch.reroute("scaled_dot_product_attention", attention.scaled_dot_product_attention)
     dispatch.reroute("cross_entropy_loss", cross_entropy.cross_entropy)
+    dispatch.reroute("max_pool2d", max_pool.max_pool2d)
     dispatch.reroute("_grouped_mm", experts.grouped_mm)
     dispatch.reroute("dropout", dropout_routing.dropout)
     dispatch.register("native_dropout", "XLA", dropout.dropout_with_mask)
@@ -219,6 +227,8 @@ def _repair_operators() -> None:
     for name in ("native_batch_norm", "_native_batch_norm_legit"):
         dispatch.register(name, "XLA", normalization.batch_norm)
     dispatch.use_standard_gradient("native_layer_norm")
+    dispatch.register("native_layer_norm", "XLA", normalization.layer_norm)
+    dispatch.register("native_layer_norm_backward", "XLA", normalization.layer_norm_backward)
     for name in normalization.DECOMPOSED:
         dispatch.register(name, "XLA", normalization.decomposed(name))
     for name in resampling.DECOMPOSED:

@@ -1,5 +1,6 @@
 """Splits a joint graph into its two passes, and decides what the backward pass computes again."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch._functorch import partitioners
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_xla_triton.xla import xlac
+
+_aten = torch.ops.aten
+_PRODUCTS = (_aten.mm.default, _aten.addmm.default)
 
 
 def is_random(node: fx.Node) -> bool:
@@ -25,11 +29,55 @@ def partition(
     # PyTorch can restore a random state for the CPU and CUDA only.
     for node in filter(is_random, joint.graph.nodes):
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if not partitioners.has_recomputable_ops(joint):
+        _recompute_activations(joint.graph)
     placeholders = joint.graph.find_nodes(op="placeholder")
     weights = {placeholders[i].name for i in options.get("static_lifetime_input_indices") or ()}
     forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
     _keep_recomputation(backward, weights)
     return forward, backward
+
+
+def _recompute_activations(joint: fx.Graph) -> None:
+    """Between two layers, only the first one's products are needed for the gradient of the rest.
+
+    The pass that takes that gradient reads them anyway, so what it can work out is not kept: the
+    inner values of an activation function, and the result of a gated one such as SwiGLU.
+    """
+    backward: set[fx.Node] = set()
+    for node in joint.nodes:
+        if "tangents" in node.name or not backward.isdisjoint(node.all_input_nodes):
+            backward.add(node)
+        elif node.target in _PRODUCTS:
+            steps, products = _activation(node.args[-2])
+            if len(products) == 1:
+                steps = list(itertools.dropwhile(_is_reshape_or_cast, steps))[1:]
+            if not all(map(_is_reshape_or_cast, steps)):
+                for step in steps:
+                    step.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+
+
+def _activation(result: fx.Node) -> tuple[list[fx.Node], set[fx.Node]]:
+    """The elementwise steps to `result`, last first, and the products that they start from.
+
+    Both are empty if it depends on anything else.
+    """
+    steps, products, waiting = set(), set(), [result]
+    while waiting:
+        node = waiting.pop()
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if node.target in _PRODUCTS:
+            products.add(node)
+        elif is_random(node) or not (is_pointwise or _is_reshape_or_cast(node)):
+            return [], set()
+        elif node not in steps:
+            steps.add(node)
+            waiting += [n for n in node.all_input_nodes if torch.is_tensor(n.meta.get("val"))]
+    return sorted(steps, reverse=True), products
+
+
+def _is_reshape_or_cast(node: fx.Node) -> bool:
+    return node.target in (_aten.view.default, _aten._unsafe_view.default, _aten._to_copy.default)
 
 
 def _keep_recomputation(backward: fx.GraphModule, weights: set[str]) -> None:

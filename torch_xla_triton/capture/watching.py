@@ -148,7 +148,7 @@ class Snapshot:
         else:
             kind: Any = type(value)
             self._note(kind, path)
-            if _is_watched(kind):
+            if _is_watched(kind) and hasattr(value, "__dict__"):
                 self._items(vars(value), list(vars(value).items()), path, "{}.{}", depth)
                 self._items(value, _own_methods(kind), path, "{}.{}", depth)
 
@@ -182,7 +182,6 @@ def _is_watched(kind: type) -> bool:
     """A scheduler acts through its optimizer."""
     return (
         not issubclass(kind, type | types.ModuleType | LRScheduler)
-        and kind.__dictoffset__ != 0
         and kind.__module__.partition(".")[0] not in _UNWATCHED
     )
 

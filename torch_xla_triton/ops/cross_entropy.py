@@ -13,6 +13,7 @@ import torch
 
 from torch_xla_triton.ops import library
 from torch_xla_triton.tracing.nodes import as_node
+from torch_xla_triton.xla import xlac
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,7 +40,11 @@ def _row_losses(
     # A sum, which shares that pass over the logits. A gather would have them copied to float32.
     chosen = torch.where(_is_target(logits, targets), scores, 0).sum(1)
     losses = _spoiled(logs - (chosen - peaks), targets, logits.shape[1])
-    return torch.where(targets == ignored, 0, losses), peaks + logs
+    # Or XLA leaves `chosen` for the backward pass, whose result then cannot replace the logits.
+    losses, log_sums = xlac.behind_barrier(
+        [torch.where(targets == ignored, 0, losses), peaks + logs]
+    )
+    return losses, log_sums
 
 
 @as_node

@@ -104,10 +104,28 @@ def _unscale(grads: Tensors, scaling: optimizers.Scaling) -> None:
         update_all(grads, optimizers.scaled(grads, 1 / scaling.scale))
 
 
+def _place_counts(steps: Tensors, call: Settings, device: torch.device) -> None:
+    """`fused=True` counts on the device, where each count costs as much tracing as a parameter.
+
+    Only a GradScaler needs them there, since the device alone knows whether it skipped a step.
+    """
+    may_read = xlac.may_execute() and not torch_xla.runtime.is_spmd()
+    on_host = may_read and not call["capturable"] and call["found_inf"] is None
+    on_host = on_host or (call["found_inf"] is None and not any(step.is_xla for step in steps))
+    if misplaced := [step for step in steps if step.is_xla == on_host]:
+        if on_host:
+            moved = [count.clone() for count in torch.stack(misplaced).cpu()]
+        else:
+            moved = [xlac.upload(step, device) for step in misplaced]
+        for step, value in zip(misplaced, moved, strict=True):
+            torch._C._swap_tensor_impl(step, value)
+
+
 def _adam(call: Settings, members: list[int]) -> None:
     names = ["params", "exp_avgs", "exp_avg_sqs", *["max_exp_avg_sqs"] * bool(call["amsgrad"])]
     states = [[call[name][i] for name in names] for i in members]
     grads, steps = ([call[name][i] for i in members] for name in ("grads", "state_steps"))
+    _place_counts(steps, call, grads[0].device)
     counts, on_host = (steps, []) if steps[0].is_xla else ([], steps)
     new = [i for i, state in enumerate(states) if not storage.was_written(state[1])]
     _compute_new_state([tensor for i in new for tensor in (*states[i][1:], *counts[i : i + 1])])

@@ -10,6 +10,8 @@ from torch_xla_triton.xla import proto
 _GPU_DEFAULTS: dict[str, dict[str, Any]] = {
     # Otherwise XLA compares every pair of commands in a command buffer, looking for overlap.
     "xla_gpu_command_buffer_scheduling_mode": {"text": "SERIALIZE"},
+    # Merging products that share an operand copies their other operands together, in every step.
+    "xla_gpu_dot_merger_threshold_mb": {"number": 0},
     # cuBLAS is as fast as the matrix kernels that XLA would write, and those take long to tune.
     "xla_gpu_enable_triton_gemm": {"flag": False},
 }

@@ -80,8 +80,8 @@ def reroute(name: str, function: Function) -> None:
 
     # Inference mode skips autograd's key. The next one is shared with other devices.
     for key in ("AutogradXLA", "Functionalize"):
-        routed = functools.partial(leave_uncompiled(kernel), kernel_of(name, key))
-        register(name, key, routed, with_keyset=True)
+        before = _ours.get((name, key)) or kernel_of(name, key)
+        register(name, key, functools.partial(leave_uncompiled(kernel), before), with_keyset=True)
 
 
 def use_standard_gradient(name: str) -> None:

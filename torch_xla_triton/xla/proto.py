@@ -72,7 +72,7 @@ _MESSAGES = {
         "input_output_alias": (8, "Pairings"),
         "buffer_donor": (18, "Donors"),
     },
-    "OptionValue": {"text": (1, "string"), "flag": (2, "bool")},
+    "OptionValue": {"text": (1, "string"), "flag": (2, "bool"), "number": (3, "int")},
     "Option": {"name": (1, "string"), "value": (2, "OptionValue")},
     "CompileOptions": {"overrides": (7, "Option*")},
 }

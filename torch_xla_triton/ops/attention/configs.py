@@ -31,7 +31,7 @@ _HOPPER = {
     (64, False): Config(True, Tiling(64, 128, 4, 2), Tiling(128, 64, 4, 3), Tiling(32, 128, 4, 3)),
     (64, True): Config(True, Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
     (128, False): Config(True, Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
-    (128, True): Config(True, Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
+    (128, True): Config(True, Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 2), Tiling(64, 64, 4, 2)),
     (256, False): Config(True, Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2)),
     (256, True): Config(True, Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2)),
 }
@@ -45,7 +45,7 @@ _PORTABLE = {
     (64, False): Config(False, Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(32, 64, 4, 3)),
     (64, True): Config(False, Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 4, 2)),
     (128, False): Config(False, Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(32, 64, 4, 3)),
-    (128, True): Config(False, Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 4, 2)),
+    (128, True): Config(False, Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 4, 2)),
     (256, False): Config(False, Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 2), Tiling(16, 32, 4, 2)),
     (256, True): Config(False, Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 2), Tiling(16, 32, 4, 2)),
 }

@@ -17,6 +17,9 @@ from torch_xla_triton.xla import counters
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES, Array
 from torch_xla_triton.xla.custom_call import BUILT_IN, CustomCall
 
+# For other numbers of keys, the front end of cuDNN 9.15 and older adds a mask, which it copies from
+# the host. That fails when XLA warms the call up, and so does the next kernel that XLA loads.
+_KEY_TILE = 128
 # XLA gives it the size that cuDNN asks for.
 _WORKSPACE = Array((0,), torch.uint8)
 # Each product, by what the dimensions of its two sides are: the scores (s) are always
@@ -45,7 +48,8 @@ def applies(inputs: Inputs, settings: Settings) -> bool:
         and key.shape[3] == value.shape[3]
         and key.shape[3] % 8 == 0
         and key.shape[3] <= 128
-        and min(queries, keys) > 1
+        and queries > 1
+        and keys % _KEY_TILE == 0
         and (queries == keys or not settings.causal)
     )
 
