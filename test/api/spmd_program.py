@@ -1,6 +1,7 @@
 """Runs kernels under SPMD, on a mesh of every device."""
 
 import contextlib
+import copy
 import functools
 import os
 import re
@@ -41,7 +42,7 @@ def sum_rows(x):
 
 
 @contextlib.contextmanager
-def expecting_collectives(expected):
+def expecting_collectives(expected, marker="triton_kernel_call"):
     """Syncs, and looks at the optimized HLO of that graph."""
 
     def dumps():
@@ -54,7 +55,7 @@ def expecting_collectives(expected):
     torch_xla.sync(wait=True)
     text = "".join(file.read_text() for file in dumps() - before)
     dump.append(text)
-    assert "triton_kernel_call" in text
+    assert marker in text
     assert bool(COLLECTIVE.search(text)) == (expected and DEVICES > 1), text
 
 
@@ -213,6 +214,28 @@ def compiled():
     assert_close(step(sharded(x)), 2 * x.sum(1))
 
 
+def compiled_training():
+    """Data parallel, with the default back end: gradients are summed, and nothing is gathered."""
+    nn, x = torch.nn, torch.randn(8, 3, 4)
+    reference = nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.GELU(), nn.Linear(6, 2))
+    model = copy.deepcopy(reference).to("xla")
+
+    def train(forward, batch):
+        optimizer = torch.optim.AdamW(forward.parameters(), 0.05, fused=True)
+        for _ in range(3):
+            forward(batch).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch_xla.sync()
+
+    with expecting_collectives(True, marker="rsqrt") as dump:
+        train(torch.compile(model), sharded(x, ("data", None, None)))
+    assert "all-gather" not in dump[0]
+    train(reference, x)
+    for actual, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close(actual, expected, atol=5e-3, rtol=5e-3)
+
+
 def compiled_shard_map():
     x = torch.randn(8, 4)
     local = shard_map(sum_rows, MESH, [ROWS], ("data",))
@@ -278,6 +301,7 @@ CHECKS = [
     output_without_input,
     writing_a_shard,
     compiled,
+    compiled_training,
     compiled_shard_map,
     tensor_from_outside,
     refusals,

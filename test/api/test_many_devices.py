@@ -32,6 +32,7 @@ def spmd(tmp_path_factory):
         "output_without_input",
         "writing_a_shard",
         "compiled",
+        "compiled_training",
         "compiled_shard_map",
         "tensor_from_outside",
         "refusals",

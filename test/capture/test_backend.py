@@ -113,6 +113,26 @@ def test_dropout_is_new_each_time_follows_the_seed_and_is_the_same_in_both_passe
     assert runs[:3] == runs[3:] and len(set(runs)) == 3
 
 
+@pytest.mark.parametrize(
+    "activation",
+    [lambda a, b: F.silu(a) * b, lambda a, b: a * (1 + (a + a**3).tanh())],
+    ids=["gated", "written out"],
+)
+def test_activations_keep_only_what_their_gradient_cannot_work_out(activation):
+    def block(x, gate, up, down):
+        return activation(x @ gate, x @ up) @ down
+
+    tensors = [torch.randn(shape).requires_grad_() for shape in ((5, 3), (3, 7), (3, 7), (7, 2))]
+    moved, saved = [xla(tensor.detach()).requires_grad_() for tensor in tensors], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        output = torch.compile(block)(*moved)
+    assert sum(tensor.numel() == 5 * 7 for tensor in saved) == 2
+    output.square().sum().backward()
+    block(*tensors).square().sum().backward()
+    for i in (0, 1, 3):
+        assert_close(moved[i].grad, tensors[i].grad, atol=1e-3, rtol=1e-3)
+
+
 def mutate(x, y):
     x[1:].mul_(2)
     y.t()[0] += x[:2]

@@ -1,5 +1,6 @@
 """`replay` follows what changes between calls, or goes on tracing. It is never stale."""
 
+import functools
 import random
 import types
 
@@ -27,6 +28,7 @@ def compare(scenario, least_replays):
         assert_close(tensor, expected, atol=1e-4, rtol=1e-4)
 
 
+FUSED = functools.partial(torch.optim.AdamW, fused=True)
 SCHEDULERS = {
     "step": lambda optimizer: lr_scheduler.StepLR(optimizer, 3, gamma=0),
     "cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=20),
@@ -37,7 +39,9 @@ SCHEDULERS = {
 
 
 @pytest.mark.parametrize("inside", [False, True])
-@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize(
+    "kind", [torch.optim.SGD, torch.optim.Adam, FUSED], ids=["sgd", "adam", "fused"]
+)
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_schedulers(name, kind, inside):
     def scenario(device, wrap):

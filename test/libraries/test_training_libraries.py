@@ -80,6 +80,14 @@ def test_trainer(tmp_path, arguments):
     assert dtypes == {torch.bfloat16 if "bf16" in arguments else torch.float32}
 
 
+def test_trainer_compiles(tmp_path, fresh_compiler):
+    expected = plain_losses(llama(), 3, clip=1, decay_over=3)
+    assert trainer_losses(llama(), tmp_path, torch_compile=True) == pytest.approx(
+        expected, rel=2e-4
+    )
+    assert torch._dynamo.utils.counters["aot_autograd"]["ok"]
+
+
 def test_trainer_saves_and_resumes(tmp_path):
     expected = plain_losses(llama(), 4, clip=1, decay_over=4)
     arguments = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, compilations
+from kernels import assert_close, compilations, xla
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
 pytestmark = pytest.mark.usefixtures("clean_graph")
@@ -110,6 +110,20 @@ def test_each_step_rounds_once(dtype):
     actual = train(AdamW(parameters("xla", dtype), lr=0.1), range(3))
     expected = train(AdamW(parameters("cpu", dtype), lr=0.1, fused=True), range(3))
     assert_all_close(actual, expected, atol=0, rtol=1e-12 if dtype == torch.float64 else 2**-7)
+
+
+def test_fused_adam_keeps_counting_when_a_scaler_joins():
+    optimizer = OPTIMIZERS["fused"](parameters("xla"), lr=0.1)
+    weights = train(optimizer, range(2))
+    optimizer.grad_scale, optimizer.found_inf = xla(1.0), xla(1.0)
+    give_gradients(weights, 9)
+    optimizer.step()
+    optimizer.found_inf = xla(0.0)
+    train(optimizer, [2])
+    del optimizer.grad_scale, optimizer.found_inf
+    expected = train(OPTIMIZERS["fused"](parameters("cpu"), lr=0.1), range(4))
+    assert_all_close(train(optimizer, [3]), expected)
+    assert optimizer.state[weights[0]]["step"] == 4
 
 
 def test_a_step_between_forward_and_backward_is_noticed():

@@ -16,6 +16,7 @@ import torch_xla.amp
 import torch_xla.experimental.scan
 import triton
 from torch.jit._builtins import _register_builtin
+from torch.nn.modules.module import register_module_module_registration_hook
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -30,6 +31,7 @@ from torch_xla_triton.compat import (
     autograd_threads,
     checkpointing,
     collectives,
+    compiled_names,
     cuda_autocast,
     device_module,
     diagonals,
@@ -90,7 +92,7 @@ def install(on_host: bool) -> None:
     _route_to_our_operations()
     _repair_operators()
     _repair_training()
-    generate.once_imported(lambda mixin: _wrap(mixin, "generate", generate.complete_the_arguments))
+    _patch_libraries()
     if on_host:
         _make_room_for_the_interpreter()
 
@@ -104,6 +106,21 @@ def _wrap_builtin(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     original = getattr(owner, name)
     dynamo.leave_uncompiled(StandIn.hand_over)
     setattr(owner, name, stand_in(original, dynamo.leave_uncompiled(wrapper(original))))
+
+
+def _wrap_once_imported(module: str, owner: str, name: str, wrapper: Function) -> None:
+    """For a library that may never be used. It is looked for whenever a model is put together."""
+    is_done = False
+
+    def check(*_: Any) -> None:
+        nonlocal is_done
+        if not is_done and (found := getattr(sys.modules.get(module), owner, None)):
+            is_done = True
+            if hasattr(found, name):
+                _wrap(found, name, wrapper)
+
+    check()
+    register_module_module_registration_hook(check)
 
 
 def _patch_triton() -> None:
@@ -267,6 +284,13 @@ def _repair_training() -> None:
         _wrap(xlac.BINDINGS, name, seeding.seed_first)
     _wrap(torch.utils.checkpoint, "detach_variable", checkpointing.hide_reentrant_inputs)
     _wrap(torch.utils.checkpoint._CheckpointFrame, "__init__", checkpointing.hide_inputs)
+
+
+def _patch_libraries() -> None:
+    mixin = "transformers.generation.utils", "GenerationMixin"
+    _wrap_once_imported(*mixin, "generate", generate.complete_the_arguments)
+    accelerator = "accelerate.accelerator", "Accelerator"
+    _wrap_once_imported(*accelerator, "_get_named_parameters", compiled_names.also_without_prefix)
 
 
 def _make_room_for_the_interpreter() -> None:

@@ -109,10 +109,9 @@ def _place_counts(steps: Tensors, call: Settings, device: torch.device) -> None:
 
     Only a GradScaler needs them there, since the device alone knows whether it skipped a step.
     """
-    may_read = xlac.may_execute() and not torch_xla.runtime.is_spmd()
-    on_host = may_read and not call["capturable"] and call["found_inf"] is None
-    on_host = on_host or (call["found_inf"] is None and not any(step.is_xla for step in steps))
-    if misplaced := [step for step in steps if step.is_xla == on_host]:
+    may_read = xlac.may_execute() and not torch_xla.runtime.is_spmd() and not call["capturable"]
+    on_host = call["found_inf"] is None and (may_read or not any(map(storage.is_on_xla, steps)))
+    if misplaced := [step for step in steps if storage.is_on_xla(step) == on_host]:
         if on_host:
             moved = [count.clone() for count in torch.stack(misplaced).cpu()]
         else:

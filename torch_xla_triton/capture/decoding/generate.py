@@ -5,31 +5,11 @@ Without one it changes every shape with every token, and XLA compiles for each.
 
 import functools
 import inspect
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch.nn.modules.module import register_module_module_registration_hook
-
 from torch_xla_triton.capture.decoding.function import decode
-
-_MODULE = "transformers.generation.utils"
-
-
-def once_imported(patch: Callable[[type], None]) -> None:
-    """Calls `patch(GenerationMixin)` before the first model is built, with no import of its own."""
-    is_done = False
-
-    def check(*_: Any) -> None:
-        nonlocal is_done
-        if not is_done and (mixin := getattr(sys.modules.get(_MODULE), "GenerationMixin", None)):
-            is_done = True
-            patch(mixin)
-
-    check()
-    if not is_done:
-        register_module_module_registration_hook(check)
 
 
 @functools.cache
