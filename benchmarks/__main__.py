@@ -25,7 +25,6 @@ CONTESTANTS = {
         for workload, peers in report.PEERS.items()
         for way in ("xla", *peers)
     },
-    "llama/xla+eager": _training("llama", "xla+eager"),
     **{
         f"decode/{side}/{size}": ("decoding:run", f"{side}/{size}", side == "cuda")
         for side in ("xla", "cuda")
@@ -33,6 +32,7 @@ CONTESTANTS = {
     },
     # Each finds the cache that its workload's own group has left.
     **{f"cached/{workload}": _training(workload, "xla+cached") for workload in report.PEERS},
+    "uncompiled/llama": _training("llama", "xla+eager"),
     "large/xla": ("large_kernels:run", "xla", False),
     "large/cuda": ("large_kernels:run", "cuda", True),
     "launch/xla": ("tiny_launches:run", "xla", False),
@@ -126,6 +126,7 @@ def main() -> int:
     failures = []
     with tempfile.TemporaryDirectory() as scratch:
         for names in rounds(options):
+            print(f"{time.strftime('%X')} warming up {' '.join(names)}", file=sys.stderr)
             with contextlib.ExitStack() as stack:
                 workers = {n: stack.enter_context(start(n, options, scratch)) for n in names}
                 for worker in workers.values():

@@ -51,7 +51,10 @@ _ROWS = [
     Row("llama peak (GiB)", "llama/xla:peak_gib", "liger", "llama/liger:peak_gib"),
     *(
         Row(
-            f"llama, not compiled: {title}", f"llama/xla+eager:{key}", "eager", f"llama/eager:{key}"
+            f"llama, not compiled: {title}",
+            f"uncompiled/llama:{key}",
+            "eager",
+            f"llama/eager:{key}",
         )
         for key, title in (("step_ms", "step (ms)"), ("peak_gib", "peak (GiB)"))
     ),
@@ -181,7 +184,7 @@ def _loss_gaps(figures: dict[str, Any]) -> dict[str, float]:
     gaps = {}
     for key, losses in figures.items():
         name, _, figure = key.partition(":")
-        workload = name.removeprefix("cached/").partition("/")[0]
+        workload = next((part for part in name.split("/") if part in PEERS), None)
         reference = figures.get(f"{workload}/eager:losses")
         if figure == "losses" and reference and losses is not reference:
             pairs = zip(losses, reference, strict=True)

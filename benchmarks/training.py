@@ -63,6 +63,10 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
         return seconds(lambda: (losses.extend(step() for _ in range(count)), device.finish()))
 
     first_step = train(1)
+    if variant.endswith("+cached"):
+        yield {}
+        yield {"first_step_s": first_step}
+        return
     warm_up = first_step + train(WARM_UP_STEPS - 1)
     device.release_memory()
     yield {}
