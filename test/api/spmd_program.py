@@ -55,7 +55,8 @@ def expecting_collectives(expected, marker="triton_kernel_call"):
     torch_xla.sync(wait=True)
     text = "".join(file.read_text() for file in dumps() - before)
     dump.append(text)
-    assert marker in text
+    # On one device, all shardings give the same graph, which is compiled and dumped only once.
+    assert marker in text or (DEVICES == 1 and not text)
     assert bool(COLLECTIVE.search(text)) == (expected and DEVICES > 1), text
 
 

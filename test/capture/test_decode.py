@@ -11,7 +11,7 @@ from kernels import assert_close, assert_equal, compilations
 
 import torch_xla_triton
 from torch_xla_triton import decode
-from torch_xla_triton.capture.decoding import generate
+from torch_xla_triton.capture.decoding import generate, steps
 
 pytestmark = pytest.mark.usefixtures("clean_graph", "full_precision")
 
@@ -57,6 +57,18 @@ def test_greedy_tokens_are_transformers_own(name):
     tokens = check(pair, prompts(7, 3, 9), max_new_tokens=12, min_new_tokens=12)
     assert len(tokens[:, 9:].unique()) > 6
     check(pair, prompts(6), max_new_tokens=8)
+
+
+@pytest.mark.parametrize("count", [2, steps.RUN + 1, 27])
+def test_runs_that_pass_the_end_of_the_cache(llama, count):
+    check(llama, prompts(5), max_new_tokens=count, min_new_tokens=count)
+
+
+def test_autocast_holds_in_every_step():
+    _, model = models()
+    model.lm_head.register_forward_hook(lambda *call: call[-1] * (call[-1].dtype != torch.bfloat16))
+    with torch.autocast("xla", torch.bfloat16):
+        assert on_xla(model, prompts(5), max_new_tokens=4)[0, 5:].tolist() == [0] * 4
 
 
 def test_compilations_do_not_grow(llama):

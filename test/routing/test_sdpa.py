@@ -76,9 +76,10 @@ def test_the_choice_is_counted(on_gpu, backends, dtype, fused_on_gpu, fused_on_h
 
 @pytest.mark.hopper
 def test_sdpa_kernel_chooses_between_cudnn_and_triton():
+    tensors, _ = inputs((2, 2, 128, 64))
     for backend, uses_cudnn in zip(FUSED, (True, False), strict=True):
         with sdpa_kernel(backend):
-            assert ("__cudnn$" in pending_hlo(attention(*inputs()[0]))) == uses_cudnn
+            assert ("__cudnn$" in pending_hlo(attention(*tensors))) == uses_cudnn
 
 
 def test_no_available_kernel():

@@ -54,20 +54,24 @@ class Node:
         self._device = device
         with _isolated(device), contextlib.ExitStack() as stack:
             seed = [stack.enter_context(graphs.separate_seed(device))] if is_random else []
-            module, self._sources, self._is_present = _trace(name, function, examples, seed)
-        self._needs_seed = any(type(s) is int and s == len(examples) for s in self._sources)
-        self._computation = xlac.computation_from_proto(name, module)
+            module, self.sources, self._is_present = _trace(name, function, examples, seed)
+        self.needs_seed = any(type(s) is int and s == len(examples) for s in self.sources)
+        self.computation = xlac.computation_from_proto(name, module)
         types = [_type_name(example) for example in examples] + ["s64"]
         self._type_names = tuple(
             types[source] if isinstance(source, int) else xlac.element_type(source)
-            for source in self._sources
+            for source in self.sources
         )
 
+    def with_seed(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What the numbers in `sources` are positions in."""
+        seed = [torch.randint(1 << 62, (), device=self._device)] if self.needs_seed else []
+        return [*inputs, *seed]
+
     def __call__(self, inputs: Sequence[torch.Tensor]) -> Results:
-        if self._needs_seed:
-            inputs = [*inputs, torch.randint(1 << 62, (), device=self._device)]
-        operands = [inputs[s] if type(s) is int else s for s in self._sources]
-        results = iter(xlac.apply_computation(self._computation, self._type_names, operands))
+        inputs = self.with_seed(inputs)
+        operands = [inputs[s] if type(s) is int else s for s in self.sources]
+        results = iter(xlac.apply_computation(self.computation, self._type_names, operands))
         return [next(results) if is_present else None for is_present in self._is_present]
 
 

@@ -18,7 +18,7 @@ _ELEMENTWISE = frozenset(
         *("negate", "or", "reshape", "rsqrt", "select", "sqrt", "subtract", "xor"),
     )
 )
-_UPDATING_FIRST_OPERAND = frozenset(("scatter", "dynamic-update-slice"))
+_UPDATING_FIRST_OPERAND = frozenset(("scatter", "dynamic-update-slice", "while"))
 
 # By parameter number, the steps from it to a value. A tuple has one for each of its elements.
 Distances = dict[int, int]

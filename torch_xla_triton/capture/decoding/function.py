@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import torch_xla
 
 from torch_xla_triton.capture.decoding import choosing, steps
-from torch_xla_triton.capture.decoding.graphs import Graph
+from torch_xla_triton.capture.decoding.graphs import Graph, Watched
 from torch_xla_triton.xla import graphs, xlac
 
 _KNOWN_ARGUMENTS = ("attention_mask", "position_ids", "past_key_values", "use_cache")
@@ -145,20 +145,24 @@ def _outputs(
             torch.tensor([length]),
         )
     )
-    key = None if choose is None else choose.key
-    read_prompt, read_token = (
-        Graph(model, functools.partial(step, model, choose), (step, key))
-        for step in (steps.read_prompt, steps.read_token)
+    key, watched = None if choose is None else choose.key, Watched(model)
+    read_prompt, read_more = (
+        Graph(watched, functools.partial(step, model, choose), (step, key))
+        for step in (steps.read_prompt, steps.read_token if choose is None else steps.read_tokens)
     )
 
     logits, state = read_prompt(history, mask if is_padded else None, positions, count)
-    for _ in range(config.max_length - length - 1):
-        if logits is None:
-            # The next step starts before this one's token is read, so that the GPU never waits.
-            tokens, (_, state) = state.token, read_token(state, mask, consumed=state.cache)
-            yield tokens.cpu()
-        else:
+    remaining = config.max_length - length - 1
+    if choose is None:
+        for _ in range(remaining):
             yield logits.cpu()
             state = state._replace(token=xlac.upload(last_tokens().contiguous(), device))
-            logits, state = read_token(state, mask, consumed=state.cache)
-    yield (state.token if logits is None else logits).cpu()
+            logits, state = read_more(state, mask, consumed=state.cache)
+        yield logits.cpu()
+        return
+    tokens = state.token
+    for _ in range(0, remaining, steps.RUN):
+        # The next run starts before this one's tokens are read, so that the GPU never waits.
+        ready, (tokens, state) = tokens, read_more(state, mask, consumed=state.cache)
+        yield from ready.cpu().split(1, 1)
+    yield from tokens.cpu().split(1, 1)[: remaining % steps.RUN or None]

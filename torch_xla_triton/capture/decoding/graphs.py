@@ -17,11 +17,22 @@ _MAX_RECORDINGS = 64
 _recordings: weakref.WeakKeyDictionary[Any, dict[Hashable, Recording]] = weakref.WeakKeyDictionary()
 
 
-class Graph:
-    """`step(*args)`, for the length of one `generate`, during which the model must not change."""
+class Watched:
+    """A model for the length of one `generate`, during which only recording may change it."""
 
-    def __init__(self, model: Any, step: Callable[..., Any], key: Hashable) -> None:
-        self._model, self._step, self._key = model, step, key
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.look()
+
+    def look(self) -> None:
+        self.facts = Snapshot({"model": self.model}).facts
+
+
+class Graph:
+    """`step(*args)`, with no Python but this."""
+
+    def __init__(self, watched: Watched, step: Callable[..., Any], key: Hashable) -> None:
+        self._watched, self._model, self._step, self._key = watched, watched.model, step, key
         self._recording: Recording | None = None
         self._tensors: list[torch.Tensor] = []
         # For each argument that the graph reads, its position in `_tensors` and its own.
@@ -49,6 +60,7 @@ class Graph:
         known, seed = _recordings.setdefault(self._model, {}), xm.get_rng_state()
         if (recording := known.get(key)) is None:
             recording = self._record(args, given, consumed)
+            self._watched.look()
             known[self._full_key(given)] = recording
             if len(known) > _MAX_RECORDINGS:
                 del known[next(iter(known))]
@@ -57,7 +69,7 @@ class Graph:
         return recording
 
     def _full_key(self, given: Sequence[torch.Tensor]) -> Hashable:
-        return self._key, Snapshot({"model": self._model}).facts, *(t.shape for t in given)
+        return self._key, self._watched.facts, *(t.shape for t in given)
 
     def _run(self, recording: Recording, given: Sequence[torch.Tensor]) -> Any:
         is_first = not self._tensors
@@ -92,6 +104,8 @@ class Graph:
                     f"decode: {name} reads a tensor on the host, so its steps cannot be graphs."
                 ) from error
             changed = before.differences(Snapshot({"model": self._model}, detailed=True))
+            if recorder.has_effects():
+                changed.append("one of its tensors")
             if not changed:
                 return recorder.finish(result, len(given), (), consumed)
             recorder.undo()

@@ -11,10 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from torch_xla_triton.capture.decoding.choosing import InGraph
+from torch_xla_triton.tracing import loops
 
 _SMALLEST_BUCKET = 32
+# Starting a graph takes the host several times as long as the GPU needs for a small model's token.
+RUN = 8
 
 
 def bucket(length: int) -> int:
@@ -80,6 +84,20 @@ def read_token(
     logits = _logits(model, state.token, mask, state.position, Cache(layers=layers), None)
     cache = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
     return _advance(state._replace(cache=cache), logits, choose)
+
+
+def read_tokens(
+    model: Any, choose: InGraph | None, state: State, mask: torch.Tensor
+) -> tuple[torch.Tensor, State]:
+    """Takes `RUN` steps, and gives their tokens. Those past the end of the cache mean nothing."""
+
+    def step(tokens: torch.Tensor, *carried: torch.Tensor) -> list[torch.Tensor]:
+        _, after = read_token(model, choose, tree_unflatten(carried, structure), mask)
+        return [torch.cat([tokens[:, 1:], after.token], 1), *tree_leaves(after)]
+
+    tensors, structure = tree_flatten(state)
+    tokens, *tensors = loops.repeat(RUN, step, [state.token.repeat(1, RUN), *tensors])
+    return tokens, tree_unflatten(tensors, structure)
 
 
 def _advance(
