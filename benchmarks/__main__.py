@@ -1,50 +1,64 @@
 """Runs this package and its peers on the same GPU, checks their results, and prints ratios."""
 
 import argparse
-import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import report
+from benchmarks import report, schedule
+from benchmarks.schedule import Contestant
+
+# GiB of GPU memory in eager PyTorch, and otherwise.
+_TRAINING_GIB = {
+    "llama": (17, 13),
+    "qwen": (27, 15),
+    "moe": (5, 4),
+    "gpt2": (15, 10),
+    "bert": (15, 12),
+    "vit": (10, 8),
+    "resnet": (9, 8),
+}
 
 
-def _training(workload: str, way: str) -> tuple[str, str, bool]:
-    return "training:run", f"{workload}/{way}", not way.startswith("xla")
+def _training(workload: str, way: str) -> Contestant:
+    after = {"xla+cached": f"{workload}/xla", "compile+graphs": f"{workload}/compile"}.get(way)
+    gib = _TRAINING_GIB[workload][way != "eager"]
+    return Contestant("training:run", f"{workload}/{way}", not way.startswith("xla"), gib, after)
 
 
-# name -> (the benchmark, its variant, whether a peer runs it). The name's first part is its group.
+def _on_both(group: str, benchmark: str, gib: int, size: str = "") -> dict[str, Contestant]:
+    return {
+        f"{group}/{side}{size}": Contestant(benchmark, f"{side}{size}", side == "cuda", gib)
+        for side in ("xla", "cuda")
+    }
+
+
 CONTESTANTS = {
     **{
         f"{workload}/{way}": _training(workload, way)
         for workload, peers in report.PEERS.items()
         for way in ("xla", *peers)
     },
-    **{
-        f"decode/{side}/{size}": ("decoding:run", f"{side}/{size}", side == "cuda")
-        for side in ("xla", "cuda")
-        for size in report.DECODING_BATCHES
-    },
-    # Each finds the cache that its workload's own group has left.
     **{f"cached/{workload}": _training(workload, "xla+cached") for workload in report.PEERS},
-    "uncompiled/llama": _training("llama", "xla+eager"),
-    "large/xla": ("large_kernels:run", "xla", False),
-    "large/cuda": ("large_kernels:run", "cuda", True),
-    "launch/xla": ("tiny_launches:run", "xla", False),
-    "launch/compiled": ("tiny_launches:run_compiled", "", False),
-    "launch/cuda": ("tiny_launches:run", "cuda", True),
-    "launch/jax": ("jax_launches:run", "", True),
-    "scaling/1000": ("tiny_launches:run_scaling", "1000", False),
-    "scaling/10000": ("tiny_launches:run_scaling", "10000", False),
-    "attention/xla": ("attention:run", "xla", False),
-    "attention/cuda": ("attention:run", "cuda", True),
-    "norm/xla": ("liger_norm:run", "xla", False),
-    "norm/cuda": ("liger_norm:run", "cuda", True),
+    "uncompiled/llama/xla": _training("llama", "xla+eager"),
+    "uncompiled/llama/cuda": _training("llama", "eager"),
+    **{
+        name: contestant
+        for size in report.DECODING_BATCHES
+        for name, contestant in _on_both("decode", "decoding:run", 4, f"/{size}").items()
+    },
+    **_on_both("attention", "attention:run", 12),
+    **_on_both("norm", "liger_norm:run", 3),
+    **_on_both("large", "large_kernels:run", 6),
+    **_on_both("launch", "tiny_launches:run", 1),
+    "launch/compiled": Contestant("tiny_launches:run_compiled", "", False),
+    "launch/jax": Contestant("jax_launches:run", "", True),
+    "scaling/1000": Contestant("tiny_launches:run_scaling", "1000", False),
+    "scaling/10000": Contestant("tiny_launches:run_scaling", "10000", False),
 }
 
 
@@ -67,78 +81,55 @@ def parse_options() -> argparse.Namespace:
         help=f"of {list(CONTESTANTS)}",
     )
     parser.add_argument(
-        "--together",
-        nargs="+",
-        type=str.lower,
-        default=[],
-        metavar="GROUP,GROUP",
-        help="groups that warm up at once, if the GPU has the memory, such as llama,moe",
+        "--gib",
+        type=float,
+        help="GPU memory for those that prepare at once: all by default, 0 for one at a time",
     )
     parser.add_argument("--json", type=Path, help="where to write every figure")
     options = parser.parse_args()
-    options.names = [name for name in CONTESTANTS if name.startswith(tuple(options.only))]
-    if not options.names:
+    options.contestants = {
+        name: contestant
+        for prefix in options.only
+        for name, contestant in CONTESTANTS.items()
+        if name.startswith(prefix)
+    }
+    if not options.contestants:
         parser.error(f"--only matches none of {list(CONTESTANTS)}")
     return options
 
 
-def start(name: str, options: argparse.Namespace, scratch: str) -> subprocess.Popen[str]:
-    benchmark, variant, is_peer = CONTESTANTS[name]
-    python = options.peer_python if is_peer else options.python
+def start(contestant: Contestant, options: argparse.Namespace, scratch: str) -> schedule.Worker:
+    python = options.peer_python if contestant.is_peer else options.python
     sharing = {"PJRT_ALLOCATOR_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     return subprocess.Popen(
-        [python, "-m", "benchmarks.worker", benchmark, variant, scratch],
+        [python, "-m", "benchmarks.worker", contestant.benchmark, contestant.variant, scratch],
         cwd=Path(__file__).parent.parent,
         env=os.environ | sharing,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
+        process_group=0,
     )
 
 
-def rounds(options: argparse.Namespace) -> list[list[str]]:
-    """The contestants that warm up at once."""
-    leaders = {group: text for text in options.together for group in text.split(",")}
-    found: dict[str, list[str]] = {}
-    for name in options.names:
-        group = name.partition("/")[0]
-        found.setdefault(leaders.get(group, group), []).append(name)
-    return list(found.values())
-
-
-def results_of(worker: subprocess.Popen[str]) -> dict[str, Any] | None:
-    """Lets a worker that is ready run. None if it fails. It may still be exiting afterwards."""
-    assert worker.stdin is not None and worker.stdout is not None
-    results: dict[str, Any] = {}
-    with contextlib.suppress(BrokenPipeError), worker.stdin:
-        worker.stdin.write("go\n")
-    for line in worker.stdout:
-        if line == "done\n":
-            return results
-        results |= json.loads(line)
-    return None
+def ask_about_the_gpu(fields: str) -> str:
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    return subprocess.check_output(query, text=True).splitlines()[0]
 
 
 def main() -> int:
     options = parse_options()
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    figures: dict[str, Any] = {"gpu": subprocess.check_output(query, text=True).splitlines()[0]}
+    figures: dict[str, Any] = {"gpu": ask_about_the_gpu("name,driver_version")}
+    gib = float(ask_about_the_gpu("memory.total")) / 1024 if options.gib is None else options.gib
     failures = []
     with tempfile.TemporaryDirectory() as scratch:
-        for names in rounds(options):
-            print(f"{time.strftime('%X')} warming up {' '.join(names)}", file=sys.stderr)
-            with contextlib.ExitStack() as stack:
-                workers = {n: stack.enter_context(start(n, options, scratch)) for n in names}
-                for worker in workers.values():
-                    assert worker.stdout is not None
-                    worker.stdout.readline()
-                for name, worker in workers.items():
-                    print(f"{time.strftime('%X')} running {name}", file=sys.stderr)
-                    if (results := results_of(worker)) is None:
-                        failures.append(f"{name} failed")
-                    figures |= {f"{name}:{key}": value for key, value in (results or {}).items()}
-                    if options.json:
-                        options.json.write_text(json.dumps(figures, indent=1))
+        finished = schedule.run(options.contestants, lambda c: start(c, options, scratch), gib)
+        for name, results in finished:
+            if results is None:
+                failures.append(f"{name} failed")
+            figures |= {f"{name}:{key}": value for key, value in (results or {}).items()}
+            if options.json:
+                options.json.write_text(json.dumps(figures, indent=1))
     print(report.table(figures))
     for failure in (failures := failures + report.diverging_losses(figures)):
         print(failure, file=sys.stderr)

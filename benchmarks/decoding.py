@@ -1,6 +1,7 @@
 """`generate`: with `decode` on XLA, and with a static cache and CUDA graphs on CUDA."""
 
 import statistics
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,9 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
         mask = torch.ones_like(prompt)
         return model.generate(prompt, attention_mask=mask, pad_token_id=0, **options).cpu()
 
-    first_call = seconds(generate)
+    start = time.time()
+    generate()
+    first_call = start, time.time()
     generate()
     # Random weights have near ties, so tokens differ by rounding. Each must be as good as the best.
     tokens = generate()[:1].to(device_name)
@@ -42,5 +45,5 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
     check("the generated text", chosen, logits.amax(1, keepdim=True), 2e-2)
     device.finish()
     yield {}
-    median = statistics.median(seconds(generate) for _ in range(7))
-    yield {"token_ms": median / NEW_TOKENS * 1e3, "first_call_s": first_call}
+    median = statistics.median(seconds(generate) for _ in range(5))
+    yield {"token_ms": median / NEW_TOKENS * 1e3, "first_call_span": first_call}

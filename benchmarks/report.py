@@ -52,9 +52,9 @@ _ROWS = [
     *(
         Row(
             f"llama, not compiled: {title}",
-            f"uncompiled/llama:{key}",
+            f"uncompiled/llama/xla:{key}",
             "eager",
-            f"llama/eager:{key}",
+            f"uncompiled/llama/cuda:{key}",
         )
         for key, title in (("step_ms", "step (ms)"), ("peak_gib", "peak (GiB)"))
     ),
@@ -163,7 +163,7 @@ def table(figures: dict[str, Any]) -> str:
         lines.append(
             f"| {row.what} | {ours:.4g} | {row.peer_name} | {peer:.4g} | {ours / peer:.2f} |"
         )
-        if row.ours.endswith("/xla:step_ms"):
+        if row.ours.removesuffix("/xla:step_ms") in PEERS:
             steps.append(ours / peer)
     if steps:
         lines += [
@@ -185,7 +185,8 @@ def _loss_gaps(figures: dict[str, Any]) -> dict[str, float]:
     for key, losses in figures.items():
         name, _, figure = key.partition(":")
         workload = next((part for part in name.split("/") if part in PEERS), None)
-        reference = figures.get(f"{workload}/eager:losses")
+        eager = "uncompiled/llama/cuda" if name.startswith("uncompiled") else f"{workload}/eager"
+        reference = figures.get(f"{eager}:losses")
         if figure == "losses" and reference and losses is not reference:
             pairs = zip(losses, reference, strict=True)
             gaps[name] = max(abs(a - b) / reference[0] if a == a else 1 for a, b in pairs)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ _BATCHES = 8
 def prepare(name: str, way: str, scratch: Path) -> tuple[Device, Callable[[], torch.Tensor]]:
     """Gives the device, and a function that takes a step and returns its loss."""
     workload, parts = TRAINING[name], way.split("+")
-    # Empty caches, which "xla+cached" shares with "xla".
-    cache = scratch / f"{name}-{way.removesuffix('+cached')}"
+    # Empty caches, except for the ways that follow "xla" and "compile".
+    cache = scratch / f"{name}-{way.removesuffix('+cached').removesuffix('+graphs')}"
     os.environ["TRITON_CACHE_DIR"] = str(cache / "kernels")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     device = open_device("xla" if "xla" in parts else "cuda", cache / "graphs")
@@ -62,19 +63,22 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
     def train(count: int) -> float:
         return seconds(lambda: (losses.extend(step() for _ in range(count)), device.finish()))
 
-    first_step = train(1)
+    start = time.time()
+    train(1)
+    first_step = start, time.time()
     if variant.endswith("+cached"):
         yield {}
-        yield {"first_step_s": first_step}
+        yield {"first_step_span": first_step}
         return
-    warm_up = first_step + train(WARM_UP_STEPS - 1)
+    train(WARM_UP_STEPS - 1)
+    warm_up = start, time.time()
     device.release_memory()
     yield {}
     train(2)
     step_ms = train(TIMED_STEPS) / TIMED_STEPS * 1e3
     yield {
-        "first_step_s": first_step,
-        "warm_up_s": warm_up,
+        "first_step_span": first_step,
+        "warm_up_span": warm_up,
         "step_ms": step_ms,
         "peak_gib": device.peak_bytes() / 2**30,
         "losses": [loss.item() for loss in losses],

@@ -1,6 +1,6 @@
 """Runs one contestant. A benchmark is a generator: it prepares, yields, then yields its results.
 
-A group's workers prepare at once. Each then waits for a line on its input, to be timed alone.
+Once it is prepared it waits for a line on its input, to be timed alone.
 """
 
 import json

@@ -7,9 +7,11 @@ import architectures
 import pytest
 import torch
 import torch_xla
+import torch_xla.debug.metrics as metrics
 import triton
 from kernels import affine, assert_close, assert_equal, compilations, counter, executions, over, xla
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -131,6 +133,17 @@ def test_activations_keep_only_what_their_gradient_cannot_work_out(activation):
     block(*tensors).square().sum().backward()
     for i in (0, 1, 3):
         assert_close(moved[i].grad, tensors[i].grad, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("has_cuda", [False, True])
+def test_constants_stay_on_the_device(monkeypatch, has_cuda):
+    """With a GPU in sight, Dynamo builds them on XLA, and otherwise on the CPU."""
+    monkeypatch.setattr(FakeTensorMode, "avoid_device_init", not has_cuda)
+    compiled = torch.compile(lambda x: torch.tensor([2.0, 3.0], device=x.device).mul_(x))
+    metrics.clear_counters()
+    for x in torch.randn(2, 2):
+        assert_close(compiled(xla(x)), x * torch.tensor([2, 3]))
+    assert not metrics.executed_fallback_ops()
 
 
 def mutate(x, y):

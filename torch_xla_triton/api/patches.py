@@ -255,6 +255,7 @@ def _repair_operators() -> None:
         dispatch.reroute(f"avg_pool{rank}d", functools.partial(resampling.average, rank))
         dispatch.reroute(f"max_pool{rank}d", functools.partial(resampling.dilated_maximum, rank))
     dispatch.reroute("_weight_norm_interface", dispatch.decomposition("_weight_norm_interface"))
+    dispatch.register("lift_fresh_copy", "XLA", torch.clone)  # A compiled `torch.tensor(...)`.
     dispatch.wrap("addmm", "XLA", fallbacks.scaled_addmm)
     for name, function in fallbacks.missing_kernels().items():
         dispatch.implement(name, function)
