@@ -4,7 +4,9 @@ import math
 import statistics
 from typing import Any, NamedTuple
 
-_LOSS_TOLERANCE = 0.03
+# By a number of steps, how far a loss may be from eager's until then, as a share of its first.
+# Rounding differences grow as training goes on.
+_LOSS_TOLERANCES = {20: 0.03, None: 0.1}
 _ON_CUDA = ("eager", "compile", "compile+graphs")
 _WITH_LIGER = (*_ON_CUDA, "liger", "liger+compile")
 # Each training workload's peers. Liger has kernels for the first three only.
@@ -180,7 +182,7 @@ def table(figures: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _loss_gaps(figures: dict[str, Any]) -> dict[str, float]:
+def _loss_gaps(figures: dict[str, Any], steps: int | None = None) -> dict[str, float]:
     gaps = {}
     for key, losses in figures.items():
         name, _, figure = key.partition(":")
@@ -188,13 +190,16 @@ def _loss_gaps(figures: dict[str, Any]) -> dict[str, float]:
         eager = "uncompiled/llama/cuda" if name.startswith("uncompiled") else f"{workload}/eager"
         reference = figures.get(f"{eager}:losses")
         if figure == "losses" and reference and losses is not reference:
-            pairs = zip(losses, reference, strict=True)
+            pairs = zip(losses[:steps], reference[:steps], strict=True)
             gaps[name] = max(abs(a - b) / reference[0] if a == a else 1 for a, b in pairs)
     return gaps
 
 
 def diverging_losses(figures: dict[str, Any]) -> list[str]:
-    gaps = _loss_gaps(figures)
-    return [
-        f"{name} trains differently from eager" for name in gaps if gaps[name] > _LOSS_TOLERANCE
-    ]
+    names = {
+        name
+        for steps, tolerance in _LOSS_TOLERANCES.items()
+        for name, gap in _loss_gaps(figures, steps).items()
+        if gap > tolerance
+    }
+    return [f"{name} trains differently from eager" for name in sorted(names)]

@@ -153,6 +153,7 @@ def mutate(x, y):
 
 
 FUNCTIONS = {
+    "indices and a mask": lambda x, y: (x[x.argsort()], x[x > x.mean()]),
     "nothing to compute": lambda x, y: (x.detach(), y),
     "a detached result": lambda x, y: (x * 2).sum().detach(),
     "no input": lambda x, y: (

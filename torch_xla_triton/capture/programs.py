@@ -150,10 +150,17 @@ def _is_pure(step: fx.Node) -> bool:
     return (
         target.name().startswith(_PURE)
         and not (target._schema.is_mutable or step.is_impure(impure_random=False))
-        and _READS_VALUES.isdisjoint(target.tags)
+        and not _reads_values(step)
         and (not devices or all(value.device in devices for value in arguments))
         and not (partitioning.is_random(step) and not any(map(_is_on_xla, results)))
     )
+
+
+def _reads_values(step: Any) -> bool:
+    if step.target is _aten.index.Tensor:  # It is tagged for its masks.
+        indices = _examples(index for index in step.args[1] if index is not None)
+        return any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+    return not _READS_VALUES.isdisjoint(step.target.tags)
 
 
 class _Segment:
