@@ -41,6 +41,12 @@ def pytest_itemcollected(item):
         item.add_marker("subprocess")
 
 
+def pytest_collection_finish():
+    """Keeps the imported modules out of every collection, which would take most of a second."""
+    gc.freeze()
+    gc.unfreeze = lambda: None
+
+
 def pytest_runtest_setup(item):
     marks = {mark.name for mark in item.iter_markers()}
     if marks & {"gpu", "hopper"} and not CAPABILITY:

@@ -282,3 +282,18 @@ def test_a_graph_that_left_the_cache_is_recorded_again(run_program):
         XLA_COMPILATION_CACHE_SIZE=8,
     )
     assert process.stdout.split() == ["-10.0", "10.0"]
+
+
+def test_tensors_that_the_garbage_collector_no_longer_lists(run_program):
+    source = """
+        import gc, torch_xla_triton, torch
+        torch_xla_triton.init()
+        weight = torch.tensor([2.0, 3.0]).to("xla")
+        gc.freeze()
+        step = torch_xla_triton.replay(lambda x: x * weight)
+        for _ in range(4):
+            weight += 1
+            result = step(torch.tensor([1.0, 2.0]).to("xla"))
+        print(result.tolist())
+    """
+    assert run_program(source).stdout.strip() == "[6.0, 14.0]"

@@ -164,7 +164,13 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("gpt2", "t5", "gemma2") else pytest.param(name, marks=pytest.mark.sweep)
+        for name in FAMILIES
+    ],
+)
 def test_families_match_their_own_eager_attention(clean_graph, name):
     reference, inputs = architectures.build(name, attn_implementation="eager", **FAMILIES[name])
     model = use_flash_attention(architectures.on_xla(reference).half())

@@ -135,6 +135,7 @@ def test_a_step_between_forward_and_backward_is_noticed():
         loss.backward()
 
 
+@pytest.mark.sweep
 def test_thousands_of_tensors_in_one_step():
     shapes = [(1,)] * 820
     results = [train(AdamW(parameters(d, shapes=shapes), lr=0.1), [0]) for d in ("xla", "cpu")]

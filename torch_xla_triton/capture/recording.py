@@ -153,6 +153,7 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def live_objects(kind: type | tuple[type, ...]) -> list[Any]:
+    gc.unfreeze()  # Or those from before a `gc.freeze()` would be missed, and go stale.
     return [_held(value) for value in gc.get_objects() if issubclass(type(value), kind)]
 
 
