@@ -146,6 +146,14 @@ def test_constants_stay_on_the_device(monkeypatch, has_cuda):
     assert not metrics.executed_fallback_ops()
 
 
+def test_global_pooling_of_channels_last():
+    def pool(x):
+        return F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1)
+
+    x = torch.randn(2, 4, 5, 3)
+    assert_close(torch.compile(pool)(xla(x)), pool(x))
+
+
 def mutate(x, y):
     x[1:].mul_(2)
     y.t()[0] += x[:2]
@@ -231,7 +239,7 @@ def test_cpu_tensors_still_go_to_inductor(monkeypatch, backend):
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("gpt2", "qwen3_moe") else pytest.param(name, marks=pytest.mark.sweep)
+        name if name == "gpt2" else pytest.param(name, marks=pytest.mark.sweep)
         for name in architectures.NAMES
     ],
 )

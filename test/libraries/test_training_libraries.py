@@ -131,7 +131,9 @@ def test_accelerate():
     assert losses == pytest.approx(plain_losses(llama(), 6, clip=1), rel=2e-4)
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize(
+    "precision", [pytest.param("32-true", marks=pytest.mark.sweep), "bf16-mixed"]
+)
 def test_lightning(tmp_path, precision):
     lightning, losses, kinds = pytest.importorskip("pytorch_lightning"), [], set()
 

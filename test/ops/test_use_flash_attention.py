@@ -167,7 +167,7 @@ FAMILIES = {
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("gpt2", "t5", "gemma2") else pytest.param(name, marks=pytest.mark.sweep)
+        name if name in ("t5", "gemma2") else pytest.param(name, marks=pytest.mark.sweep)
         for name in FAMILIES
     ],
 )

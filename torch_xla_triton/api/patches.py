@@ -251,6 +251,7 @@ def _repair_operators() -> None:
     for name in resampling.DECOMPOSED:
         dispatch.reroute(name, dispatch.decomposition(name))
     dispatch.reroute("_adaptive_avg_pool2d", resampling.adaptive_average)
+    dispatch.reroute("adaptive_avg_pool2d", resampling.global_average)
     for rank in (2, 3):
         dispatch.reroute(f"avg_pool{rank}d", functools.partial(resampling.average, rank))
         dispatch.reroute(f"max_pool{rank}d", functools.partial(resampling.dilated_maximum, rank))

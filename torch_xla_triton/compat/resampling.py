@@ -28,6 +28,13 @@ def adaptive_average(tensor: torch.Tensor, size: Sequence[int]) -> Any:
     return dispatch.decomposition("_adaptive_avg_pool2d")(tensor, size)
 
 
+def global_average(tensor: torch.Tensor, size: Sequence[int]) -> Any:
+    """PyTorch restrides this mean in place for channels-last images, which cannot be compiled."""
+    if list(size) != [1, 1] or tensor.dim() != 4 or not tensor.numel():
+        return NotImplemented
+    return tensor.mean((2, 3), keepdim=True)
+
+
 def average(
     rank: int,
     tensor: torch.Tensor,
