@@ -12,12 +12,9 @@ from typing import Any
 import torch
 
 from torch_xla_triton.ops import library
+from torch_xla_triton.ops.library import wide
 from torch_xla_triton.tracing.nodes import as_node
 from torch_xla_triton.xla import xlac
-
-
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _is_target(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -34,7 +31,7 @@ def _spoiled(values: torch.Tensor, targets: torch.Tensor, classes: int) -> torch
 def _row_losses(
     logits: torch.Tensor, targets: torch.Tensor, ignored: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    scores = _wide(logits)
+    scores = wide(logits)
     peaks = scores.amax(1)
     logs = (scores - peaks[:, None]).exp().sum(1).log()
     # A sum, which shares that pass over the logits. A gather would have them copied to float32.
@@ -56,7 +53,7 @@ def _logits_gradient(
     ignored: int,
 ) -> torch.Tensor:
     grad = torch.where(targets == ignored, 0, _spoiled(grad, targets, logits.shape[1]))
-    shares = (_wide(logits) - log_sums[:, None]).exp()
+    shares = (wide(logits) - log_sums[:, None]).exp()
     shares = torch.where(_is_target(logits, targets), shares - 1, shares)
     return (shares * grad[:, None]).to(logits.dtype)
 
@@ -85,7 +82,7 @@ def _differentiate(ctx: Any, grad: torch.Tensor, _: Any) -> tuple[torch.Tensor |
     if not torch.is_grad_enabled():
         return _logits_gradient(grad, logits, targets, log_sums, ctx.ignored), None, None
     # For a second derivative, autograd has to see every step.
-    log_sums = _wide(logits).logsumexp(1)
+    log_sums = wide(logits).logsumexp(1)
     return (
         inspect.unwrap(_logits_gradient)(grad, logits, targets, log_sums, ctx.ignored),
         None,

@@ -47,6 +47,11 @@ def is_under_torch_func() -> bool:
     )
 
 
+def wide(tensor: torch.Tensor) -> torch.Tensor:
+    """In float32, unless it is wider already."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 

@@ -4,6 +4,7 @@ XLA's own gradient searches each window again, and then scatters. Here the forwa
 in its window each maximum was, and each input asks the few windows that cover it.
 """
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -95,7 +96,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> No
 
 def _differentiate(ctx: Any, grad: torch.Tensor, _: Any) -> tuple[torch.Tensor | None, ...]:
     # For a second derivative, autograd has to see every step.
-    function = _image_gradient.__wrapped__ if torch.is_grad_enabled() else _gradient  # type: ignore[attr-defined]
+    function = inspect.unwrap(_image_gradient) if torch.is_grad_enabled() else _gradient
     return function(grad, *ctx.saved_tensors, ctx.size, *ctx.settings), None, None, None
 
 

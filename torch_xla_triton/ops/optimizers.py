@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_xla_triton.ops.library import wide
 from torch_xla_triton.tracing.nodes import as_node
 from torch_xla_triton.xla import xlac
 
@@ -25,10 +26,6 @@ class Scaling(NamedTuple):
     overflowed: torch.Tensor | None
 
 
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def _coefficients(parameters: Tensors, *values: torch.Tensor) -> list[torch.Tensor]:
     """The barrier keeps XLA from working them out again, in float64, for every element."""
     dtype = functools.reduce(torch.promote_types, (p.dtype for p in parameters), torch.float32)
@@ -36,7 +33,7 @@ def _coefficients(parameters: Tensors, *values: torch.Tensor) -> list[torch.Tens
 
 
 def _gradient(grad: torch.Tensor, scaling: Scaling) -> torch.Tensor:
-    return _wide(grad) if scaling.scale is None else _wide(grad) / scaling.scale
+    return wide(grad) if scaling.scale is None else wide(grad) / scaling.scale
 
 
 def _stored(olds: Tensors, news: Tensors, scaling: Scaling) -> list[torch.Tensor]:
@@ -77,7 +74,7 @@ def adam(
     )
     results = []
     for index, (state, grad) in enumerate(zip(states, grads, strict=True)):
-        weight, mean, square, *largest = map(_wide, state)
+        weight, mean, square, *largest = map(wide, state)
         grad = -_gradient(grad, scaling) if maximize else _gradient(grad, scaling)
         if decoupled:
             weight = weight * decay
@@ -112,7 +109,7 @@ def sgd(
     )
     results = []
     for index, (state, grad) in enumerate(zip(states, grads, strict=True)):
-        weight, *buffers = map(_wide, state)
+        weight, *buffers = map(wide, state)
         grad = -_gradient(grad, scaling) if maximize else _gradient(grad, scaling)
         # Without the test, an infinite weight would become NaN even with no decay.
         grad = torch.where(decay == 0, grad, grad + decay * weight)
@@ -126,7 +123,7 @@ def sgd(
 @as_node
 def total_norm(tensors: Tensors, order: float) -> torch.Tensor:
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    sizes = [_wide(tensor).abs() for tensor in tensors if tensor.numel()]
+    sizes = [wide(tensor).abs() for tensor in tensors if tensor.numel()]
     if order in (torch.inf, -torch.inf):
         extreme = torch.amax if order > 0 else torch.amin
         return extreme(torch.stack([extreme(size.flatten(), 0) for size in sizes]), 0).to(dtype)
@@ -136,4 +133,4 @@ def total_norm(tensors: Tensors, order: float) -> torch.Tensor:
 
 @as_node
 def scaled(tensors: Tensors, factor: torch.Tensor) -> list[torch.Tensor]:
-    return [(_wide(tensor) * factor).to(tensor.dtype) for tensor in tensors]
+    return [(wide(tensor) * factor).to(tensor.dtype) for tensor in tensors]
