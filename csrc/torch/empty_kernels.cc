@@ -88,6 +88,37 @@ void AllocateLike(const OperatorCall& call) {
   call.Return(std::move(result));
 }
 
+// Functionalization would wrap the result whatever its device, and a wrapper has no memory. These
+// operators use only their model's geometry, so a CPU tensor that is never touched can take its
+// place.
+void AllowOtherDevices(const std::string& name) {
+  Override(name, c10::DispatchKey::Functionalize, [](const OperatorCall& call) {
+    const Wrapper* model = Followed(call[0].toTensor());
+    if (!model) return call.PassOn();
+    const c10::IValue& place = call[*call.op.schema().argumentIndexWithName("device")];
+    if (place.isNone() || place.toDevice().is_xla()) return call.PassOn();
+    Bare bare;
+    call[0] = Tensor(at::detail::empty_strided_cpu(model->sizes(), model->strides(),
+                                                   model->value_.scalar_type()));
+    call.op.callBoxed(&call.stack);
+  });
+}
+
+// The same for `linspace` and `logspace`, whose ends may be XLA tensors wherever the result goes.
+void ReadEndsForOtherDevices(const std::string& name) {
+  Override(name, c10::DispatchKey::Functionalize, [](const OperatorCall& call) {
+    auto place = call[*call.op.schema().argumentIndexWithName("device")].toOptional<c10::Device>();
+    bool has_ours = false;
+    for (size_t end : {0, 1}) {
+      if ((place && place->is_xla()) || !call[end].isTensor()) continue;
+      if (!Followed(call[end].toTensor())) continue;
+      call[end] = call[end].toTensor().cpu();
+      has_ours = true;
+    }
+    has_ours ? call.op.callBoxed(&call.stack) : call.PassOn();
+  });
+}
+
 }  // namespace
 
 void InstallEmptyKernels() {
@@ -100,6 +131,16 @@ void InstallEmptyKernels() {
   Override("new_empty", DispatchKey::Functionalize, allocating(true, false));
   Override("new_empty_strided", DispatchKey::Functionalize, allocating(true, true));
   Override("empty_like", DispatchKey::Functionalize, AllocateLike);
+  for (const char* name :
+       {"empty_like", "full_like", "ones_like", "zeros_like", "rand_like", "randn_like",
+        "randint_like", "randint_like.low_dtype", "randint_like.Tensor", "new_empty",
+        "new_empty_strided", "new_full", "new_ones", "new_zeros"}) {
+    AllowOtherDevices(name);
+  }
+  for (std::string ends : {".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor"}) {
+    ReadEndsForOtherDevices("linspace" + ends);
+    ReadEndsForOtherDevices("logspace" + ends);
+  }
 }
 
 }  // namespace torch_xla_triton::tensors

@@ -205,7 +205,8 @@ class Follower {
     }
     // A copy on another device is a real one.
     if (!has_format && rule_ == Rule::kLikeInput && !results[0].is_xla() &&
-        !inputs[0].is_contiguous()) {
+        !inputs[0].is_contiguous() &&
+        results[0].strides() != at::IntArrayRef(PreservedStrides(inputs[0]))) {
       Bare bare;
       const Tensor& copy = results[0];
       call[0] = copy.new_empty_strided(copy.sizes(), PreservedStrides(inputs[0])).copy_(copy);

@@ -1,6 +1,8 @@
 // torch_xla_triton._tensors, the part of the extension that links libtorch. _tensors.pyi describes
 // it.
 #include <pybind11/stl.h>
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Generator.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/version.h>
 
@@ -44,6 +46,23 @@ void ReplaceDataPtr(py::handle method) {
   if (definition.ml_flags != METH_NOARGS)
     throw py::type_error("expected a data_ptr without arguments");
   torchs_data_ptr = std::exchange(definition.ml_meth, DataPtr);
+}
+
+newfunc torchs_new_generator;
+
+PyObject* NewGenerator(PyTypeObject* type, PyObject* args, PyObject* kwargs) {
+  PyObject* device = kwargs ? PyDict_GetItemString(kwargs, "device") : nullptr;
+  if (PyTuple_GET_SIZE(args) == 1) device = PyTuple_GET_ITEM(args, 0);
+  bool is_xla = device && (THPDevice_Check(device) || PyUnicode_Check(device)) &&
+                py::str(device).attr("startswith")("xla").cast<bool>();
+  return is_xla ? torchs_new_generator(type, py::make_tuple("cpu").ptr(), nullptr)
+                : torchs_new_generator(type, args, kwargs);
+}
+
+// The class stays the same, since PyTorch's C++ checks for it.
+void GiveCpuGenerators() {
+  torchs_new_generator =
+      std::exchange(reinterpret_cast<PyTypeObject*>(THPGeneratorClass)->tp_new, NewGenerator);
 }
 
 py::list Apply(const LazyGraph& graph, py::handle computation, py::handle type_names,
@@ -140,6 +159,7 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("install_answers", InstallAnswers);
   module.def("install_view_kernels", InstallViewKernels);
   module.def("install_empty_kernels", InstallEmptyKernels);
+  module.def("give_cpu_generators", GiveCpuGenerators);
   module.def("install_read_kernels", InstallReadKernels);
   module.def("show_to_modes", [](const std::string& name, const std::string& key) {
     ShowToModes(name, c10::parseDispatchKey(key));

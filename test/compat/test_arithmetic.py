@@ -159,6 +159,10 @@ def test_floats_wrap_around_in_uint8():
     check(casts, [(torch.tensor([-1.5, 0.9, 255.9, 256, 300.2, -100]),)])
 
 
+def test_a_cpu_tensor_with_no_dimensions_can_be_the_weight_of_lerp():
+    check(lambda x, y: x.lerp(y, torch.tensor(0.3)), [(torch.randn(5), torch.randn(5))])
+
+
 def test_a_number_can_be_copied():
     check(lambda x, number: x.clone().copy_(number), [(x, n) for x in TENSORS for n in (2.5, 3)])
 

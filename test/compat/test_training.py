@@ -93,6 +93,25 @@ def test_manual_seed_reaches_xla():
     assert draws[0] == draws[2] != draws[1]
 
 
+@pytest.mark.parametrize(
+    "make", [lambda: torch.Generator("xla"), lambda: torch.Generator(device=torch_xla.device())]
+)
+def test_a_generator_for_xla_follows_its_own_seed(make):
+    def draw(generator):
+        return torch.stack(
+            [
+                torch.randn(9, device="xla", generator=generator),
+                torch.rand(9, device="xla", generator=generator),
+                torch.randint(99, (9,), device="xla", generator=generator),
+                torch.randperm(9, device="xla", generator=generator),
+                torch.ones(99, device="xla").multinomial(9, generator=generator),
+            ]
+        ).cpu()
+
+    first, other, again = (draw(make().manual_seed(seed)) for seed in (5, 6, 5))
+    assert torch.equal(first, again) and (first != other).any(1).all()
+
+
 def test_a_seed_and_a_backward_pass_before_the_first_xla_tensor(run_program):
     process = run_program(
         """

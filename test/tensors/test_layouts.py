@@ -122,3 +122,27 @@ def test_gradients_through_views_and_writes(function):
     for tensor in expected, actual:
         function(tensor).square().sum().backward()
     assert_close(actual.grad, expected.grad, atol=1e-4, rtol=1e-4)
+
+
+FOR_THE_CPU = {
+    "empty_like": lambda x: torch.empty_like(x, device="cpu").copy_(x),
+    "ones_like": lambda x: torch.ones_like(x, device="cpu"),
+    "full_like": lambda x: torch.full_like(x, 3, dtype=torch.int32, device="cpu"),
+    "randn_like": lambda x: torch.randn_like(x, device="cpu"),
+    "randint_like": lambda x: torch.randint_like(x, torch.tensor(9), device="cpu"),
+    "new_full": lambda x: x.new_full((2, 3), 2, device="cpu"),
+    "new_empty_strided": lambda x: x.new_empty_strided((3, 2), (1, 3), device="cpu").fill_(2),
+    "linspace": lambda x: torch.linspace(x[0, 0], x[1, 1], 5),
+    "logspace": lambda x: torch.logspace(x[0, 0], 2, 5, device="cpu"),
+}
+
+
+@pytest.mark.parametrize("name", FOR_THE_CPU)
+@pytest.mark.parametrize("view", [lambda x: x, torch.t, lambda x: x.t()[::2]])
+def test_a_tensor_for_another_device_is_a_real_one(name, view):
+    x, results = torch.randn(3, 4), []
+    for device in ("cpu", "xla"):
+        torch.manual_seed(1)
+        results.append(FOR_THE_CPU[name](view(x.to(device))))
+    # NumPy reads the memory itself, which a wrapper lacks.
+    torch.testing.assert_close(torch.from_numpy(results[1].numpy()), results[0], check_stride=True)

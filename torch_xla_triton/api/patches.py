@@ -63,6 +63,7 @@ from torch_xla_triton.compat import (
     retyping,
     scalars,
     seeding,
+    serialization,
     shared_buffers,
     sharing,
     slices,
@@ -114,6 +115,7 @@ def install(on_host: bool) -> None:
     _repair_operators()
     _repair_arithmetic()
     _repair_training()
+    _repair_serialization()
     _patch_libraries()
     _exchange_with_cuda_tensors(on_host)
     _serve_code_written_for_cuda()
@@ -148,6 +150,7 @@ def _give_tensors_memory() -> None:
     layouts.install()
     addresses.answer_for_tensors()
     _wrap(torch.UntypedStorage, "data_ptr", addresses.answer_for_storages)
+    dispatch.reroute("is_set_to", addresses.is_set_to)
     for name in xlac.SWEEPS:
         _wrap(xlac.BINDINGS, name, storage.settle_first)
     _wrap(xlac.BINDINGS, xlac.REPLACE_VALUE, storage.derive_first)
@@ -336,6 +339,7 @@ def _repair_training() -> None:
 
     sys.modules["torch.xla"] = vars(torch)["xla"] = device_module
     _wrap(torch.random, "_seed_custom_device", seeding.seed_xla_too)
+    seeding.accept_generators()
     dispatch.register("randperm", "XLA", seeding.permutation)
     for name in seeding.RANDOM_OPERATORS:
         dispatch.wrap(name, "XLA", seeding.draw)
@@ -343,6 +347,18 @@ def _repair_training() -> None:
         _wrap(xlac.BINDINGS, name, seeding.seed_first)
     _wrap(torch.utils.checkpoint, "detach_variable", checkpointing.hide_reentrant_inputs)
     _wrap(torch.utils.checkpoint._CheckpointFrame, "__init__", checkpointing.hide_inputs)
+
+
+def _repair_serialization() -> None:
+    _wrap(torch.Tensor, "__deepcopy__", serialization.deep_copy)
+    torch.Tensor.__copy__ = serialization.shallow_copy  # type: ignore[attr-defined]
+    _wrap(torch.serialization, "_save", serialization.save_each_memory_once)
+    _wrap(torch.Tensor, "_reduce_ex_internal", serialization.reduce_to_a_view)
+    rebuild = "_rebuild_device_tensor_from_cpu_tensor"
+    _wrap(torch._utils, rebuild, serialization.rebuild_with_its_memory)
+    _wrap(torch.serialization, "_legacy_load", serialization.upload_again)
+    serialization.accept_xla_locations()
+    _wrap(torch._utils, "_restore_device_fake_mode", serialization.move_to_destination)
 
 
 def _patch_libraries() -> None:

@@ -8,7 +8,18 @@ from torch_xla_triton import _tensors
 from torch_xla_triton._tensors import Promotion
 from torch_xla_triton.tracing import dispatch
 
-_OPERAND_NAMES = ("self", "other", "exponent", "min", "max", "tensor1", "tensor2", "target")
+_OPERAND_NAMES = [
+    "self",
+    "other",
+    "exponent",
+    "min",
+    "max",
+    "tensor1",
+    "tensor2",
+    "target",
+    "end",
+    "weight",
+]
 
 _OPERATORS = {
     Promotion.TO_COMMON: """
@@ -16,7 +27,7 @@ _OPERATORS = {
         gt.Tensor ge.Scalar ge.Tensor maximum minimum clamp.Tensor clamp_min.Tensor clamp_max.Tensor
         remainder.Scalar remainder.Tensor fmod.Scalar fmod.Tensor bitwise_and.Tensor
         bitwise_or.Tensor bitwise_xor.Tensor bitwise_left_shift.Tensor bitwise_right_shift.Tensor
-        where.self addcmul addcdiv mse_loss smooth_l1_loss pow.Scalar
+        where.self addcmul addcdiv mse_loss smooth_l1_loss pow.Scalar lerp.Tensor
     """,
     Promotion.TO_FLOAT: """
         acos acosh asin asinh atan atanh atan2 cos cosh sin sinh tan tanh erf erfc erfinv exp expm1

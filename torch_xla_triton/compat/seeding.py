@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch_xla.core.xla_model as xm
 
+from torch_xla_triton import _tensors
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
 
@@ -29,6 +30,11 @@ _waiting: list[int] = []
 def choose_generator() -> None:
     """For a GPU, torch_xla 2.8 chose ThreeFry. XLA's choice can take twice as long to compile."""
     os.environ.setdefault("XLA_RNG_BIT_GENERATOR", "three_fry")
+
+
+def accept_generators() -> None:
+    """`torch.Generator("xla")` fails. torch_xla's operators take the CPU's, so it gives one."""
+    _tensors.give_cpu_generators()
 
 
 def manual_seed_all(seed: int) -> None:

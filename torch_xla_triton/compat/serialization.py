@@ -1,0 +1,164 @@
+"""PyTorch saves and deep-copies each XLA tensor by itself, since it has no storage to copy.
+
+So tensors that shared memory no longer do, and `torch.load(..., map_location="xla")` fails. Here a
+memory is moved once, and its tensors are views of the copy. Files keep PyTorch's own format.
+"""
+
+import contextvars
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._prims_common import is_non_overlapping_and_dense
+
+from torch_xla_triton.tensors import addresses, geometry, layouts, storage
+
+Function = Callable[..., Any]
+
+# Attributes of a CPU storage that is being loaded, which live as long as it does.
+_DESTINATION, _UPLOADED = "_xla_destination", "_xla_uploaded"
+# After PyTorch's own devices.
+_PRIORITY = 90
+
+# During `torch.save`: the CPU's copy of each memory, by its address.
+_saved: contextvars.ContextVar[dict[int, torch.Tensor]] = contextvars.ContextVar("saved")
+# While a file in the old format is loaded: each upload and its source.
+_uploads: contextvars.ContextVar[list[tuple[torch.Tensor, torch.Tensor]]]
+_uploads = contextvars.ContextVar("uploads")
+
+
+def _is_plain_view(tensor: torch.Tensor) -> bool:
+    """Whether its memory and geometry say all that there is to it."""
+    return (
+        storage.is_lazy(tensor)
+        and tensor.numel() > 0
+        and not (layouts.unknown_since(tensor) or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def deep_copy(original: Function) -> Function:
+    """Wraps `Tensor.__deepcopy__`."""
+
+    @functools.wraps(original)
+    def wrapper(self: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor:
+        is_new = id(self) not in memo
+        twin = original(self, memo)
+        if is_new and _is_plain_view(self):
+            key = "xla memory", addresses.start_of_memory(self)
+            if key not in memo and geometry.is_all_of_memory(self):
+                memo[key] = twin.detach()
+                return twin
+            if key not in memo:
+                memo[key] = storage.memory_of(self).clone()
+            twin.data = geometry.same_view(memo[key], self)
+        return twin
+
+    return wrapper
+
+
+def shallow_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """`Tensor.__copy__`, which does what `copy.copy` does without it, but shares XLA's memory."""
+    twin = copy._reconstruct(tensor, None, *tensor.__reduce_ex__(4))  # type: ignore[attr-defined]
+    if storage.is_lazy(tensor):
+        twin.data = tensor.detach()
+    return twin
+
+
+def save_each_memory_once(save: Function) -> Function:
+    @functools.wraps(save)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        context = contextvars.copy_context()
+        context.run(_saved.set, {})
+        return context.run(save, *args, **kwargs)
+
+    return wrapper
+
+
+def reduce_to_a_view(reduce: Function) -> Function:
+    """Wraps `Tensor._reduce_ex_internal`."""
+
+    def wrapper(self: torch.Tensor, protocol: int) -> Any:
+        saved = _saved.get(None)
+        if saved is None or not _is_plain_view(self):
+            return reduce(self, protocol)
+        address = addresses.start_of_memory(self)
+        if address not in saved:
+            saved[address] = storage.memory_of(self).cpu()
+        view = torch.empty(0, dtype=self.dtype, device="cpu").set_(
+            saved[address].untyped_storage(), self.storage_offset(), self.shape, self.stride()
+        )
+        rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+        return rebuild, (view, self.dtype, str(self.device), self.requires_grad)
+
+    return wrapper
+
+
+def upload_again(load: Function) -> Function:
+    """Wraps `_legacy_load`, which reads the values only after it has built the tensors."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        context = contextvars.copy_context()
+        context.run(_uploads.set, [])
+        loaded = context.run(load, *args, **kwargs)
+        for uploaded, source in context[_uploads]:
+            uploaded.copy_(source)
+        return loaded
+
+    return wrapper
+
+
+def _upload(data: torch.Tensor, device: torch.device) -> torch.Tensor:
+    uploaded = data.to(device)
+    _uploads.get([]).append((uploaded, data))
+    return uploaded.detach()
+
+
+def _on_xla(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Tensors that share a storage on the CPU share one on XLA."""
+    data, memory = tensor.detach(), tensor.untyped_storage()
+    if not data.numel() or data.is_conj() or data.is_neg():
+        return _upload(data, device)
+    if not hasattr(memory, _UPLOADED):
+        if is_non_overlapping_and_dense(data) and data.nbytes == memory.nbytes():
+            setattr(memory, _UPLOADED, _upload(data, device))
+            return getattr(memory, _UPLOADED).detach()
+        setattr(memory, _UPLOADED, _upload(data.new_empty(0).set_(memory), device))
+    return geometry.same_view(getattr(memory, _UPLOADED), data)
+
+
+def rebuild_with_its_memory(rebuild: Function) -> Function:
+    """Wraps `_rebuild_device_tensor_from_cpu_tensor`, which loads what was saved from XLA."""
+
+    @functools.wraps(rebuild)
+    def wrapper(data: torch.Tensor, dtype: torch.dtype, saved_on: str, requires_grad: bool) -> Any:
+        device = torch.device(torch._utils._get_restore_location(saved_on))
+        if device.type == "xla" and data.is_cpu:
+            data = _on_xla(data, device)
+        return rebuild(data, dtype, saved_on, requires_grad)
+
+    return wrapper
+
+
+def _note_destination(memory: Any, location: str) -> Any:
+    if not location.startswith("xla"):
+        return None
+    setattr(memory, _DESTINATION, torch.device(location))
+    return memory
+
+
+def accept_xla_locations() -> None:
+    torch.serialization.register_package(_PRIORITY, lambda _: None, _note_destination)
+
+
+def move_to_destination(finish: Function) -> Function:
+    """Wraps `_restore_device_fake_mode`, the last step in rebuilding a tensor from a storage."""
+
+    def wrapper(tensor: torch.Tensor) -> torch.Tensor:
+        device = getattr(tensor.untyped_storage(), _DESTINATION, None)
+        if device is None:
+            return finish(tensor)
+        return _on_xla(tensor, device).requires_grad_(tensor.requires_grad)
+
+    return wrapper
