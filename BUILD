@@ -21,11 +21,18 @@ cc_library(
 )
 
 cc_library(
+    name = "linking",
+    hdrs = glob(["csrc/linking/*.h"]),
+    linkopts = ["-ldl"],
+)
+
+cc_library(
     name = "pjrt",
     srcs = glob(["csrc/pjrt/*.cc"]),
     hdrs = glob(["csrc/pjrt/*.h"]),
     deps = [
         ":ffi",
+        ":linking",
         "@headers//:xla-cpu-pjrt",
     ],
 )
@@ -62,6 +69,7 @@ cc_library(
     ],
     textual_hdrs = glob(["csrc/torch/*"]),
     deps = [
+        ":linking",
         "@headers//:pybind11",
         "@headers//:python",
         "@headers//:torch",

@@ -27,12 +27,12 @@ setup(
         Pybind11Extension(
             "torch_xla_triton._tensors",
             ["csrc/torch/unity.cc"],
-            depends=sorted(WITH_TORCH),
+            depends=sorted([*WITH_TORCH, *glob("csrc/linking/*")]),
             include_dirs=[".", str(FOLDERS["torch"] / "torch/csrc/api/include")],
             cxx_std=17,
             extra_compile_args=[*FLAGS, "-fno-access-control", "-DAT_PER_OPERATOR_HEADERS"],
             library_dirs=[str(FOLDERS["torch"].parent / "lib")],
-            libraries=["c10", "torch_cpu", "torch_python"],
+            libraries=["c10", "torch_cpu", "torch_python", "dl"],
         ),
     ]
 )

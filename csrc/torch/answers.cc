@@ -29,16 +29,41 @@ void Overwrite(void** slot, void* method) {
   *slot = method;
 }
 
+// A value's sizes are freed with it, and any operator may replace a deferred value while its caller
+// still refers to them. So wherever the wrapper has a copy, that is the answer.
+at::IntArrayRef Lasting(at::IntArrayRef of_value, at::IntArrayRef copy) {
+  return of_value == copy ? copy : of_value;
+}
+
+c10::SymIntArrayRef Lasting(c10::SymIntArrayRef of_value, at::IntArrayRef copy) {
+  return c10::asIntArrayRefUnchecked(of_value) == copy ? c10::fromIntArrayRefUnchecked(copy)
+                                                       : of_value;
+}
+
 }  // namespace
+
+at::IntArrayRef Answering::sizes_custom() const {
+  const View* view = ViewOf(*this);
+  return Lasting(Wrapper::sizes_custom(),
+                 view ? view->geometry.sizes() : sizes_and_strides_.sizes_arrayref());
+}
+
+c10::SymIntArrayRef Answering::sym_sizes_custom() const {
+  const View* view = ViewOf(*this);
+  return Lasting(Wrapper::sym_sizes_custom(),
+                 view ? view->geometry.sizes() : sizes_and_strides_.sizes_arrayref());
+}
 
 at::IntArrayRef Answering::strides_custom() const {
   const View* view = ViewOf(*this);
-  return view ? view->geometry.strides() : Wrapper::strides_custom();
+  return view ? view->geometry.strides()
+              : Lasting(Wrapper::strides_custom(), sizes_and_strides_.strides_arrayref());
 }
 
 c10::SymIntArrayRef Answering::sym_strides_custom() const {
   const View* view = ViewOf(*this);
-  return view ? view->geometry.sym_strides() : Wrapper::sym_strides_custom();
+  return view ? view->geometry.sym_strides()
+              : Lasting(Wrapper::sym_strides_custom(), sizes_and_strides_.strides_arrayref());
 }
 
 int64_t Answering::storage_offset_custom() const {
@@ -81,6 +106,8 @@ void InstallAnswers() {
   auto theirs = c10::make_intrusive<Wrapper>(value);
   auto ours = c10::make_intrusive<Answering>(value);
   for (size_t slot : {
+           SlotOf(&Answering::sizes_custom),
+           SlotOf(&Answering::sym_sizes_custom),
            SlotOf(&Answering::strides_custom),
            SlotOf(&Answering::sym_strides_custom),
            SlotOf(&Answering::storage_offset_custom),

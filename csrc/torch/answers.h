@@ -10,6 +10,8 @@ namespace torch_xla_triton::tensors {
 struct Answering : Wrapper {
   using Wrapper::Wrapper;
 
+  at::IntArrayRef sizes_custom() const override;
+  c10::SymIntArrayRef sym_sizes_custom() const override;
   at::IntArrayRef strides_custom() const override;
   c10::SymIntArrayRef sym_strides_custom() const override;
   int64_t storage_offset_custom() const override;

@@ -25,15 +25,19 @@ struct Quiet final : c10::WarningHandler {
 
 }  // namespace
 
+c10::OperatorHandle FindOperator(const std::string& name) {
+  size_t dot = std::min(name.find('.'), name.size());
+  std::string overload = name.substr(std::min(dot + 1, name.size()));
+  return c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name.substr(0, dot)).c_str(),
+                                                        overload.c_str());
+}
+
 void Override(const std::string& name, c10::DispatchKey key,
               std::function<void(const OperatorCall&)> kernel) {
   // Never destroyed, since that would take the kernels away.
   static auto& library =
       *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-  size_t dot = std::min(name.find('.'), name.size());
-  std::string overload = name.substr(std::min(dot + 1, name.size()));
-  auto op = c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name.substr(0, dot)).c_str(),
-                                                           overload.c_str());
+  c10::OperatorHandle op = FindOperator(name);
   auto functor =
       std::make_unique<Kernel>(op.getComputedKernelForDispatchKey(key), std::move(kernel));
   Quiet quiet;

@@ -28,6 +28,7 @@ struct OperatorCall {
 };
 
 // `name` is such as "sum" or "sum.dim_IntList".
+c10::OperatorHandle FindOperator(const std::string& name);
 void Override(const std::string& name, c10::DispatchKey key,
               std::function<void(const OperatorCall&)> kernel);
 
@@ -50,6 +51,12 @@ enum class Promotion {
 void PromoteOperands(const std::string& name, Promotion promotion, std::vector<size_t> operands);
 // Floats reach uint8 through int64, as on CUDA, and so wrap around where XLA would clamp them.
 void WrapCastsToBytes();
+
+// Runs an operator on the CPU if it is given a complex number or dtype. With `only_if_wide`, one of
+// its tensors or dtypes must also have double precision.
+void LeaveComplexToCpu(const std::string& name, bool only_if_wide);
+// Keeps the imaginary part in reads of complex128, and in casts to bool.
+void RepairComplexCopies();
 
 // Lets an operator's first argument have no dimensions. Its results then have the shape of the
 // argument at `shaped_like`.

@@ -10,6 +10,7 @@
 
 #include "csrc/torch/addresses.h"
 #include "csrc/torch/answers.h"
+#include "csrc/torch/graph_hash.h"
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/layouts.h"
 #include "csrc/torch/lazy_graph.h"
@@ -159,6 +160,10 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("install_answers", InstallAnswers);
   module.def("install_view_kernels", InstallViewKernels);
   module.def("install_empty_kernels", InstallEmptyKernels);
+  module.def("leave_complex_to_cpu", LeaveComplexToCpu, py::arg("name"), py::arg("only_if_wide"));
+  module.def("repair_complex_copies", RepairComplexCopies);
+  module.def("complete_graph_hashes", CompleteGraphHashes);
+  module.def("salt_graph_hashes", SaltGraphHashes);
   module.def("give_cpu_generators", GiveCpuGenerators);
   module.def("install_read_kernels", InstallReadKernels);
   module.def("show_to_modes", [](const std::string& name, const std::string& key) {

@@ -2,8 +2,10 @@
 // by itself, most of it for PyTorch's headers.
 #include "csrc/torch/addresses.cc"
 #include "csrc/torch/answers.cc"
+#include "csrc/torch/complex_kernels.cc"
 #include "csrc/torch/empty_kernels.cc"
 #include "csrc/torch/fingerprint.cc"
+#include "csrc/torch/graph_hash.cc"
 #include "csrc/torch/kernels.cc"
 #include "csrc/torch/layouts.cc"
 #include "csrc/torch/lazy_graph.cc"

@@ -211,3 +211,23 @@ def test_the_maximum_of_a_bag_can_be_negative():
 def test_chunks_are_padded_and_joined():
     tensors = [torch.randn(3, 3, 2), torch.randn(1, 4), torch.randn(2, 5)]
     check(lambda tensors: torch._chunk_cat(tensors, 0, 2), [(tensors,)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int64])
+def test_linspace_is_computed_in_its_dtype(dtype):
+    check(lambda x: torch.linspace(0.1, 2**30, 5, dtype=dtype, device=x.device), [TENSORS[:1]])
+
+
+def test_shapes_that_are_empty_or_broadcast():
+    x = torch.randn(3, 4)
+    check(lambda x: [x[:0].roll(1, 0), x[:0].roll(2), x.repeat(2, 0, 1)], [(x,)])
+    check(lambda x: [x[0].clamp_min(x), x[:, :1].clamp_max(x)], [(x,)])
+
+
+def test_only_a_float_is_minus_infinity():
+    check(torch.isneginf, [(SPECIAL,), (SPECIAL > 1,), (TENSORS[2],)])
+
+
+def test_inv_ex_has_a_status_for_each_matrix():
+    matrices = torch.stack([torch.randn(3, 3) + 3 * torch.eye(3), torch.zeros(3, 3)])
+    check(lambda x: torch.linalg.inv_ex(x).info != 0, [(matrices,)])

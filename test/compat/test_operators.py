@@ -233,3 +233,9 @@ def test_a_mask_of_another_shape_is_refused():
         x[mask]
     with pytest.raises(IndexError, match="shape of the mask"):
         x[:, mask] = x[:, :1]
+
+
+def test_max_pooling_under_torch_func():
+    gradient = torch.func.grad(lambda x: F.max_pool2d(x, 2).sin().sum())
+    x = torch.randn(IMAGE)
+    assert_close(gradient(x.to("xla")), gradient(x))

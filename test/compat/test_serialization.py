@@ -30,6 +30,12 @@ WAYS = {
     "load": ("xla", "xla", reloaded),
     "load, mapped to xla": ("xla", "xla", lambda x: reloaded(x, map_location="xla")),
     "load, mapped to the cpu": ("xla", "cpu", lambda x: reloaded(x, map_location="cpu")),
+    "load, left on the cpu": ("xla", "cpu", lambda x: reloaded(x, map_location=lambda s, _: s)),
+    "load, left to the default": (
+        "xla",
+        "xla",
+        lambda x: reloaded(x, map_location=lambda *_: None),
+    ),
     "from the cpu": ("cpu", "xla", lambda x: reloaded(x, map_location=torch_xla.device())),
     "from the cpu, by name": ("cpu", "xla", lambda x: reloaded(x, map_location={"cpu": "xla:0"})),
 }

@@ -36,6 +36,7 @@ from torch_xla_triton.compat import (
     checkpointing,
     collectives,
     compiled_names,
+    complex_numbers,
     cuda_autocast,
     cuda_copies,
     cuda_queries,
@@ -43,6 +44,7 @@ from torch_xla_triton.compat import (
     diagonals,
     dispatch_modes,
     dlpack,
+    edge_cases,
     einsum,
     elu,
     extremes,
@@ -51,6 +53,7 @@ from torch_xla_triton.compat import (
     float8,
     gil,
     grad_scaler,
+    graph_hashes,
     indexing,
     native_operators,
     normalization,
@@ -115,6 +118,7 @@ def install(on_host: bool) -> None:
     _repair_operators()
     _repair_arithmetic()
     _repair_training()
+    _repair_complex_numbers()
     _repair_serialization()
     _patch_libraries()
     _exchange_with_cuda_tensors(on_host)
@@ -194,6 +198,8 @@ def _patch_torch() -> None:
 
 
 def _patch_torch_xla() -> None:
+    graph_hashes.install()
+    _wrap(xlac.BINDINGS, xlac.SET_PRECISION, graph_hashes.follow_precision)
     for name in xlac.METRICS_READERS:
         _wrap(xlac.BINDINGS, name, counters.report_first)
     for name, position in xlac.IN_PLACE_COLLECTIVES.items():
@@ -271,6 +277,8 @@ def _repair_operators() -> None:
     dispatch.reroute("nll_loss", unbatched_loss.nll_loss)
     dispatch.reroute("pdist", reductions.pairwise_distances)
     dispatch.wrap("_linalg_svd", "XLA", svd.svd)
+    for name, wrapper in edge_cases.WRAPPERS.items():
+        dispatch.wrap(name, "XLA", wrapper)
     for name in accumulation.OPERATORS:
         dispatch.wrap(name, "XLA", accumulation.in_float32)
     for name in ("index_put_", "_index_put_impl_"):
@@ -310,6 +318,7 @@ def _repair_arithmetic() -> None:
     for name in ("cumsum", "cumprod"):
         dispatch.wrap(name, "XLA", arithmetic.accumulate)
     dispatch.implement("trace", arithmetic.trace)
+    dispatch.register("linspace", "XLA", dispatch.decomposition("linspace"))
     for name in special_values.DECOMPOSED:
         dispatch.implement(name, dispatch.decomposition(name))
     for name in ("sort", "sort.stable", "topk", "kthvalue"):
@@ -334,6 +343,7 @@ def _repair_training() -> None:
     _wrap(torch.autocast, "__init__", cuda_autocast.without_cuda)
     _wrap(torch.autocast, "__enter__", cuda_autocast.enter_for_xla_too)
     _wrap(torch.autocast, "__exit__", cuda_autocast.exit_for_xla_too)
+    dispatch.implement("_amp_update_scale", graph_hashes.update_loss_scale)
     vars(torch_xla.amp)["GradScaler"] = grad_scaler.GradScaler
     sys.modules["torch_xla.amp.grad_scaler"] = grad_scaler
 
@@ -347,6 +357,12 @@ def _repair_training() -> None:
         _wrap(xlac.BINDINGS, name, seeding.seed_first)
     _wrap(torch.utils.checkpoint, "detach_variable", checkpointing.hide_reentrant_inputs)
     _wrap(torch.utils.checkpoint._CheckpointFrame, "__init__", checkpointing.hide_inputs)
+
+
+def _repair_complex_numbers() -> None:
+    """After the other repairs, since an operator's last kernel is called first."""
+    complex_numbers.install()
+    _wrap(xlac.BINDINGS, xlac.READ_ALL, complex_numbers.read_in_pairs)
 
 
 def _repair_serialization() -> None:

@@ -1,7 +1,7 @@
 """torch_xla 2.9's `einsum` is one operator, where CUDA's ends in a permutation of a product.
 
 Its result would be row-major, which CUDA's often is not. It also ignores the precision that is set
-for matrix products.
+for matrix products, and its gradient lacks the conjugations of complex numbers.
 """
 
 import functools
@@ -26,7 +26,8 @@ def laid_out(
     kernel: Callable[..., Any], equation: str, operands: Sequence[torch.Tensor], *, path: Any = None
 ) -> torch.Tensor:
     # With one operand, it may be a view.
-    if len(operands) == 1 or xlac.matmul_precision() != "default":
+    is_complex = any(operand.is_complex() for operand in operands)
+    if len(operands) == 1 or is_complex or xlac.matmul_precision() != "default":
         return torch.ops.aten.einsum.default.decompose(equation, operands, path=path)
     result = kernel(equation, operands, path=path)
     if storage.is_lazy(result):

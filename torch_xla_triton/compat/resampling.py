@@ -77,8 +77,8 @@ def dilated_maximum(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Any:
-    """torch_xla's gradient of max pooling ignores the dilation."""
-    if set(dilation) == {1}:
+    """torch_xla's gradient of max pooling ignores the dilation, and `torch.func` refuses it."""
+    if set(dilation) == {1} and not torch._C._are_functorch_transforms_active():
         return NotImplemented
     with_indices = dispatch.find(f"max_pool{rank}d_with_indices")
     return with_indices(tensor, window, stride, padding, dilation, ceil_mode)[0]

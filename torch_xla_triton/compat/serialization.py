@@ -129,14 +129,19 @@ def _on_xla(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def rebuild_with_its_memory(rebuild: Function) -> Function:
-    """Wraps `_rebuild_device_tensor_from_cpu_tensor`, which loads what was saved from XLA."""
+    """Replaces `_rebuild_device_tensor_from_cpu_tensor`, which loads what was saved from XLA."""
 
     @functools.wraps(rebuild)
     def wrapper(data: torch.Tensor, dtype: torch.dtype, saved_on: str, requires_grad: bool) -> Any:
-        device = torch.device(torch._utils._get_restore_location(saved_on))
+        choose = torch.serialization._serialization_tls.map_location
+        if callable(choose):  # It has already placed `data`, which PyTorch overlooks.
+            place = saved_on if choose(data.untyped_storage(), saved_on) is None else data.device
+        else:
+            place = torch._utils._get_restore_location(saved_on)
+        device = torch.device(place)
         if device.type == "xla" and data.is_cpu:
             data = _on_xla(data, device)
-        return rebuild(data, dtype, saved_on, requires_grad)
+        return data.to(device, dtype).requires_grad_(requires_grad)
 
     return wrapper
 

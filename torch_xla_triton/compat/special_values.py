@@ -35,4 +35,6 @@ def copy(kernel: Function, destination: torch.Tensor, source: torch.Tensor, *arg
         source = torch.tensor(source, dtype=exact, device="cpu").to(destination.dtype)
     if destination.dtype == torch.uint8 and source.is_floating_point():
         source = source.long()
+    if destination.dtype == torch.bool and source.is_complex():
+        source = source.bool()
     return kernel(destination, source, *args)

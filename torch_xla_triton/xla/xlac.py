@@ -47,6 +47,8 @@ REMOVED_GPU_CUSTOM_CALL = "_xla_gpu_custom_call"
 REGISTER_CUSTOM_CALL_TARGET = "_xla_register_custom_call_target"
 CUSTOM_CALL = "_xla_custom_call"
 REPLACE_VALUE = "_replace_xla_tensor"
+SET_PRECISION = "_xla_set_mat_mul_precision"
+READ_ALL = "_xla_get_cpu_tensors"
 
 runtime_is_initialized = BINDINGS._xla_runtime_is_initialized
 computation_from_proto = BINDINGS._xla_op_computation_from_module_proto

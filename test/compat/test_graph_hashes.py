@@ -1,0 +1,73 @@
+"""A graph never runs another's program, however alike they are."""
+
+import pytest
+import torch
+import torch_xla
+import torch_xla.debug.metrics as metrics
+from kernels import assert_close
+
+pytestmark = pytest.mark.usefixtures("clean_graph")
+
+ALIKE = [
+    lambda a, b, c: (a - b) * a + c,
+    lambda a, b, c: (a - b) * b + c,
+    lambda a, b, c: (a - b) * c + a,
+    lambda a, b, c: (a - b) * c + b,
+    lambda a, b, c: (a - a) * b + c,
+]
+
+
+@pytest.mark.parametrize("finish", [torch_xla.sync, lambda: None], ids=["synced", "read"])
+def test_graphs_that_differ_in_which_input_is_read(finish):
+    inputs = torch.randn(3, 7).unbind()
+    on_xla = [tensor.to("xla") for tensor in inputs]
+    for function in ALIKE:
+        result = function(*on_xla)
+        finish()
+        assert_close(result, function(*inputs))
+
+
+def test_the_same_graph_on_other_tensors_compiles_once():
+    ALIKE[0](*(torch.randn(9).to("xla") for _ in "abc")).cpu()
+    metrics.clear_counters()
+    ALIKE[0](*(torch.randn(9).to("xla") for _ in "abc")).cpu()
+    assert not metrics.counter_value("UncachedCompile")
+
+
+def test_another_precision_is_another_graph(request):
+    x = torch.randn(64, 64)
+    on_xla = x.to("xla")
+    (on_xla @ on_xla).cpu()
+    request.getfixturevalue("full_precision")
+    metrics.clear_counters()
+    assert_close(on_xla @ on_xla, x @ x, atol=1e-4, rtol=0)
+    assert metrics.counter_value("UncachedCompile") == 1
+
+
+@pytest.mark.parametrize(
+    ("draw", "mean"),
+    [
+        (lambda x: x.exponential_(4), 0.25),
+        (lambda x: x.bernoulli_(torch.tensor([0.25]).to("xla")), 0.25),
+        (lambda x: x.uniform_(1, 2), 1.5),
+        (lambda x: x.normal_(2, 0.5), 2),
+    ],
+    ids=["exponential", "bernoulli", "uniform", "normal"],
+)
+def test_draws_that_differ_in_their_size(draw, mean):
+    for size in 4000, 9000:
+        total = draw(torch.empty(size, device="xla")).sum()
+        assert total.item() / size == pytest.approx(mean, rel=0.15)
+
+
+def test_loss_scales_that_grow_by_different_factors():
+    def history(device, factor):
+        scale, steps = torch.tensor(8.0).to(device), torch.tensor(0).int().to(device)
+        for overflows in 0.0, 0.0, 0.0, 1.0, 0.0, 0.0:
+            found = torch.tensor([overflows]).to(device)
+            torch._amp_update_scale_(scale, steps, found, factor, 0.25, 2)
+            torch_xla.sync()
+            yield scale.item(), steps.item()
+
+    for factor in 2.0, 3.0, 1e38:
+        assert list(history("xla", factor)) == list(history("cpu", factor))
