@@ -9,9 +9,11 @@ namespace {
 
 using Modes = c10::impl::TorchDispatchModeTLS;
 
-// A compiler's modes and `torch.func` both rely on their place after functionalization.
+// A compiler's modes and `torch.func` both rely on their place after functionalization. But
+// `make_fx` by itself is given real tensors, and would not know them again as bare values.
 bool IsUsersModeNext(c10::DispatchKeySet keys) {
-  int64_t users_modes = Modes::get_state().stack_.size();
+  int64_t users_modes = Modes::get_state().stack_.size() +
+                        Modes::get_mode(c10::impl::TorchDispatchModeKey::PROXY).has_value();
   return keys.has(c10::DispatchKey::Python) && users_modes && users_modes == Modes::stack_len() &&
          !keys.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode) &&
          !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Functionalize);

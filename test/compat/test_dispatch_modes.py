@@ -4,7 +4,8 @@ import functools
 
 import pytest
 import torch
-from kernels import assert_equal, copy, xla
+from kernels import assert_close, assert_equal, copy, xla
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -87,3 +88,14 @@ def test_selective_checkpointing_keeps_what_its_policy_names(full_precision):
         return [tensor.grad.cpu() for tensor in inputs], counter.get_total_flops()
 
     torch.testing.assert_close(gradients("xla"), gradients("cpu"))
+
+
+def test_make_fx_traces_real_tensors():
+    def function(tensor):
+        result = (tensor.sin() * torch.arange(3, device=tensor.device)).t()
+        result[1].add_(tensor[:, 0])
+        return result
+
+    example, other = torch.randn(2, 2, 3)
+    graph = make_fx(function)(example.to("xla"))
+    assert_close(graph(other.to("xla")), function(other))

@@ -41,6 +41,9 @@ CASES = {
     "selu": (F.selu, (20,)),
     "elu in place": (lambda x: F.elu(x.clone(), inplace=True), (20,)),
     "amax and amin of everything": (lambda x: torch.stack([x.amax(), x.amin()]), (3, 4)),
+    "an empty list of dimensions": (lambda x: x.sum(()) + x.mean((), True) * x.var(()), (3, 4)),
+    "a tie for the maximum": (lambda x: (x - x.detach() + x.detach().sign()).amax(), (3, 4)),
+    "logit outside its range": (lambda x: x.logit(0.1), (20,)),
     "least norm": (
         lambda x: x.norm(-torch.inf) + torch.linalg.vector_norm(x, -torch.inf, 1),
         (3, 4),
@@ -158,6 +161,28 @@ def test_reductions_of_bfloat16_round_once(reduce):
     actual = reduce(x.to("xla"))
     assert actual.dtype == torch.bfloat16
     assert_close(actual.float(), reduce(x.double()), rtol=2**-8, atol=0)
+
+
+def with_gradient(function, x):
+    result = function(x.requires_grad_())
+    return result, *torch.autograd.grad(result, x, x.detach().flip(0))
+
+
+@pytest.mark.parametrize(
+    "function", [F.gelu, lambda x: F.gelu(x, approximate="tanh"), F.silu, F.mish, F.softplus]
+)
+def test_activations_of_bfloat16_round_once(function):
+    x = torch.randn(500).bfloat16()
+    actual, expected = with_gradient(function, x.to("xla")), with_gradient(function, x.double())
+    for tensor, reference in zip(actual, expected, strict=True):
+        assert tensor.dtype == torch.bfloat16
+        assert_close(tensor.float(), reference, rtol=2**-8, atol=1e-5)
+
+
+@pytest.mark.parametrize("function", [F.hardtanh, F.relu6, F.hardsigmoid, F.hardswish])
+def test_gradients_at_corners(function):
+    x = torch.tensor([-3, -1, 0, 1, 3, 6, *torch.randn(6)])
+    assert_close(with_gradient(function, x.to("xla"))[1], with_gradient(function, x)[1])
 
 
 @pytest.mark.parametrize("shape", [(8, 3, 5, 5), (40, 3)])

@@ -50,6 +50,7 @@ from torch_xla_triton.compat import (
     extremes,
     fake_devices,
     fallbacks,
+    flex_attention,
     float8,
     gil,
     grad_scaler,
@@ -271,11 +272,16 @@ def _repair_operators() -> None:
         dispatch.wrap(name, "XLA", wrapper)
     for name in ("count_nonzero", "count_nonzero.dim_IntList"):
         dispatch.implement(name, reductions.count_nonzero)
+    for name in reductions.OVER_DIMENSIONS:
+        dispatch.wrap(name, "XLA", reductions.over_dimensions)
     dispatch.wrap("linalg_vector_norm", "XLA", reductions.vector_norm)
     for name in ("Scalar", "ScalarOpt_dim", "ScalarOpt_dtype", "ScalarOpt_dim_dtype"):
         dispatch.implement(f"norm.{name}", reductions.norm)
     dispatch.reroute("nll_loss", unbatched_loss.nll_loss)
     dispatch.reroute("pdist", reductions.pairwise_distances)
+    _wrap(flex_attention.MODULE, "_validate_device", flex_attention.accept_xla)
+    _wrap(flex_attention.OPERATORS, "create_fw_bw_graph", flex_attention.trace_on_fakes)
+    flex_attention.keep_wrappers()
     dispatch.wrap("_linalg_svd", "XLA", svd.svd)
     for name, wrapper in edge_cases.WRAPPERS.items():
         dispatch.wrap(name, "XLA", wrapper)
@@ -291,7 +297,7 @@ def _repair_operators() -> None:
     dispatch.register("native_layer_norm_backward", "XLA", normalization.layer_norm_backward)
     for name in normalization.DECOMPOSED:
         dispatch.register(name, "XLA", normalization.decomposed(name))
-    for name in resampling.DECOMPOSED:
+    for name in (*resampling.DECOMPOSED, *accumulation.DECOMPOSED):
         dispatch.reroute(name, dispatch.decomposition(name))
     dispatch.reroute("_adaptive_avg_pool2d", resampling.adaptive_average)
     dispatch.reroute("adaptive_avg_pool2d", resampling.global_average)

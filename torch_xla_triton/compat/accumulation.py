@@ -1,7 +1,8 @@
-"""torch_xla 2.9 adds up 16-bit floats in 16 bits, where CUDA's kernels use float32.
+"""torch_xla 2.9 computes with 16-bit floats in 16 bits, where CUDA's kernels use float32.
 
 It builds each reduction and scatter in its input's type. In bfloat16, 256 + 1 is 256, so the
 gradient of a common token's embedding stops growing there, and a mean divides by a rounded count.
+It also rounds each step and constant of a formula, so `gelu` is off by several places.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,12 @@ OPERATORS = (
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
     *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d"),
     *("embedding_dense_backward", "index_add", "scatter_add"),
+    *("gelu", "gelu_backward", "silu", "softplus", "softplus_backward", "mish"),
+    *("elu", "celu", "hardswish", "hardsigmoid", "log2", "log10", "acos"),
+    *("addcdiv", "lerp.Scalar", "lerp.Tensor"),
 )
+# Functionalization would take these apart in 16 bits. PyTorch's definitions in Python widen first.
+DECOMPOSED = ("silu_backward", "mish_backward")
 
 
 def _widened(value: Any) -> Any:

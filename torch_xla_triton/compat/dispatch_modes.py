@@ -1,12 +1,16 @@
 """PyTorch calls a `TorchDispatchMode`, such as `FlopCounterMode`, after functionalization.
 
 On XLA a mode would therefore see no views, no in-place or `out=` operators, and only bare values,
-whose views lose writes. Here it is called first, and sees what it sees on CUDA.
+whose views lose writes. `make_fx` would take its inputs for constants. Here a mode is called first,
+and sees what it sees on CUDA.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
+
+from torch._guards import detect_fake_mode
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.tensors import layouts
@@ -24,11 +28,12 @@ def _put_modes_first() -> None:
 
 
 def repair_on_entry(enter: Function) -> Function:
-    """Wraps `TorchDispatchMode.__enter__`. The compiler's own modes need no repair."""
+    """Wraps `TorchDispatchMode.__enter__`. Modes that see fake tensors need no repair."""
 
     @functools.wraps(enter)
     def wrapper(self: Any) -> Any:
-        if not self.is_infra_mode():
+        is_tracing = isinstance(self, ProxyTorchDispatchMode) and not detect_fake_mode()
+        if is_tracing or not self.is_infra_mode():
             _put_modes_first()
         return enter(self)
 

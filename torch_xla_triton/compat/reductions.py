@@ -7,6 +7,18 @@ import torch
 
 Function = Callable[..., Any]
 
+OVER_DIMENSIONS = (
+    *("sum.dim_IntList", "mean.dim", "std.dim", "std.correction", "var.correction"),
+    *("std_mean.correction", "var_mean.correction"),
+)
+
+
+def over_dimensions(
+    kernel: Function, tensor: torch.Tensor, dim: list[int] | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    """An empty list means all of them. torch_xla reduces none."""
+    return kernel(tensor, dim or None, *args, **kwargs)
+
 
 def count_nonzero(tensor: torch.Tensor, dim: int | list[int] | None = None) -> torch.Tensor:
     """torch_xla gives the count the dtype of the input."""

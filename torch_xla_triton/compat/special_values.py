@@ -1,7 +1,8 @@
 """Operators whose formulas in torch_xla 2.9 do not hold for every value.
 
 - `logsumexp` of a row of minus infinity is NaN, and so is `logsigmoid` of minus infinity.
-- `softshrink` and `threshold` drop NaNs.
+- `softshrink` and `threshold` drop NaNs, and `logit` clamps too late.
+- The gradients of `hardtanh`, `relu6`, `hardsigmoid` and `hardswish` are not zero at their corners.
 - Sorting compares bits, so some NaNs come first, and -0.0 comes before 0.0.
 - A float that uint8 cannot hold is clamped. On CUDA it wraps around.
 """
@@ -14,7 +15,10 @@ import torch
 Function = Callable[..., Any]
 
 # PyTorch's own definitions of these are right.
-DECOMPOSED = ("logsumexp", "log_sigmoid_forward", "log_sigmoid_backward", "softshrink", "threshold")
+DECOMPOSED = (
+    *("logsumexp", "log_sigmoid_forward", "log_sigmoid_backward", "softshrink", "threshold"),
+    *("logit", "hardtanh_backward", "hardsigmoid_backward", "hardswish_backward"),
+)
 
 
 def can_occur_in(tensor: torch.Tensor) -> bool:
