@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.compat import indexing
+from torch_xla_triton.xla import xlac
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -24,7 +25,7 @@ OPERATORS = (
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
     *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d"),
     *("embedding_dense_backward", "index_add", "scatter_add"),
-    *("gelu", "gelu_backward", "silu", "softplus", "softplus_backward", "mish"),
+    *("gelu", "silu", "softplus", "softplus_backward", "mish"),
     *("elu", "celu", "hardswish", "hardsigmoid", "log2", "log10", "acos"),
     *("addcdiv", "lerp.Scalar", "lerp.Tensor"),
 )
@@ -54,6 +55,12 @@ def in_float32(kernel: Callable[..., Any], first: torch.Tensor, *args: Any, **kw
     if isinstance(result, tuple):
         return tuple(_narrowed(item, dtype) for item in result)
     return _narrowed(result, dtype)
+
+
+def gelu_backward(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Without the barrier, XLA would store the result in float32, for the gradient of a bias."""
+    result = in_float32(kernel, *args, **kwargs)
+    return xlac.behind_barrier([result])[0] if result.dtype in _NARROW else result
 
 
 def index_put(

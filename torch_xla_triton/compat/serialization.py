@@ -133,7 +133,7 @@ def rebuild_with_its_memory(rebuild: Function) -> Function:
 
     @functools.wraps(rebuild)
     def wrapper(data: torch.Tensor, dtype: torch.dtype, saved_on: str, requires_grad: bool) -> Any:
-        choose = torch.serialization._serialization_tls.map_location
+        choose: Any = torch.serialization._serialization_tls.map_location
         if callable(choose):  # It has already placed `data`, which PyTorch overlooks.
             place = saved_on if choose(data.untyped_storage(), saved_on) is None else data.device
         else:
