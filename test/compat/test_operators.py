@@ -163,6 +163,24 @@ def test_reductions_of_bfloat16_round_once(reduce):
     assert_close(actual.float(), reduce(x.double()), rtol=2**-8, atol=0)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: F.conv2d(x, x[:3, :, :1, :1], w),
+        lambda x, w: F.conv_transpose1d(x.flatten(2), x[:3, :, 0, :1], w),
+        lambda x, w: F.nll_loss(x * w[:, None, None], x[:, 0].long()),
+        lambda x, w: w * w.scatter_reduce(0, x.flatten().long(), x.flatten(), "sum"),
+    ],
+    ids=["convolution", "transposed", "loss of pixels", "scatter_reduce"],
+)
+def test_gradients_that_add_up_thousands_of_bfloat16(function):
+    x, weight = (torch.rand(4, 3, 31, 29) + 1).bfloat16(), torch.randn(3).bfloat16()
+    actual, expected = weight.to("xla").requires_grad_(), weight.double().requires_grad_()
+    function(x.to("xla"), actual).sum().backward()
+    function(x.double(), expected).sum().backward()
+    assert_close(actual.grad.float(), expected.grad, rtol=0.02, atol=0)
+
+
 def with_gradient(function, x):
     result = function(x.requires_grad_())
     return result, *torch.autograd.grad(result, x, x.detach().flip(0))

@@ -288,6 +288,7 @@ def _repair_operators() -> None:
     for name in accumulation.OPERATORS:
         dispatch.wrap(name, "XLA", accumulation.in_float32)
     dispatch.wrap("gelu_backward", "XLA", accumulation.gelu_backward)
+    dispatch.wrap("convolution_backward_overrideable", "XLA", accumulation.convolution_backward)
     for name in ("index_put_", "_index_put_impl_"):
         dispatch.wrap(name, "XLA", accumulation.index_put)
 

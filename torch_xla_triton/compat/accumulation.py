@@ -22,9 +22,10 @@ OPERATORS = (
     *("var_mean.correction", "linalg_vector_norm"),
     *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
     *("nll_loss_forward", "nll_loss2d_forward", "mse_loss", "smooth_l1_loss"),
+    *("nll_loss_backward", "nll_loss2d_backward"),
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
     *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d"),
-    *("embedding_dense_backward", "index_add", "scatter_add"),
+    *("embedding_dense_backward", "index_add", "scatter_add", "scatter_reduce.two"),
     *("gelu", "silu", "softplus", "softplus_backward", "mish"),
     *("elu", "celu", "hardswish", "hardsigmoid", "log2", "log10", "acos"),
     *("addcdiv", "lerp.Scalar", "lerp.Tensor"),
@@ -61,6 +62,16 @@ def gelu_backward(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> torc
     """Without the barrier, XLA would store the result in float32, for the gradient of a bias."""
     result = in_float32(kernel, *args, **kwargs)
     return xlac.behind_barrier([result])[0] if result.dtype in _NARROW else result
+
+
+def convolution_backward(
+    kernel: Callable[..., Any], grad: torch.Tensor, *args: Any
+) -> tuple[torch.Tensor, ...]:
+    """The last argument says which gradients are needed. That of the bias is a sum."""
+    *others, bias = kernel(grad, *args)
+    if grad.dtype in _NARROW and args[-1][2]:
+        bias = grad.sum([0, *range(2, grad.dim())])
+    return *others, bias
 
 
 def index_put(
