@@ -62,6 +62,8 @@ def test_samples_are_scaled_by_a_number_that_their_dtype_cannot_hold():
 )
 def test_with_a_tensor_of_another_dtype(function):
     others = [TENSORS[2].roll(1), TENSORS[5].roll(1), TENSORS[3][3]]
+    if function is torch.remainder:  # It would magnify a rounding to bfloat16 that a GPU skips.
+        others[1] = others[1].float()
     check(function, [(tensor, other) for tensor in TENSORS for other in others])
 
 
