@@ -51,8 +51,7 @@ def test_memory_stays_flat_while_scalars_change(run_program, on_gpu):
         """
     )
     host_bytes, device_bytes, compilations = json.loads(process.stdout)
-    # With the GPU's plugin, the process grows by some MiB until about step 1,000, and then stops.
-    assert host_bytes < (16 if on_gpu else 4) << 20
+    assert host_bytes < 4 << 20
     assert device_bytes <= 64 << 10
     assert compilations == 0
 
