@@ -3,8 +3,7 @@
 import pytest
 import torch
 import torch_xla
-import torch_xla.debug.metrics as metrics
-from kernels import assert_close
+from kernels import assert_close, compilations
 
 pytestmark = pytest.mark.usefixtures("clean_graph")
 
@@ -29,9 +28,9 @@ def test_graphs_that_differ_in_which_input_is_read(finish):
 
 def test_the_same_graph_on_other_tensors_compiles_once():
     ALIKE[0](*(torch.randn(9).to("xla") for _ in "abc")).cpu()
-    metrics.clear_counters()
+    before = compilations()
     ALIKE[0](*(torch.randn(9).to("xla") for _ in "abc")).cpu()
-    assert not metrics.counter_value("UncachedCompile")
+    assert compilations() == before
 
 
 def test_another_precision_is_another_graph(request):
@@ -39,9 +38,9 @@ def test_another_precision_is_another_graph(request):
     on_xla = x.to("xla")
     (on_xla @ on_xla).cpu()
     request.getfixturevalue("full_precision")
-    metrics.clear_counters()
+    before = compilations()
     assert_close(on_xla @ on_xla, x @ x, atol=1e-4, rtol=0)
-    assert metrics.counter_value("UncachedCompile") == 1
+    assert compilations() == before + 1
 
 
 @pytest.mark.parametrize(
