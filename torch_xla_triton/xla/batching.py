@@ -3,12 +3,11 @@
 XLA spends more host time on each custom call than the GPU spends on a small kernel.
 """
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from torch_xla_triton.xla import counters
+from torch_xla_triton.xla import counters, proto
 from torch_xla_triton.xla.batch import Batch, Member
 from torch_xla_triton.xla.custom_call import CustomCall
 
@@ -27,9 +26,8 @@ def may_apply(program: bytes) -> bool:
 def batch_small_launches(module: Any) -> bool:
     """Changes an HloModuleProto, and says whether it did."""
     bodies = [(computation, list(computation.instructions)) for computation in module.computations]
-    everything = [instruction for _, body in bodies for instruction in body]
     calls = _small_calls(bodies)
-    new_ids = itertools.count(1 + max(part.id for part in (*everything, *module.computations)))
+    new_ids = proto.new_ids(module)
     unused: set[int] = set()
     for computation, body in bodies:
         if len(body) >= _MIN_LAUNCHES:

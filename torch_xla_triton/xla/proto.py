@@ -1,5 +1,7 @@
 """The fields of XLA's protocol buffers that we read or write. No run-time dependency ships them."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -34,13 +36,18 @@ _MESSAGES = {
         "left_batch": (3, "int*"),
         "right_batch": (4, "int*"),
     },
+    "Literal": {"shape": (1, "Shape"), "flags": (2, "bool*"), "numbers": (5, "int*")},
+    "PaddedSide": {"low": (1, "int"), "high": (2, "int"), "interior": (3, "int")},
+    "Padding": {"sides": (1, "PaddedSide*")},
     "Instruction": {
         "name": (1, "string"),
         "opcode": (2, "string"),
         "shape": (3, "Shape"),
         "metadata": (7, "Metadata"),
+        "literal": (8, "Literal"),
         "parameter_number": (9, "int"),
         "tuple_index": (13, "int"),
+        "padding": (21, "Padding"),
         "custom_call_target": (28, "string"),
         "dot_dimensions": (30, "DotDimensions"),
         "id": (35, "int"),
@@ -103,6 +110,12 @@ _classes = _message_classes()
 Instruction = _classes["Instruction"]
 Module = _classes["Module"]
 CompileOptions = _classes["CompileOptions"]
+
+
+def new_ids(module: Any) -> Iterator[int]:
+    """Ids that no computation or instruction of the module has."""
+    parts = (part for each in module.computations for part in (each, *each.instructions))
+    return itertools.count(1 + max(part.id for part in parts))
 
 
 def module_of(name: str, inputs: list[dict[str, Any]], root: Any) -> Any:

@@ -1,6 +1,6 @@
 """What the adapter changes in a program before XLA compiles it."""
 
-from torch_xla_triton.xla import batching, donation, proto
+from torch_xla_triton.xla import batching, donation, proto, slice_writes
 
 
 def rewrite(program: bytes, may_batch: bool) -> bytes | None:
@@ -10,7 +10,8 @@ def rewrite(program: bytes, may_batch: bool) -> bytes | None:
     for computation in module.computations:
         if any(instruction.HasField("sharding") for instruction in computation.instructions):
             return None
-    is_changed = donation.pair_donors(module)
+    is_changed = b"select" in program and slice_writes.write_in_place(module)
+    is_changed |= donation.pair_donors(module)
     if may_batch and batching.may_apply(program):
         is_changed |= batching.batch_small_launches(module)
     return module.SerializeToString() if is_changed else None
