@@ -46,8 +46,6 @@ def _work(job: Job, root: Path) -> None:
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, search)),
         "PJRT_ALLOCATOR_PREALLOCATE": "false",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-        # The tests' references round after each operator, as eager PyTorch does.
-        "XLA_FLAGS": f"--xla_allow_excess_precision=false {os.environ.get('XLA_FLAGS', '')}",
         "OMP_NUM_THREADS": "1",
     }
     folder = Path(job.results)

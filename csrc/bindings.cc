@@ -87,7 +87,9 @@ ExecutableStore WrapStore(Callback store) {
 Rewrite WrapRewrite(Callback rewrite) {
   return [rewrite](std::string_view program) {
     return rewrite.WithoutSignals([&](py::handle function) {
-      return function(py::bytes(program)).cast<std::optional<std::string>>();
+      auto [rewritten, options] =
+          function(py::bytes(program)).cast<std::pair<std::optional<std::string>, std::string>>();
+      return Changes{std::move(rewritten), std::move(options)};
     });
   };
 }

@@ -50,26 +50,26 @@ PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args* args) {
 }
 
 // The original program gives the same results, so a failure costs only speed.
-std::optional<std::string> Rewritten(const PJRT_Program& program) {
-  if (std::string_view(program.format, program.format_size) != "hlo") return std::nullopt;
+Changes ChangesFor(const PJRT_Program& program) {
+  if (std::string_view(program.format, program.format_size) != "hlo") return {};
   try {
     return adapter.rewrite({program.code, program.code_size});
   } catch (const std::exception& failure) {
     std::cerr << "torch_xla_triton: could not rewrite a program: " << failure.what() << "\n";
-    return std::nullopt;
+    return {};
   }
 }
 
 PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
   PJRT_Program program = *args->program;
-  std::optional<std::string> code = Rewritten(program);
-  if (code) {
-    program.code = code->data();
-    program.code_size = code->size();
+  Changes changes = ChangesFor(program);
+  if (changes.program) {
+    program.code = changes.program->data();
+    program.code_size = changes.program->size();
   }
   // Joining serialized messages merges them.
-  std::string options =
-      std::string(args->compile_options, args->compile_options_size) + adapter.compile_options;
+  std::string options = std::string(args->compile_options, args->compile_options_size) +
+                        adapter.compile_options + changes.compile_options;
   PJRT_Client_Compile_Args adapted = *args;
   adapted.program = &program;
   adapted.compile_options = options.data();

@@ -11,8 +11,15 @@
 
 namespace torch_xla_triton {
 
-// From a serialized HloModuleProto to the one to compile in its place, if any.
-using Rewrite = std::function<std::optional<std::string>(std::string_view program)>;
+struct Changes {
+  // What to compile in the program's place, if anything.
+  std::optional<std::string> program;
+  // A serialized CompileOptionsProto, for this program alone.
+  std::string compile_options;
+};
+
+// Takes a serialized HloModuleProto.
+using Rewrite = std::function<Changes(std::string_view program)>;
 
 // Makes GetPjrtApi() serve `plugin` under `platform_name`. torch_xla aborts on the name "cuda".
 // `compile_options`, a serialized CompileOptionsProto, is merged into those of every compilation.

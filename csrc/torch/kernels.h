@@ -49,6 +49,8 @@ enum class Promotion {
 };
 // `operands` are the positions of the arguments that take part.
 void PromoteOperands(const std::string& name, Promotion promotion, std::vector<size_t> operands);
+// For a sum or difference of 16-bit floats that has a number, as an operand or as its `alpha`.
+void AddNumbersInFloat32(const std::string& name);
 // Floats reach uint8 through int64, as on CUDA, and so wrap around where XLA would clamp them.
 void WrapCastsToBytes();
 

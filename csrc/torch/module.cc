@@ -175,6 +175,7 @@ PYBIND11_MODULE(_tensors, module) {
       .value("OF_INTEGERS", Promotion::kOfIntegers)
       .value("OF_TENSORS", Promotion::kOfTensors);
   module.def("promote_operands", PromoteOperands);
+  module.def("add_numbers_in_float32", AddNumbersInFloat32);
   module.def("wrap_casts_to_bytes", WrapCastsToBytes);
   module.def("take_scalars", TakeScalars, py::arg("name"), py::arg("shaped_like"));
   module.def("replace_data_ptr", ReplaceDataPtr);

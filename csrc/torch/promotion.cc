@@ -27,6 +27,11 @@ c10::Device PlaceOf(const OperatorCall& call) {
   return at::kXLA;
 }
 
+// As on CUDA, a CPU tensor with no dimensions stands for a number.
+bool IsNumber(const c10::IValue& operand) {
+  return !operand.isTensor() || (operand.toTensor().is_cpu() && !operand.toTensor().dim());
+}
+
 void Promote(const OperatorCall& call, const Positions& operands, Promotion promotion) {
   at::ScalarType type = CommonType(call, operands);
   bool is_integer = at::isIntegralType(type, /*includeBool=*/true);
@@ -41,8 +46,7 @@ void Promote(const OperatorCall& call, const Positions& operands, Promotion prom
     }
     if (!operand.isTensor() || !operand.toTensor().defined()) continue;
     const Tensor& tensor = operand.toTensor();
-    // As on CUDA, a CPU tensor with no dimensions stands for a number.
-    bool is_number = tensor.is_cpu() && !tensor.dim();
+    bool is_number = IsNumber(operand);
     if (is_number ? promotion == Promotion::kOfIntegers : tensor.scalar_type() == type) continue;
     Bare bare;
     operand = is_number ? tensor.to(type).to(PlaceOf(call)) : tensor.to(type);
@@ -55,6 +59,25 @@ void PromoteOperands(const std::string& name, Promotion promotion, std::vector<s
   Override(name, c10::DispatchKey::XLA, [promotion, operands](const OperatorCall& call) {
     Promote(call, operands, promotion);
     call.PassOn();
+  });
+}
+
+void AddNumbersInFloat32(const std::string& name) {
+  Override(name, c10::DispatchKey::XLA, [](const OperatorCall& call) {
+    c10::Scalar alpha = call[2].toScalar();
+    bool is_scaled = alpha.isSymbolic() || !alpha.equal(1);
+    if (!is_scaled && !IsNumber(call[0]) && !IsNumber(call[1])) return call.PassOn();
+    at::ScalarType type = CommonType(call, {0, 1});
+    if (type != at::kHalf && type != at::kBFloat16) return call.PassOn();
+    for (size_t position : {0, 1}) {
+      Bare bare;
+      if (!IsNumber(call[position])) {
+        call[position] = call[position].toTensor().to(type).to(at::kFloat);
+      }
+    }
+    call.PassOn();
+    Bare bare;
+    call[0] = call[0].toTensor().to(type);
   });
 }
 

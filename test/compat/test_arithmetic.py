@@ -60,11 +60,8 @@ def test_samples_are_scaled_by_a_number_that_their_dtype_cannot_hold():
     [torch.add, torch.gt, torch.maximum, torch.clamp_min, torch.remainder, torch.atan2],
     ids=lambda function: function.__name__,
 )
-def test_with_a_tensor_of_another_dtype(function, on_gpu):
+def test_with_a_tensor_of_another_dtype(function):
     others = [TENSORS[2].roll(1), TENSORS[5].roll(1), TENSORS[3][3]]
-    # A remainder would magnify a rounding to bfloat16 that a GPU skips.
-    if on_gpu and function is torch.remainder:
-        others[1] = others[1].float()
     check(function, [(tensor, other) for tensor in TENSORS for other in others])
 
 

@@ -15,7 +15,7 @@ namespace {
 
 PJRT_Api plugin;
 
-std::optional<std::string> Unchanged(std::string_view) { return std::nullopt; }
+Changes Unchanged(std::string_view) { return {}; }
 
 const PJRT_Api& Adapt(const PJRT_Api& api = plugin, ExecutableStore store = {}) {
   AdaptPlugin(api, "gpu", "", std::move(store), Unchanged);
@@ -150,10 +150,12 @@ TEST(AddsItsOwnCompileOptions) {
   };
   ExecutableStore store;
   store.key = [](auto, auto) { return std::nullopt; };
-  AdaptPlugin(plugin, "gpu", " and ours", store, Unchanged);
-  PJRT_Program program{};
+  AdaptPlugin(plugin, "gpu", " and ours", store,
+              [](auto) { return Changes{std::nullopt, " and its own"}; });
+  PJRT_Program program{0, nullptr, nullptr, 0, "hlo", 3};
   PJRT_Client_Compile_Args args{0, nullptr, nullptr, &program, "theirs", 6, nullptr};
-  CHECK_THROWS("theirs and ours", CheckPjrt(plugin, GetPjrtApi()->PJRT_Client_Compile(&args)));
+  CHECK_THROWS("theirs and ours and its own",
+               CheckPjrt(plugin, GetPjrtApi()->PJRT_Client_Compile(&args)));
   CHECK(args.compile_options_size == 6);
 }
 
@@ -172,11 +174,13 @@ std::string CompiledProgram(std::string_view format, Rewrite rewrite) {
 }
 
 TEST(RewritesHloWhereItCan) {
-  auto extend = [](std::string_view program) { return std::string(program) + ", rewritten"; };
+  auto extend = [](std::string_view program) {
+    return Changes{std::string(program) + ", rewritten", ""};
+  };
   CHECK(CompiledProgram("hlo", extend) == "original, rewritten");
   CHECK(CompiledProgram("mlir", extend) == "original");
   CHECK(CompiledProgram("hlo", Unchanged) == "original");
-  CHECK(CompiledProgram("hlo", [](auto) -> std::string { throw std::runtime_error("planned"); }) ==
+  CHECK(CompiledProgram("hlo", [](auto) -> Changes { throw std::runtime_error("planned"); }) ==
         "original");
 }
 

@@ -52,6 +52,7 @@ from torch_xla_triton.compat import (
     fallbacks,
     flex_attention,
     float8,
+    gelu,
     gil,
     grad_scaler,
     graph_hashes,
@@ -285,9 +286,10 @@ def _repair_operators() -> None:
     dispatch.wrap("_linalg_svd", "XLA", svd.svd)
     for name, wrapper in edge_cases.WRAPPERS.items():
         dispatch.wrap(name, "XLA", wrapper)
+    dispatch.wrap("gelu", "XLA", gelu.forward)
+    dispatch.wrap("gelu_backward", "XLA", gelu.backward)
     for name in accumulation.OPERATORS:
         dispatch.wrap(name, "XLA", accumulation.in_float32)
-    dispatch.wrap("gelu_backward", "XLA", accumulation.gelu_backward)
     dispatch.wrap("convolution_backward_overrideable", "XLA", accumulation.convolution_backward)
     for name in ("index_put_", "_index_put_impl_"):
         dispatch.wrap(name, "XLA", accumulation.index_put)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from torch_xla_triton.compat import indexing
-from torch_xla_triton.xla import xlac
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -26,9 +25,9 @@ OPERATORS = (
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
     *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d"),
     *("embedding_dense_backward", "index_add", "scatter_add", "scatter_reduce.two"),
-    *("gelu", "silu", "softplus", "softplus_backward", "mish"),
+    *("gelu", "gelu_backward", "silu", "softplus", "softplus_backward", "mish"),
     *("elu", "celu", "hardswish", "hardsigmoid", "log2", "log10", "acos"),
-    *("addcdiv", "lerp.Scalar", "lerp.Tensor"),
+    *("leaky_relu", "leaky_relu_backward", "addcdiv", "addcmul", "lerp.Scalar", "lerp.Tensor"),
 )
 # Functionalization would take these apart in 16 bits. PyTorch's definitions in Python widen first.
 DECOMPOSED = ("silu_backward", "mish_backward")
@@ -56,12 +55,6 @@ def in_float32(kernel: Callable[..., Any], first: torch.Tensor, *args: Any, **kw
     if isinstance(result, tuple):
         return tuple(_narrowed(item, dtype) for item in result)
     return _narrowed(result, dtype)
-
-
-def gelu_backward(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Without the barrier, XLA would store the result in float32, for the gradient of a bias."""
-    result = in_float32(kernel, *args, **kwargs)
-    return xlac.behind_barrier([result])[0] if result.dtype in _NARROW else result
 
 
 def convolution_backward(

@@ -35,12 +35,16 @@ _OPERATORS = {
     """,
     # A limit that the dtype cannot hold is an error, as on CUDA.
     Promotion.OF_TENSORS: "clamp clamp_min clamp_max",
-    # With floats, CUDA keeps a number in float32 until it rounds the result, and so does XLA.
+    # With floats, CUDA keeps a number in float32 until it rounds the result.
     Promotion.OF_INTEGERS: "add.Tensor sub.Tensor rsub.Scalar rsub.Tensor pow.Tensor_Tensor",
 }
+# torch_xla rounds their numbers to the tensor's 16 bits, so that 1.003 - 1 is zero.
+_SUMS = "add.Scalar add.Tensor sub.Scalar sub.Tensor rsub.Scalar rsub.Tensor"
 
 
 def install() -> None:
+    for name in _SUMS.split():
+        _tensors.add_numbers_in_float32(name)
     _tensors.wrap_casts_to_bytes()
     for promotion, names in _OPERATORS.items():
         for name in names.split():

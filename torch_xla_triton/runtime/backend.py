@@ -93,10 +93,15 @@ def _open(file: discovery.PluginFile) -> _C.Plugin:
 def _adopt(backend: Backend, hardware: str) -> None:
     global _current
     environment = f"{backend.file.package} {backend.file.version} {hardware}"
+    may_batch = not _is_blocking()
+
+    def changes(program: bytes) -> tuple[bytes | None, bytes]:
+        return rewrite.rewrite(program, may_batch), options.for_program(backend.name, program)
+
     backend.plugin.adapt(
         backend.name,
         options.compile_options(backend.name),
         cache.ExecutableStore(environment),
-        functools.partial(rewrite.rewrite, may_batch=not _is_blocking()),
+        changes,
     )
     _current = backend

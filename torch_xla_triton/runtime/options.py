@@ -4,10 +4,15 @@ import os
 from typing import Any, NamedTuple
 
 from torch_xla_triton import _C
-from torch_xla_triton.xla import proto
+from torch_xla_triton.xla import proto, softmax
 
 # XLA_FLAGS can override these.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    # Otherwise XLA drops a cast to a narrower float and back, so `x - x.half().float()` is zero.
+    "xla_allow_excess_precision": {"flag": False},
+}
 _GPU_DEFAULTS: dict[str, dict[str, Any]] = {
+    **_DEFAULTS,
     # Otherwise XLA compares every pair of commands in a command buffer, looking for overlap.
     "xla_gpu_command_buffer_scheduling_mode": {"text": "SERIALIZE"},
     # Merging products that share an operand copies their other operands together, in every step.
@@ -66,15 +71,31 @@ def _fraction(name: str, default: float) -> float:
 
 def compile_options(backend: str) -> bytes:
     """The XLA flags that every compilation gets, as a CompileOptionsProto."""
-    flags: dict[str, dict[str, Any]] = {}
+    defaults = _GPU_DEFAULTS if backend == "gpu" else _DEFAULTS
+    chosen = os.environ.get("XLA_FLAGS", "")
+    flags = {name: value for name, value in defaults.items() if name not in chosen}
     if backend == "gpu":
         # This fusion hands a custom call a slice in place, and drops the call's aliasing.
         flags["xla_gpu_enable_dynamic_slice_fusion"] = {"flag": False}
-        chosen = os.environ.get("XLA_FLAGS", "")
-        flags |= {name: value for name, value in _GPU_DEFAULTS.items() if name not in chosen}
     else:
         # Otherwise a maximum drops NaNs, which on the GPU it keeps.
         flags["xla_cpu_enable_fast_min_max"] = {"flag": False}
+    return _serialized(flags)
+
+
+def for_program(backend: str, program: bytes) -> bytes:
+    """The further flags of one HloModuleProto.
+
+    XLA can compile each normalization to a single Triton kernel. That speeds up a large softmax,
+    but is slow to compile: a chain of normalizations, as in Sinkhorn's iteration, takes minutes.
+    """
+    name = "xla_disable_hlo_passes"
+    if backend != "gpu" or name in os.environ.get("XLA_FLAGS", "") or softmax.has_large(program):
+        return b""
+    return _serialized({name: {"text": "triton-softmax-rewriter"}})
+
+
+def _serialized(flags: dict[str, dict[str, Any]]) -> bytes:
     overrides = [{"name": name, "value": value} for name, value in flags.items()]
     return proto.CompileOptions(overrides=overrides).SerializeToString()
 
