@@ -201,18 +201,23 @@ def test_the_self_check_gives_the_remedy(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("jax_first", [True, False])
-def test_jax_keeps_working_on_the_same_plugin(run_program, jax_first):
-    if importlib.util.find_spec("jax_triton") is None:
-        pytest.skip("needs JAX and jax-triton")
+@pytest.mark.parametrize("package", ["jax", "jax_triton"])
+def test_jax_keeps_working_on_the_same_plugin(run_program, package, jax_first):
+    """jax-triton 0.3.1 needs Triton 3.6, which is newer than the one that torch pins."""
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"needs {package}")
     process = run_program(
         f"""
-        import os, jax, jax_triton, torch, torch_xla_triton
-        del os.environ["TRITON_CACHE_DIR"]  # jax-triton empties it, which breaks Triton.
+        import os, jax, {package}, torch, torch_xla_triton
+        os.environ.pop("TRITON_CACHE_DIR", None)  # jax-triton empties it, which breaks Triton.
         from kernels import copy, xla
 
         def use_jax():
-            x = jax.numpy.arange(4.0)
-            print(jax_triton.triton_call(x * 2, kernel=copy_four, out_shape=x, grid=1).tolist())
+            x = jax.numpy.arange(4.0) * 2
+            assert x.device.platform == "gpu"
+            if {package == "jax_triton"}:
+                x = jax_triton.triton_call(x, kernel=copy_four, out_shape=x, grid=1)
+            print(x.tolist())
 
         import triton
         @triton.jit

@@ -27,15 +27,18 @@ def test_memory_stays_flat_while_scalars_change(run_program, on_gpu):
     steps, launches = (1000, 100) if on_gpu else (240, 10)
     process = run_program(
         f"""
-        import json, torch, torch_xla, torch_xla_triton
+        import ctypes, json, torch, torch_xla, torch_xla_triton
         from kernels import affine, compilations, xla
         torch_xla_triton.init()
 
         def usage():
+            # The first read takes memory once, and malloc keeps what each thread has freed.
+            assert x.tolist() == [3 + total, 5 + total]
             torch_xla.core.xla_model.wait_device_ops()
-            pages = int(open("/proc/self/statm").read().split()[1])
             device = torch_xla.core.xla_model.get_memory_info()["bytes_used"] if {on_gpu} else 0
-            return pages * 4096, device, compilations()
+            compiled = compilations()
+            ctypes.CDLL(None).malloc_trim(0)
+            return int(open("/proc/self/statm").read().split()[1]) * 4096, device, compiled
 
         x, total = xla([3, 5]), 0
         for step in range({steps}):
@@ -46,7 +49,6 @@ def test_memory_stays_flat_while_scalars_change(run_program, on_gpu):
             torch_xla.sync()
             if step == {steps} // 4:
                 early = usage()
-        assert x.tolist() == [3 + total, 5 + total]
         print(json.dumps([late - start for late, start in zip(usage(), early)]))
         """
     )
