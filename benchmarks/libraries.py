@@ -31,12 +31,22 @@ def _liger(name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module("liger_kernel.ops"), f"Liger{name}Function").apply
 
 
+@functools.cache
+def _compiled_loss() -> Callable[..., Tensor]:
+    layers = importlib.import_module("liger_kernel.transformers")
+    return torch.compile(layers.LigerFusedLinearCrossEntropyLoss())
+
+
 def _normal(*shapes: tuple[int, ...]) -> list[Tensor]:
     return [torch.randn(shape) for shape in shapes]
 
 
 def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, (HIDDEN,), weight, EPSILON)
+
+
+def _loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(x @ weight.t(), target)
 
 
 def _delta_rule(q: Tensor, k: Tensor, v: Tensor, beta: Tensor) -> Tensor:
@@ -78,10 +88,10 @@ CASES = {
         5,
     ),
     "linear_cross_entropy": Case(
-        lambda *inputs: _liger("FusedLinearCrossEntropy")(*inputs)[0],
-        lambda x, weight, target: F.cross_entropy(x @ weight.t(), target),
-        _tokens,
-        1,
+        lambda *inputs: _liger("FusedLinearCrossEntropy")(*inputs)[0], _loss, _tokens, 1
+    ),
+    "compiled_linear_cross_entropy": Case(
+        lambda x, weight, target: _compiled_loss()(weight, x, target), _loss, _tokens, 1
     ),
     "delta_rule": Case(
         lambda *inputs: importlib.import_module("fla.ops").chunk_delta_rule(*inputs)[0],

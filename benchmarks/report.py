@@ -20,6 +20,7 @@ LIBRARY_CASES = {
     "rms_norm": "Liger's RMSNorm",
     "swiglu": "Liger's SwiGLU",
     "linear_cross_entropy": "Liger's fused linear cross entropy",
+    "compiled_linear_cross_entropy": "Liger's compiled loss",
     "delta_rule": "fla's chunked delta rule",
 }
 _LARGE_KERNELS = {

@@ -12,7 +12,8 @@ from pathlib import Path
 
 def main(benchmark: str, variant: str, scratch: str) -> None:
     # Libraries print, so the original output is kept for messages to the parent.
-    with os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1) as parent:
+    # It closes only at the exit: the parent then ends this process, which would cut a traceback.
+    with open(os.dup(sys.stdout.fileno()), "w", buffering=1, closefd=False) as parent:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         steps = pkgutil.resolve_name(f"benchmarks.{benchmark}")(variant, Path(scratch))
         next(steps)
