@@ -1,5 +1,6 @@
 // torch_xla_triton._tensors, the part of the extension that links libtorch. _tensors.pyi describes
 // it.
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Generator.h>
@@ -12,10 +13,12 @@
 #include "csrc/torch/answers.h"
 #include "csrc/torch/graph_hash.h"
 #include "csrc/torch/kernels.h"
+#include "csrc/torch/known_values.h"
 #include "csrc/torch/layouts.h"
 #include "csrc/torch/lazy_graph.h"
 #include "csrc/torch/shortcut.h"
 #include "csrc/torch/signature.h"
+#include "csrc/torch/value_labels.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::python {
@@ -166,6 +169,13 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("salt_graph_hashes", SaltGraphHashes);
   module.def("give_cpu_generators", GiveCpuGenerators);
   module.def("install_read_kernels", InstallReadKernels);
+  py::enum_<Step>(module, "Step")
+      .value("COPY", Step::kCopy)
+      .value("MOVE", Step::kMove)
+      .value("ARITHMETIC", Step::kArithmetic);
+  module.def("follow_on_host", FollowOnHost);
+  module.def("answer_from_known_values", AnswerFromKnownValues);
+  module.def("keep_labels_across", KeepLabelsAcross);
   module.def("show_to_modes", [](const std::string& name, const std::string& key) {
     ShowToModes(name, c10::parseDispatchKey(key));
   });

@@ -6,6 +6,7 @@
 #include <ATen/ops/expand_copy.h>
 
 #include "csrc/torch/kernels.h"
+#include "csrc/torch/known_values.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
@@ -14,17 +15,8 @@ namespace {
 // A larger one would take longer to copy than a graph takes to run.
 constexpr size_t kMaxCopiedBytes = 1 << 20;
 
-bool HasOnlyPlainSteps(const View& last) {
-  for (const View* view = &last; view; view = view->parent.get()) {
-    bool starts_a_memory = view == view->root && view->kind != View::kLayout;
-    if (starts_a_memory || view->kind == View::kRetype || view->kind == View::kForeign)
-      return false;
-  }
-  return true;
-}
-
 // Undefined if `tensor` is better read by itself.
-Tensor ViewOnHost(const Tensor& tensor) {
+Tensor ViewOnHost(const Tensor& tensor, bool may_be_known) {
   const Wrapper* wrapper = Followed(tensor);
   const View* view = wrapper ? ViewOf(*wrapper) : nullptr;
   // Once a view has a value, torch_xla's functions may have changed that in place.
@@ -32,14 +24,18 @@ Tensor ViewOnHost(const Tensor& tensor) {
   Tensor memory = MemoryGeometryOf(*wrapper);
   if (memory.nbytes() > kMaxCopiedBytes || !tensor.numel()) return {};
   Bare bare;
-  Tensor copy = CurrentBase(*wrapper).to(at::kCPU);
+  const Tensor& base = CurrentBase(*wrapper);
+  Tensor copy = may_be_known ? KnownValue(base) : Tensor();
+  if (!copy.defined()) copy = base.to(at::kCPU);
   if (copy.strides() != memory.strides())
     copy = at::empty_strided(memory.sizes(), memory.strides(), copy.options()).copy_(copy);
-  return copy.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  return copy.as_strided(tensor.sizes(), tensor.strides(),
+                         copy.storage_offset() + tensor.storage_offset());
 }
 
+template <bool kMayBeKnown>
 void ReadOnHost(const OperatorCall& call) {
-  Tensor view = ViewOnHost(call[0].toTensor());
+  Tensor view = ViewOnHost(call[0].toTensor(), kMayBeKnown);
   if (!view.defined()) return call.PassOn();
   call[0] = std::move(view);
   call.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &call.stack);
@@ -62,10 +58,10 @@ void InstallReadKernels() {
   Override("copy_", c10::DispatchKey::XLA, BroadcastToHost<1, 0>);
   // Once torch starts CUDA, compat/cuda_copies.py replaces `copy_`, and calls this one.
   Override("_copy_from", c10::DispatchKey::XLA, BroadcastToHost<0, 1>);
-  Override("_local_scalar_dense", c10::DispatchKey::Functionalize, ReadOnHost);
+  Override("_local_scalar_dense", c10::DispatchKey::Functionalize, ReadOnHost<true>);
   Override("_to_copy", c10::DispatchKey::Functionalize, [](const OperatorCall& call) {
     auto destination = call[3].toOptional<c10::Device>();
-    destination && destination->is_cpu() ? ReadOnHost(call) : call.PassOn();
+    destination && destination->is_cpu() ? ReadOnHost<false>(call) : call.PassOn();
   });
 }
 

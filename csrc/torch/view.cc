@@ -157,6 +157,15 @@ View* ViewOf(const Wrapper& wrapper) {
   return is_resized ? nullptr : view;
 }
 
+bool HasOnlyPlainSteps(const View& last) {
+  for (const View* view = &last; view; view = view->parent.get()) {
+    bool starts_a_memory = view == view->root && view->kind != View::kLayout;
+    if (starts_a_memory || view->kind == View::kRetype || view->kind == View::kForeign)
+      return false;
+  }
+  return true;
+}
+
 ViewPtr SharedViewOf(const Wrapper& wrapper) {
   return ViewOf(wrapper) ? std::static_pointer_cast<View>(wrapper.view_metas_[0]) : nullptr;
 }

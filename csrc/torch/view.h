@@ -94,6 +94,8 @@ inline FunctionalStorageImpl& StorageOf(const Wrapper& wrapper) {
 
 // Whether the value of `view` is the storage's own.
 inline bool IsLikeBase(const View* view) { return !view || view->kind == View::kLayout; }
+// Whether its geometry alone says which of the storage's elements it has.
+bool HasOnlyPlainSteps(const View& last);
 
 Tensor RowMajor(at::IntArrayRef sizes, at::ScalarType type);
 Tensor Strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type);

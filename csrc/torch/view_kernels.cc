@@ -228,6 +228,18 @@ void Foreign(const OperatorCall& call, Wrapper& self) {
   result.view_metas_ = {view};
 }
 
+// Libraries write `x[a:b] = part` after a kernel has filled `part = x[a:b]`. CUDA skips it too.
+void CopyUnlessSame(const OperatorCall& call, Wrapper& self) {
+  const Wrapper* source = Followed(call[1].toTensor());
+  // Once a view has a value, torch_xla's functions may have changed that in place.
+  if (!source || &StorageOf(*source) != &StorageOf(self) || source->is_up_to_date())
+    return call.PassOn();
+  const View *from = ViewOf(*source), *to = ViewOf(self);
+  bool is_same = from && to && HasOnlyPlainSteps(*from) && HasOnlyPlainSteps(*to) &&
+                 AreSame(from->geometry, to->geometry);
+  is_same ? call.Return(call[0]) : call.PassOn();
+}
+
 void Resize(const OperatorCall& call, Wrapper& self) {
   at::DimVector sizes = call[1].toDimVector();
   auto format = call[2].toOptional<at::MemoryFormat>();
@@ -305,6 +317,7 @@ void InstallViewKernels() {
   OnWrappers("unsqueeze_", Becoming("aten::unsqueeze", "", Reshape));
   OnWrappers("as_strided_", Becoming("aten::as_strided", "", Anywhere));
   OnWrappers("resize_", Resize);
+  OnWrappers("copy_", CopyUnlessSame);
 
   // torch_xla 2.9's kernel takes the values of the views that it ends with, without deriving them.
   Override("convolution_backward", c10::DispatchKey::XLA, [](const OperatorCall& call) {

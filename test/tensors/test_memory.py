@@ -11,6 +11,7 @@ from kernels import (
     assert_close,
     assert_equal,
     copy,
+    counter,
     fill,
     over,
     pending_hlo,
@@ -417,3 +418,21 @@ def test_a_descriptor_over_a_view_with_padded_rows():
     view, out = xla(x)[..., :13], torch.empty(1, 4, 8, 16, device="xla")
     unpad[(1,)](view, out, *view.stride()[:3])
     assert_equal(out, torch.nn.functional.pad(x[..., :13], (0, 3, 0, 1, 0, 1)))
+
+
+def test_a_view_that_is_assigned_to_its_own_place_is_not_copied():
+    x = torch.randn(4, 4)
+    on_xla = xla(x)
+    part = on_xla[1]
+    fill[(1,)](part, 3.0, 4, BLOCK=4)
+    x[1] = 3
+    before = counter("xla::clone")
+    on_xla[1] = part
+    assert counter("xla::clone") == before
+    # The same sizes and offset, or the same sizes and strides, but other elements.
+    for tensor in (x, on_xla):
+        tensor[2] = tensor[1]
+    assert_equal(on_xla, x)
+    on_xla[0] = on_xla[:, 0]
+    x[0] = x[:, 0].clone()
+    assert_equal(on_xla, x)

@@ -92,7 +92,7 @@ from torch_xla_triton.routing import (
 )
 from torch_xla_triton.routing import dropout as dropout_routing
 from torch_xla_triton.runtime import cache
-from torch_xla_triton.tensors import addresses, layouts, storage
+from torch_xla_triton.tensors import addresses, known_values, layouts, storage
 from torch_xla_triton.tracing import (
     custom_ops,
     dispatch,
@@ -125,6 +125,7 @@ def install(on_host: bool) -> None:
     _patch_libraries()
     _exchange_with_cuda_tensors(on_host)
     _serve_code_written_for_cuda()
+    known_values.install()
     if on_host:
         _make_room_for_the_interpreter()
     else:
@@ -157,6 +158,8 @@ def _give_tensors_memory() -> None:
     addresses.answer_for_tensors()
     _wrap(torch.UntypedStorage, "data_ptr", addresses.answer_for_storages)
     dispatch.reroute("is_set_to", addresses.is_set_to)
+    for name in xlac.SYNCS:
+        _wrap(xlac.BINDINGS, name, known_values.keep_across)
     for name in xlac.SWEEPS:
         _wrap(xlac.BINDINGS, name, storage.settle_first)
     _wrap(xlac.BINDINGS, xlac.REPLACE_VALUE, storage.derive_first)
