@@ -62,6 +62,7 @@ from torch_xla_triton.compat import (
     packed_sequences,
     parameters,
     promotion,
+    ranges,
     reductions,
     replication,
     resampling,
@@ -331,7 +332,9 @@ def _repair_arithmetic() -> None:
     for name in ("cumsum", "cumprod"):
         dispatch.wrap(name, "XLA", arithmetic.accumulate)
     dispatch.implement("trace", arithmetic.trace)
-    dispatch.register("linspace", "XLA", dispatch.decomposition("linspace"))
+    dispatch.wrap("arange.start_step", "XLA", ranges.arange)
+    dispatch.register("linspace", "XLA", ranges.linspace)
+    dispatch.register("fft_fftfreq", "XLA", ranges.frequencies)
     for name in special_values.DECOMPOSED:
         dispatch.implement(name, dispatch.decomposition(name))
     for name in ("sort", "sort.stable", "topk", "kthvalue"):
