@@ -83,5 +83,9 @@ def executions():
     return (metrics.metric_data("ExecuteTime") or [0])[0]
 
 
+def downloads():
+    return (metrics.metric_data("TransferFromDeviceTime") or [0])[0]
+
+
 def pending_hlo(*tensors):
     return torch_xla._XLAC._get_xla_tensors_hlo(list(tensors))

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch_xla
-from kernels import affine, assert_equal, xla
-from torch_xla.debug import metrics
+from kernels import affine, assert_equal, downloads, xla
 from torch_xla.utils import dlpack
 
 import torch_xla_triton
@@ -32,10 +31,6 @@ pytestmark = pytest.mark.skipif(
 def keep_stream_busy():
     if OTHER == "cuda":
         torch.cuda._sleep(200_000_000)
-
-
-def downloads():
-    return (metrics.metric_data("TransferFromDeviceTime") or [0])[0]
 
 
 def check_copies():

@@ -6,8 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_xla
-import torch_xla.debug.metrics as metrics
-from kernels import assert_equal, executions, fill, xla
+from kernels import assert_equal, downloads, executions, fill, xla
 
 from torch_xla_triton import replay
 
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("clean_graph")
 
 
 def device_work():
-    return executions(), (metrics.metric_data("TransferFromDeviceTime") or [0])[0]
+    return executions(), downloads()
 
 
 def is_packed(ids):
