@@ -1,7 +1,10 @@
-"""Evenly spaced numbers have the length and values that they have on the CPU."""
+"""Evenly spaced numbers have the length and values that they have on other devices."""
 
+import itertools
 import math
+from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 
@@ -40,6 +43,49 @@ def test_linspace_between_fractions(dtype):
     """No inner point is a whole number, where rounding would decide an integer result."""
     actual = torch.linspace(4.3, -4.6, 50, dtype=dtype, device="xla")
     torch.testing.assert_close(actual.cpu(), torch.linspace(4.3, -4.6, 50, dtype=dtype))
+
+
+LINES = list(itertools.product((0, -7.5, 3), (10, 99.1, -30, 999), (4, 11, 28, 100)))
+
+
+def lines(dtype, device):
+    return torch.cat([torch.linspace(*line, dtype=dtype, device=device) for line in LINES]).cpu()
+
+
+def with_one_rounding(start, end, steps):
+    """The float32 points of CUDA's kernel, which counts from the nearer end."""
+    start, end = np.float32(start), np.float32(end)
+    step = Fraction(float((end - start) / np.float32(steps - 1)))
+    for index in range(steps):
+        bound, distance = (start, index) if index < steps // 2 else (end, index - steps + 1)
+        yield float(Fraction(float(bound)) + step * distance)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(("dtype", "cast"), [(torch.float32, float), (torch.int64, int)])
+def test_linspace_rounds_each_point_once(dtype, cast, is_compiled, fresh_compiler):
+    points = [
+        point for a, b, steps in LINES for point in with_one_rounding(cast(a), cast(b), steps)
+    ]
+    actual = (torch.compile(lines) if is_compiled else lines)(dtype, "xla")
+    assert torch.equal(actual, torch.tensor(points).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_linspace_in_16_bits(dtype):
+    assert torch.equal(lines(dtype, "xla"), lines(dtype, "cpu"))
+
+
+def test_linspace_refuses_an_end_that_its_dtype_cannot_hold():
+    with pytest.raises(RuntimeError, match="overflow"):
+        torch.linspace(0, 300, 3, dtype=torch.uint8, device="xla")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of torch and a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int32])
+def test_linspace_against_cuda(dtype):
+    assert torch.equal(lines(dtype, "xla"), lines(dtype, "cuda"))
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 8])

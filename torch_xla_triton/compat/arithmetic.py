@@ -7,7 +7,6 @@
 - `>>` divides, which rounds a negative number the wrong way.
 - `cumsum`, `cumprod` and `trace` keep a narrow integer type, and overflow.
 - An integer power looks at six bits of its exponent.
-- `linspace` is float32, whatever dtype it says that it has.
 """
 
 from collections.abc import Callable

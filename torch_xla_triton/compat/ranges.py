@@ -2,7 +2,8 @@
 
 - torch_xla 2.9's `arange` adds up its step until it passes the end, so `arange(0, 1, 0.1)` has
   eleven elements. For integer dtypes it truncates the bounds before it counts.
-- The decomposition of `linspace` does not truncate the ends for an integer dtype.
+- Its `linspace` is float32, whatever dtype it says that it has. PyTorch's decomposition rounds
+  at other steps than CUDA, which moves 16-bit points, and those that are then truncated.
 - `fftfreq` fills its result by resizing an empty view of it, which an XLA tensor cannot do.
 """
 
@@ -41,10 +42,25 @@ def _length(start: float, end: float, step: float, dtype: torch.dtype) -> int:
 
 
 def linspace(start: float, end: float, steps: int, **options: Any) -> torch.Tensor:
-    dtype = options.get("dtype")
-    if dtype and not (dtype.is_floating_point or dtype.is_complex):
-        start, end = int(start), int(end)
-    return dispatch.decomposition("linspace")(start, end, steps, **options)
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    is_complex = dtype.is_complex or complex in (type(start), type(end))
+    if steps < 2 or is_complex or dtype in (torch.float64, torch.bool):
+        return dispatch.decomposition("linspace")(start, end, steps, **options)
+    working = dtype if dtype.is_floating_point else torch.float32
+    start, end = (_rounded(_rounded(bound, dtype), working) for bound in (start, end))
+    step = _rounded(_rounded(end - start, working) / _rounded(steps - 1, working), working)
+    # CUDA multiplies and adds float32 with one rounding. In float64, the product is exact.
+    wide = torch.float64 if working is torch.float32 else working
+    positions = torch.arange(steps, device=options.get("device"))
+    from_start, from_end = (
+        (positions - origin).to(working).to(wide) * step + bound
+        for origin, bound in ((0, start), (steps - 1, end))
+    )
+    return torch.where(positions < steps // 2, from_start, from_end).to(working).to(dtype)
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu").item()
 
 
 def frequencies(count: int, spacing: float = 1.0, **options: Any) -> torch.Tensor:
