@@ -231,3 +231,9 @@ def test_only_a_float_is_minus_infinity():
 def test_inv_ex_has_a_status_for_each_matrix():
     matrices = torch.stack([torch.randn(3, 3) + 3 * torch.eye(3), torch.zeros(3, 3)])
     check(lambda x: torch.linalg.inv_ex(x).info != 0, [(matrices,)])
+
+
+@pytest.mark.parametrize("function", [torch.cumsum, torch.cumprod])
+def test_accumulating_along_an_empty_dimension(function):
+    tensors = torch.empty(0), torch.empty(3, 0, dtype=torch.int32), torch.empty(0, 3)
+    check(lambda x: function(x, -1), [(tensor,) for tensor in tensors])

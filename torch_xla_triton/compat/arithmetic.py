@@ -111,6 +111,8 @@ def accumulate(
 ) -> torch.Tensor:
     """For `cumsum` and `cumprod`."""
     dtype = dtype or (torch.int64 if _is_integer(tensor.dtype) else tensor.dtype)
+    if tensor.dim() and not tensor.size(dim):  # XLA refuses an empty window.
+        return tensor.to(dtype, copy=True)
     return kernel(tensor.to(dtype), dim)
 
 
