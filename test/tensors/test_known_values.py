@@ -99,7 +99,9 @@ WRITES = {
 @pytest.mark.parametrize("syncs", [False, True], ids=["pending", "synced"])
 @pytest.mark.parametrize("is_derived", [False, True], ids=["upload", "derived"])
 @pytest.mark.parametrize("name", WRITES)
-def test_a_read_follows_a_write(name, is_derived, syncs):
+def test_a_read_follows_a_write(name, is_derived, syncs, on_gpu):
+    if name == "shared memory" and on_gpu and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
     start = torch.randint(10, 99, (8,))
     x = xla(start - 1) + 1 if is_derived else xla(start)
     WRITES[name](x)
