@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from kernels import assert_close, assert_equal, compilations
+from torch_xla.debug import metrics
 
 import torch_xla_triton
 from torch_xla_triton import decode
@@ -207,6 +208,26 @@ def test_a_model_that_reads_on_the_host_is_refused():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     with pytest.raises(NotImplementedError, match="reads a tensor on the host"):
         on_xla(models(rope_parameters=rope)[1], prompts(3), max_new_tokens=2)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_plain_generate_computes_each_token_once(beams):
+    pair, tokens = models(num_hidden_layers=1), prompts(4)["input_ids"]
+    largest_graphs = []
+
+    def stop_at_the_fourth(text, scores):
+        *_, samples = metrics.metric_data("TensorsGraphSize") or [()]
+        largest_graphs.append(max((size for _, size in samples), default=0))
+        metrics.clear_metrics()
+        return text.shape[1] == 8
+
+    options = {"max_new_tokens": 9, "min_new_tokens": 9, "num_beams": beams}
+    criteria = [stop_at_the_fourth]
+    actual = pair[1].generate(tokens.to("xla"), stopping_criteria=criteria, **options)
+    assert criteria == [stop_at_the_fourth]
+    assert 0 < largest_graphs[3] <= largest_graphs[2] * 1.1
+    criteria = [lambda text, scores: text.shape[1] == 8]
+    assert_equal(actual, pair[0].generate(tokens, stopping_criteria=criteria, **options))
 
 
 def test_plain_generate_says_once_how_to_get_this(llama):
