@@ -50,6 +50,8 @@ CASES = {
     ),
     "counting norm": (lambda x: x * torch.linalg.vector_norm(x.relu().detach(), 0), (9,)),
     "pdist": (lambda x: F.pdist(x, 1.5), (4, 3)),
+    "reflection that crops": (lambda x: F.pad(x, (-1, 2, 1, -2), mode="reflect"), IMAGE),
+    "replication that crops": (lambda x: F.pad(x, (2, -3), mode="replicate"), (2, 3, 7)),
     "loss of one sample": (lambda x: F.cross_entropy(x, torch.tensor(2).to(x.device)), (5,)),
     "nearest": (lambda x: F.interpolate(x, scale_factor=1.7), IMAGE),
     "bilinear": (lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"), IMAGE),
@@ -73,6 +75,7 @@ CASES = {
 }
 ON_THE_CPU = {
     "dilated pooling": (lambda x: F.max_pool3d(x, 2, 1, 0, (1, 2, 1)), VOLUME),
+    "cdist of unlike batches": (lambda x: torch.cdist(x, other(x, 3, 5, 4), 1), (2, 1, 3, 4)),
     "nuclear norms": (lambda x: torch.linalg.matrix_norm(x, "nuc"), (2, 3, 3)),
 }
 

@@ -92,3 +92,10 @@ def test_linspace_against_cuda(dtype):
 def test_frequencies(count):
     actual = torch.fft.fftfreq(count, 0.1, device="xla")
     torch.testing.assert_close(actual.cpu(), torch.fft.fftfreq(count, 0.1))
+
+
+@pytest.mark.parametrize("arguments", [(9,), (8, False), (9, True, 3.0)])
+def test_kaiser_window(arguments):
+    actual = torch.kaiser_window(*arguments, device="xla")
+    assert actual.device.type == "xla"
+    assert torch.equal(actual.cpu(), torch.kaiser_window(*arguments))

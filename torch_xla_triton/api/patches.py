@@ -290,6 +290,8 @@ def _repair_operators() -> None:
     dispatch.wrap("_linalg_svd", "XLA", svd.svd)
     for name, wrapper in edge_cases.WRAPPERS.items():
         dispatch.wrap(name, "XLA", wrapper)
+    for name in edge_cases.PADS:
+        dispatch.reroute(name, functools.partial(edge_cases.pad_or_crop, name))
     dispatch.wrap("gelu", "XLA", gelu.forward)
     dispatch.wrap("gelu_backward", "XLA", gelu.backward)
     for name in accumulation.OPERATORS:
@@ -335,6 +337,8 @@ def _repair_arithmetic() -> None:
     dispatch.wrap("arange.start_step", "XLA", ranges.arange)
     dispatch.register("linspace", "XLA", ranges.linspace)
     dispatch.register("fft_fftfreq", "XLA", ranges.frequencies)
+    for name in ("kaiser_window", "kaiser_window.periodic", "kaiser_window.beta"):
+        dispatch.register(name, "XLA", ranges.kaiser_window)
     for name in special_values.DECOMPOSED:
         dispatch.implement(name, dispatch.decomposition(name))
     for name in ("sort", "sort.stable", "topk", "kthvalue"):

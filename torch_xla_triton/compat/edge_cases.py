@@ -4,6 +4,8 @@
 - `clamp_min` and `clamp_max` do not broadcast.
 - `isneginf` is true of False.
 - `inv_ex` gives a status for each element, not for each matrix, and always says that it succeeded.
+- `cdist` does not broadcast its batches.
+- Reflection and replication do not take the negative padding that crops.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +13,25 @@ from typing import Any
 
 import torch
 
+from torch_xla_triton.tracing import dispatch
+
 Function = Callable[..., Any]
+
+PADS = [f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)]
+
+
+def pad_or_crop(name: str, tensor: torch.Tensor, padding: Sequence[int]) -> Any:
+    if all(size >= 0 for size in padding):
+        return NotImplemented
+    # The decomposition does not check its arguments.
+    dispatch.find(name)(torch.empty(tensor.shape, device="meta"), padding)
+    return dispatch.decomposition(name)(tensor, padding)
+
+
+def _distances(kernel: Function, first: torch.Tensor, second: torch.Tensor, *args: Any) -> Any:
+    batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
+    expanded = (torch.expand_copy(each, (*batch, *each.shape[-2:])) for each in (first, second))
+    return kernel(*expanded, *args)
 
 
 def _roll(kernel: Function, tensor: torch.Tensor, *args: Any) -> torch.Tensor:
@@ -41,6 +61,7 @@ WRAPPERS: dict[str, Function] = {
     "repeat": _repeat,
     "clamp_min.Tensor": lambda _, tensor, limit: torch.maximum(tensor, limit),
     "clamp_max.Tensor": lambda _, tensor, limit: torch.minimum(tensor, limit),
+    "_cdist_forward": _distances,
     "isneginf": _is_minus_infinity,
     "linalg_inv_ex": _inverse,
 }

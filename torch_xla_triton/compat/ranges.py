@@ -5,6 +5,7 @@
 - Its `linspace` is float32, whatever dtype it says that it has. PyTorch's decomposition rounds
   at other steps than CUDA, which moves 16-bit points, and those that are then truncated.
 - `fftfreq` fills its result by resizing an empty view of it, which an XLA tensor cannot do.
+- `kaiser_window` calls a kernel that only the CPU and CUDA have.
 """
 
 import math
@@ -70,3 +71,7 @@ def frequencies(count: int, spacing: float = 1.0, **options: Any) -> torch.Tenso
     positions = torch.arange(count, device=options.get("device"))
     cycles = torch.where(positions < (count + 1) // 2, positions, positions - count)
     return cycles.to(dtype) * (1 / (count * spacing) if count * spacing else math.inf)
+
+
+def kaiser_window(*args: Any, device: torch.device, **options: Any) -> torch.Tensor:
+    return torch.kaiser_window(*args, device="cpu", **options).to(device)
