@@ -1,6 +1,8 @@
 """Copies and DLPack between XLA tensors and CUDA's. On the host back end, CPU tensors stand in."""
 
 import gc
+import itertools
+import operator
 import weakref
 
 import numpy as np
@@ -80,6 +82,23 @@ def check_copies():
     transposed = x.to(OTHER).t().to("xla")
     assert transposed.stride() == (1, 6)
     assert transposed.to(OTHER).stride() == (1, 6)
+    check_operators_with_numbers()
+
+
+def check_operators_with_numbers():
+    """PyTorch casts some numbers with the operator that copies."""
+    names = "and_ or_ xor lshift add sub mul truediv floordiv mod eq lt".split()
+    x = torch.randint(1, 5, (6,))
+    for name, values, number in itertools.product(
+        names, [x > 0, x.int(), x.float()], [True, 3, 0.5]
+    ):
+        function = getattr(operator, name)
+        try:
+            expected = function(values, number)
+        except (RuntimeError, TypeError):
+            continue
+        torch.testing.assert_close(function(xla(values), number).cpu(), expected)
+    assert_equal(xla(x > 2) | False, x > 2)
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from torch_xla_triton.runtime import memory
@@ -19,7 +20,10 @@ class Copies:
     # Of the tensors that can see XLA's memory. Others go through the host.
     device_type: str
 
-    def to_copy(self, kernel: Function, source: torch.Tensor, **options: Any) -> torch.Tensor:
+    def to_copy(self, kernel: Function, source: Any, **options: Any) -> torch.Tensor:
+        if not torch.is_tensor(source):
+            # PyTorch unwraps the tensor that stands for a number, as in `x | True`.
+            return kernel(torch.from_numpy(np.array(source)), **options)
         device, dtype = options.get("device") or source.device, options.get("dtype") or source.dtype
         order = options.get("memory_format")
         order = None if order is torch.preserve_format else order
