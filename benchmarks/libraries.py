@@ -135,7 +135,19 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, float]]:
     yield {
         "device_us": device.device_seconds(work, runs=9) / case.links * 1e6,
         "total_us": step_seconds(device, work) / case.links * 1e6,
+        "added_mib": added_bytes(device, work) / case.links / 2**20,
     }
+
+
+def added_bytes(device: Device, work: Callable[[], Any]) -> int:
+    """The peak while `work` runs, over what was allocated before."""
+    device.finish()
+    torch.cuda.reset_peak_memory_stats(device.name)
+    before = torch.cuda.memory_allocated(device.name)
+    results = work()
+    device.finish()
+    del results
+    return torch.cuda.max_memory_allocated(device.name) - before
 
 
 def step_seconds(device: Device, work: Callable[[], Any]) -> float:

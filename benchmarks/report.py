@@ -180,6 +180,16 @@ _ROWS = [
         for name, title in LIBRARY_CASES.items()
         for key, note in (("device_us", ""), ("total_us", ", with tracing"))
     ),
+    *(
+        Row(
+            f"{title} and backward (MiB)",
+            f"library/xla/{name}:added_mib",
+            "on CUDA",
+            f"library/cuda/{name}:added_mib",
+        )
+        for name, title in LIBRARY_CASES.items()
+        if name.endswith("linear_cross_entropy")
+    ),
 ]
 
 

@@ -87,7 +87,20 @@ def check_copies():
 
 def check_operators_with_numbers():
     """PyTorch casts some numbers with the operator that copies."""
-    names = "and_ or_ xor lshift add sub mul truediv floordiv mod eq lt".split()
+    names = [
+        "and_",
+        "or_",
+        "xor",
+        "lshift",
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "eq",
+        "lt",
+    ]
     x = torch.randint(1, 5, (6,))
     for name, values, number in itertools.product(
         names, [x > 0, x.int(), x.float()], [True, 3, 0.5]

@@ -12,7 +12,6 @@ import torch
 from torch_xla_triton.xla import proto, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES, Array
 
-_TUPLE = 13
 # Values of CustomCallApiVersion.
 BUILT_IN, _TYPED_FFI = 2, 4
 
@@ -59,7 +58,9 @@ class CustomCall:
             name=f"{self._identifier}.{call_id}",
             id=call_id,
             opcode="custom-call",
-            shape={"element_type": _TUPLE, "tuple_shapes": results} if as_tuple else results[0],
+            shape={"element_type": proto.TUPLE, "tuple_shapes": results}
+            if as_tuple
+            else results[0],
             metadata={"op_type": self.target, "op_name": self._identifier},
             operand_ids=operand_ids,
             custom_call_target=self.target,

@@ -6,6 +6,9 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+# A shape's element type.
+TUPLE = 13
+
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {
     "int": _Field.TYPE_INT64,

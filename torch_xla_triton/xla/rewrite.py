@@ -1,6 +1,6 @@
 """What the adapter changes in a program before XLA compiles it."""
 
-from torch_xla_triton.xla import batching, donation, proto, slice_writes
+from torch_xla_triton.xla import batching, chunks, donation, proto, slice_writes
 
 
 def rewrite(program: bytes, may_batch: bool) -> bytes | None:
@@ -14,4 +14,5 @@ def rewrite(program: bytes, may_batch: bool) -> bytes | None:
     is_changed |= donation.pair_donors(module)
     if may_batch and batching.may_apply(program):
         is_changed |= batching.batch_small_launches(module)
+    is_changed |= b"dot" in program and chunks.keep_in_order(module)
     return module.SerializeToString() if is_changed else None
