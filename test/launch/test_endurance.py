@@ -40,23 +40,22 @@ def test_memory_stays_flat_while_scalars_change(run_program, on_gpu):
             ctypes.CDLL(None).malloc_trim(0)
             return int(open("/proc/self/statm").read().split()[1]) * 4096, device, compiled
 
-        x, total, quarters = xla([3, 5]), 0, []
+        x, total = xla([3, 5]), 0
         for step in range({steps}):
             for launch in range({launches}):
                 shift = 2 + step * {launches} + launch
                 affine[(1,)](x, x, 1, shift, 2, BLOCK=2)
                 total += shift
             torch_xla.sync()
-            if (step + 1) % ({steps} // 4) == 0:
-                quarters.append(usage())
-        print(json.dumps(quarters))
+            if step == {steps} // 4:
+                early = usage()
+        print(json.dumps([late - start for late, start in zip(usage(), early)]))
         """
     )
-    host_bytes, device_bytes, compilations = torch.tensor(json.loads(process.stdout)).diff(dim=0).T
-    # A leak grows in every quarter. On a busy machine, one quarter may grow without a leak.
-    assert host_bytes.median() < 1.3 * 2**20, host_bytes
-    assert device_bytes.sum() <= 64 << 10
-    assert compilations.sum() == 0
+    host_bytes, device_bytes, compilations = json.loads(process.stdout)
+    assert host_bytes < 4 << 20
+    assert device_bytes <= 64 << 10
+    assert compilations == 0
 
 
 @pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), signal.SIGINT)"])
