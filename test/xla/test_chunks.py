@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch_xla
 from kernels import assert_close
+from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -111,11 +112,10 @@ def test_each_chunk_waits_for_the_one_before_if_it_can(program, barriers, small_
 
 
 def test_ligers_loss_with_launches_between_the_products(small_products):
-    liger = pytest.importorskip("liger_kernel.transformers")
     inputs = [torch.randn(shape) for shape in [(8 * ROWS, 32), (CLASSES, 32), (CLASSES,)]]
     target = torch.randint(CLASSES, (8 * ROWS,))
     x, weight, bias = on_xla = [each.to("xla").requires_grad_() for each in inputs]
-    loss = liger.LigerFusedLinearCrossEntropyLoss()(weight, x, target.to("xla"), bias)
+    loss = LigerFusedLinearCrossEntropyLoss()(weight, x, target.to("xla"), bias)
     actual = loss, *torch.autograd.grad(loss, on_xla)
     assert added_barriers(*actual) == 7
     torch_xla.sync()
@@ -131,7 +131,6 @@ def test_small_products_are_left_alone():
 
 @pytest.mark.gpu
 def test_ligers_loss_never_holds_all_its_logits(clean_graph):
-    liger = pytest.importorskip("liger_kernel.transformers")
     tokens, hidden, classes = 8192, 1024, 32768
     x, weight = (
         torch.randn(rows, hidden).bfloat16().to("xla").requires_grad_()
@@ -143,7 +142,7 @@ def test_ligers_loss_never_holds_all_its_logits(clean_graph):
         torch.cuda.synchronize("xla")
         torch.cuda.reset_peak_memory_stats("xla")
         before = torch.cuda.memory_allocated("xla")
-        liger.LigerFusedLinearCrossEntropyLoss()(weight, x, target).backward()
+        LigerFusedLinearCrossEntropyLoss()(weight, x, target).backward()
         torch.cuda.synchronize("xla")
     all_logits = tokens * classes * x.element_size()
     assert torch.cuda.max_memory_allocated("xla") - before < 0.75 * all_logits

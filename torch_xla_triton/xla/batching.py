@@ -83,8 +83,7 @@ def _rewrite(
             unused.update(instruction.called_computation_ids)
         elif owners.get(instruction.id) not in replacements:
             rewritten.append(instruction)
-    del computation.instructions[:]
-    computation.instructions.extend(rewritten)
+    proto.replace_instructions(computation, rewritten)
     return unused
 
 

@@ -31,7 +31,6 @@ Sizes = dict[int, int]
 
 def keep_in_order(module: Any) -> bool:
     """Changes an HloModuleProto, and says whether it did."""
-    new_ids = proto.new_ids(module)
     largest: Sizes = {}
     is_changed = False
     for computation in module.computations:  # Each comes after those that it calls.
@@ -40,14 +39,13 @@ def keep_in_order(module: Any) -> bool:
         if largest[computation.id] < _MIN_PRODUCT_ELEMENTS or len(sizes) < _MIN_CHUNKS:
             continue
         graph = Graph(computation)
-        loops = _loops(graph, sizes)
+        if not (loops := _loops(graph, sizes)):
+            continue
         barriers = Barriers(graph, [part for loop in loops for part in loop])
         for loop in loops:
             _order(graph, sizes, barriers, loop)
         if barriers.waits:
-            body = barriers.instructions(new_ids)
-            del computation.instructions[:]
-            computation.instructions.extend(body)
+            proto.replace_instructions(computation, barriers.instructions(proto.new_ids(module)))
             is_changed = True
     return is_changed
 
@@ -66,7 +64,9 @@ def _loops(graph: Graph, sizes: Sizes) -> list[Loop]:
     """One for each tensor that is multiplied in slices."""
     loops: defaultdict[tuple[int, bool], Loop] = defaultdict(dict)
     for product, size in sizes.items():
-        for operand in graph.operands[product] if size >= _MIN_PRODUCT_ELEMENTS else ():
+        if size < _MIN_PRODUCT_ELEMENTS:
+            continue
+        for operand in graph.operands[product]:
             part = graph.origin(operand, _MOVES)
             # Checkpointing runs the loop again, on slices that are behind its own barriers.
             source = graph.origin(graph.before_barrier(part), _MOVES)

@@ -58,9 +58,7 @@ class CustomCall:
             name=f"{self._identifier}.{call_id}",
             id=call_id,
             opcode="custom-call",
-            shape={"element_type": proto.TUPLE, "tuple_shapes": results}
-            if as_tuple
-            else results[0],
+            shape=proto.tuple_shape(results) if as_tuple else results[0],
             metadata={"op_type": self.target, "op_name": self._identifier},
             operand_ids=operand_ids,
             custom_call_target=self.target,

@@ -98,7 +98,7 @@ class Barriers:
 
         for chosen, values in self.waits.items():
             shapes = [body[value].shape for value in (chosen, *values)]
-            together = {"element_type": proto.TUPLE, "tuple_shapes": shapes}
+            together = proto.tuple_shape(shapes)
             barrier = add("opt-barrier", together, [add("tuple", together, [chosen, *values])])
             copy = add("get-tuple-element", shapes[0], [barrier])
             for user in self._graph.users[chosen]:

@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # A shape's element type.
-TUPLE = 13
+_TUPLE = 13
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {
@@ -119,6 +119,15 @@ def new_ids(module: Any) -> Iterator[int]:
     """Ids that no computation or instruction of the module has."""
     parts = (part for each in module.computations for part in (each, *each.instructions))
     return itertools.count(1 + max(part.id for part in parts))
+
+
+def tuple_shape(shapes: list[Any]) -> dict[str, Any]:
+    return {"element_type": _TUPLE, "tuple_shapes": shapes}
+
+
+def replace_instructions(computation: Any, body: list[Any]) -> None:
+    del computation.instructions[:]
+    computation.instructions.extend(body)
 
 
 def module_of(name: str, inputs: list[dict[str, Any]], root: Any) -> Any:

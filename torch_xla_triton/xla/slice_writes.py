@@ -31,9 +31,7 @@ def write_in_place(module: Any) -> bool:
             for start in _make_update(instruction, by_id, new_ids)
         ]
         if starts:
-            body = [*starts, *computation.instructions]
-            del computation.instructions[:]
-            computation.instructions.extend(body)
+            proto.replace_instructions(computation, [*starts, *computation.instructions])
             is_changed = True
     return is_changed
 
