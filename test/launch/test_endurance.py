@@ -24,7 +24,8 @@ def test_eight_threads_launch_at_once():
 
 
 def test_memory_stays_flat_while_scalars_change(run_program, on_gpu):
-    steps, launches = (1000, 100) if on_gpu else (240, 10)
+    # On a busy GPU, the process still gains threads, and their memory, for some hundreds of steps.
+    warm_up, steps, launches = (600, 750, 100) if on_gpu else (60, 180, 10)
     process = run_program(
         f"""
         import ctypes, json, torch, torch_xla, torch_xla_triton
@@ -41,13 +42,13 @@ def test_memory_stays_flat_while_scalars_change(run_program, on_gpu):
             return int(open("/proc/self/statm").read().split()[1]) * 4096, device, compiled
 
         x, total = xla([3, 5]), 0
-        for step in range({steps}):
+        for step in range({warm_up + steps}):
             for launch in range({launches}):
                 shift = 2 + step * {launches} + launch
                 affine[(1,)](x, x, 1, shift, 2, BLOCK=2)
                 total += shift
             torch_xla.sync()
-            if step == {steps} // 4:
+            if step == {warm_up}:
                 early = usage()
         print(json.dumps([late - start for late, start in zip(usage(), early)]))
         """
