@@ -13,7 +13,7 @@ from torch_xla_triton import _tensors
 
 BINDINGS = torch_xla._XLAC
 
-# Bindings that api/patches.py wraps, by what they have in common.
+# Bindings that api/patches wraps, by what they have in common.
 METRICS_READERS = (
     "_xla_counter_names",
     "_xla_counter_value",

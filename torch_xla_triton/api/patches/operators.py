@@ -1,0 +1,140 @@
+"""Repairs of torch_xla's operators."""
+
+import functools
+
+import torch
+
+from torch_xla_triton.api.patches.wrapping import wrap
+from torch_xla_triton.compat import (
+    accumulation,
+    arithmetic,
+    diagonals,
+    edge_cases,
+    einsum,
+    elu,
+    extremes,
+    fallbacks,
+    flex_attention,
+    float8,
+    gelu,
+    indexing,
+    normalization,
+    packed_sequences,
+    promotion,
+    ranges,
+    reductions,
+    resampling,
+    retyping,
+    scalars,
+    shared_buffers,
+    slices,
+    special_values,
+    strided,
+    svd,
+    unbatched_loss,
+)
+from torch_xla_triton.tracing import dispatch
+
+
+def install() -> None:
+    _repair_operators()
+    _repair_arithmetic()
+
+
+def _repair_operators() -> None:
+    dispatch.wrap("slice_copy.Tensor", "Functionalize", slices.take)
+    dispatch.wrap("slice_scatter", "Functionalize", slices.put)
+    for name in ("diagonal_copy", "diagonal"):
+        dispatch.implement(name, diagonals.take)
+    dispatch.implement("diagonal_scatter", diagonals.put)
+    dispatch.implement("as_strided_copy", strided.take)
+    dispatch.implement("as_strided_scatter", strided.put)
+    dispatch.wrap("as_strided_copy", "Functionalize", strided.take_from_memory)
+    dispatch.wrap("as_strided_scatter", "Functionalize", strided.put_in_memory)
+    dispatch.implement("view_copy.dtype", retyping.view_as_type)
+    dispatch.wrap("einsum", "AutogradXLA", einsum.laid_out)
+    dispatch.wrap("copy", "XLA", shared_buffers.copy)
+
+    dispatch.wrap("full", "XLA", float8.create)
+    dispatch.wrap("fill_.Scalar", "XLA", float8.fill)
+    dispatch.wrap("constant_pad_nd", "XLA", float8.pad)
+    for name, wrapper in indexing.WRAPPERS.items():
+        dispatch.wrap(name, "XLA", wrapper)
+    dispatch.implement("elu_backward", elu.backward)
+    dispatch.reroute("selu", elu.scaled)
+    dispatch.wrap("_pack_padded_sequence", "Functionalize", packed_sequences.pack)
+    for name, wrapper in extremes.WRAPPERS.items():
+        dispatch.wrap(name, "XLA", wrapper)
+    for name in ("count_nonzero", "count_nonzero.dim_IntList"):
+        dispatch.implement(name, reductions.count_nonzero)
+    for name in reductions.OVER_DIMENSIONS:
+        dispatch.wrap(name, "XLA", reductions.over_dimensions)
+    dispatch.wrap("linalg_vector_norm", "XLA", reductions.vector_norm)
+    for name in ("Scalar", "ScalarOpt_dim", "ScalarOpt_dtype", "ScalarOpt_dim_dtype"):
+        dispatch.implement(f"norm.{name}", reductions.norm)
+    dispatch.reroute("nll_loss", unbatched_loss.nll_loss)
+    dispatch.reroute("pdist", reductions.pairwise_distances)
+    wrap(flex_attention.MODULE, "_validate_device", flex_attention.accept_xla)
+    wrap(flex_attention.OPERATORS, "create_fw_bw_graph", flex_attention.trace_on_fakes)
+    flex_attention.keep_wrappers()
+    dispatch.wrap("_linalg_svd", "XLA", svd.svd)
+    for name, wrapper in edge_cases.WRAPPERS.items():
+        dispatch.wrap(name, "XLA", wrapper)
+    for name in edge_cases.PADS:
+        dispatch.reroute(name, functools.partial(edge_cases.pad_or_crop, name))
+    dispatch.wrap("gelu", "XLA", gelu.forward)
+    dispatch.wrap("gelu_backward", "XLA", gelu.backward)
+    for name in accumulation.OPERATORS:
+        dispatch.wrap(name, "XLA", accumulation.in_float32)
+    dispatch.wrap("convolution_backward_overrideable", "XLA", accumulation.convolution_backward)
+    for name in ("index_put_", "_index_put_impl_"):
+        dispatch.wrap(name, "XLA", accumulation.index_put)
+
+    for name in ("native_batch_norm", "_native_batch_norm_legit"):
+        dispatch.register(name, "XLA", normalization.batch_norm)
+    dispatch.use_standard_gradient("native_layer_norm")
+    dispatch.register("native_layer_norm", "XLA", normalization.layer_norm)
+    dispatch.register("native_layer_norm_backward", "XLA", normalization.layer_norm_backward)
+    for name in normalization.DECOMPOSED:
+        dispatch.register(name, "XLA", normalization.decomposed(name))
+    for name in (*resampling.DECOMPOSED, *accumulation.DECOMPOSED):
+        dispatch.reroute(name, dispatch.decomposition(name))
+    dispatch.reroute("_adaptive_avg_pool2d", resampling.adaptive_average)
+    dispatch.reroute("adaptive_avg_pool2d", resampling.global_average)
+    for rank in (2, 3):
+        dispatch.reroute(f"avg_pool{rank}d", functools.partial(resampling.average, rank))
+        dispatch.reroute(f"max_pool{rank}d", functools.partial(resampling.dilated_maximum, rank))
+    dispatch.reroute("_weight_norm_interface", dispatch.decomposition("_weight_norm_interface"))
+    dispatch.implement("_chunk_cat", dispatch.decomposition("_chunk_cat"))
+    dispatch.register("lift_fresh_copy", "XLA", torch.clone)  # A compiled `torch.tensor(...)`.
+    fallbacks.add_primitive_cast()
+    dispatch.wrap("addmm", "XLA", fallbacks.scaled_addmm)
+    for name, function in fallbacks.missing_kernels().items():
+        dispatch.implement(name, function)
+
+
+def _repair_arithmetic() -> None:
+    for name in ("div.Tensor", "div.Tensor_mode"):
+        dispatch.wrap(name, "XLA", arithmetic.divide)
+    dispatch.implement("floor_divide", arithmetic.floor_divide)
+    for overload in ("Scalar", "Tensor"):
+        dispatch.implement(f"remainder.{overload}", arithmetic.remainder)
+        dispatch.implement(f"__lshift__.{overload}", torch.bitwise_left_shift)
+        dispatch.implement(f"__rshift__.{overload}", torch.bitwise_right_shift)
+    for name in ("cumsum", "cumprod"):
+        dispatch.wrap(name, "XLA", arithmetic.accumulate)
+    dispatch.implement("trace", arithmetic.trace)
+    dispatch.wrap("arange.start_step", "XLA", ranges.arange)
+    dispatch.register("linspace", "XLA", ranges.linspace)
+    dispatch.register("fft_fftfreq", "XLA", ranges.frequencies)
+    for name in ("kaiser_window", "kaiser_window.periodic", "kaiser_window.beta"):
+        dispatch.register(name, "XLA", ranges.kaiser_window)
+    for name in special_values.DECOMPOSED:
+        dispatch.implement(name, dispatch.decomposition(name))
+    for name in ("sort", "sort.stable", "topk", "kthvalue"):
+        dispatch.wrap(name, "XLA", special_values.in_order)
+    for overload in ("Scalar", "Tensor_Scalar", "Tensor_Tensor"):
+        dispatch.wrap(f"pow.{overload}", "XLA", arithmetic.power)
+    dispatch.wrap("copy", "XLA", special_values.copy)
+    promotion.install()
+    scalars.install()
