@@ -3,20 +3,11 @@
 #include <c10/util/flat_hash_map.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/lazy/backend/backend_interface.h>
-#include <torch/csrc/lazy/core/lazy_graph_executor.h>
 
 #include <atomic>
 
-#include "csrc/linking/imports.h"
-
 namespace torch_xla_triton::tensors {
 namespace {
-
-using Executor = torch::lazy::LazyGraphExecutor;
-
-constexpr char kRunPostOrder[] =
-    "_ZN5torch4lazy17LazyGraphExecutor12RunPostOrderERKSt6vectorINS0_5ValueESaIS3_EEPNS1_"
-    "20SyncTensorCollectionE";
 
 std::atomic<uint64_t> graph_salt;
 
@@ -28,6 +19,8 @@ uint64_t Append(uint64_t hash, uint64_t next) {
 bool HidesItsShape(const torch::lazy::Node& node) {
   return node.op().op == at::aten::exponential || node.op().op == at::aten::bernoulli;
 }
+
+}  // namespace
 
 // An input's hash is its parameter's number, and an operator's is made of its operands', in order.
 // So a value that was traced twice hashes as one that was traced once.
@@ -47,23 +40,6 @@ uint64_t HashOfWiring(const Executor::PostOrderData& graph,
   uint64_t hash = graph_salt;
   for (const torch::lazy::Value& result : results) hash = Append(hash, hashes[result.node.get()]);
   return hash;
-}
-
-// torch_xla calls this method for each graph, before it looks the collection's hash up.
-Executor::PostOrderData RunPostOrder(Executor* executor,
-                                     const std::vector<torch::lazy::Value>& results,
-                                     Executor::SyncTensorCollection* collection) {
-  Executor::PostOrderData graph = executor->Executor::RunPostOrder(results, collection);
-  collection->hash =
-      torch::lazy::HashCombine(collection->hash, torch::lazy::Hash(HashOfWiring(graph, results)));
-  return graph;
-}
-
-}  // namespace
-
-void CompleteGraphHashes(const std::string& path) {
-  TORCH_CHECK(ReplaceImport(path, kRunPostOrder, reinterpret_cast<void*>(RunPostOrder)),
-              "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
 }
 
 void SaltGraphHashes(const std::string& salt) { graph_salt = std::hash<std::string>()(salt); }

@@ -11,6 +11,7 @@
 
 #include "csrc/torch/addresses.h"
 #include "csrc/torch/answers.h"
+#include "csrc/torch/executor.h"
 #include "csrc/torch/graph_hash.h"
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/known_values.h"

@@ -4,6 +4,7 @@
 #include "csrc/torch/answers.cc"
 #include "csrc/torch/complex_kernels.cc"
 #include "csrc/torch/empty_kernels.cc"
+#include "csrc/torch/executor.cc"
 #include "csrc/torch/fingerprint.cc"
 #include "csrc/torch/graph_hash.cc"
 #include "csrc/torch/kernels.cc"
