@@ -1,11 +1,12 @@
 """One call of a step, traced and compiled so that it can run again on the same tensors."""
 
+import contextlib
 import functools
 import gc
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import torch_xla
 from torch.utils import _pytree as pytree
 
 from torch_xla_triton.tensors import layouts, storage
-from torch_xla_triton.xla import graphs, xlac
+from torch_xla_triton.xla import graphs, random_state, xlac
 
 _LARGEST_COMPARED = 64
 # The attribute of a storage that has the id of the last value that a recording gave it.
@@ -56,7 +57,7 @@ class Recording:
     # The tensors that the graph reads or writes, and their descriptions.
     places: list[Place]
     types: list[Any]
-    # Each parameter: a position in `places`, a constant, or None for the seed.
+    # Each parameter: a position in `places`, a constant, or None for the random root.
     inputs: list[int | torch.Tensor | None]
     # The step's return value, flattened, with None for each of the first results.
     leaves: list[tuple[Any] | None]
@@ -69,6 +70,8 @@ class Recording:
     updated: list[int]
     # Of the returned tensors and the gradients.
     strides: list[tuple[int, ...]]
+    # How far each run moves the random state on.
+    draws: int
 
     def gather(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The tensors for `run`, which need a sync first."""
@@ -103,16 +106,15 @@ class Recording:
 
     def run(self, tensors: Sequence[torch.Tensor], given: Sequence[torch.Tensor]) -> Any:
         """Changes nothing if it raises Expired."""
-        inputs = [
-            graphs.current_seed(torch_xla.device())
-            if source is None
-            else tensors[source]
-            if isinstance(source, int)
-            else source
-            for source in self.inputs
-        ]
+        is_random = self.draws or self._takes_root
+        drawing = random_state.root_for(torch_xla.device(), self.draws)
         try:
-            values = graphs.run(self.hash, inputs)
+            with drawing if is_random else contextlib.nullcontext() as root:
+                inputs = [
+                    root if source is None else tensors[source] if type(source) is int else source
+                    for source in self.inputs
+                ]
+                values = graphs.run(self.hash, inputs)
         except RuntimeError as error:
             if graphs.DROPPED_GRAPH in str(error):
                 raise Expired from error
@@ -129,7 +131,7 @@ class Recording:
         return pytree.tree_unflatten(leaves, self.structure)
 
     @functools.cached_property
-    def is_random(self) -> bool:
+    def _takes_root(self) -> bool:
         return any(source is None for source in self.inputs)
 
     @property
@@ -142,7 +144,7 @@ class Recording:
     def difference(self, earlier: "Recording") -> str | None:
         """Why the two cannot stand for each other."""
         fields = [
-            (r.hash, [p.identity for p in r.places], r.updated, r.pattern, r.structure)
+            (r.hash, r.draws, [p.identity for p in r.places], r.updated, r.pattern, r.structure)
             for r in (self, earlier)
         ]
         if fields[0] != fields[1]:
@@ -249,6 +251,17 @@ class Recorder:
             if _handle(base) is not None
         }
 
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """The step is called inside this."""
+        with graphs.tracing_only(), random_state.under_one_root(torch_xla.device()) as self._random:
+            self._first_state = self._random.state
+            yield
+
+    def sets_random_state(self) -> bool:
+        """Going back to one that it saved itself, as checkpointing does, is part of the graph."""
+        return self._random.was_seeded
+
     def _separate_buffers(self, aliases: list[torch.Tensor]) -> None:
         """Inputs are known by their buffers, and torch_xla shares one between equal scalars."""
         torch_xla.sync()
@@ -278,6 +291,8 @@ class Recorder:
         return bool(self._written()) or any(t.grad is not grad for _, t, grad in self._grads)
 
     def undo(self) -> None:
+        if self._random.count:
+            random_state.stream_of(self._random.device).restore(self._first_state)
         written = set(self._written())
         for key in written:
             storage.overwrite(self._bases[key][1], self._before[key].intact())
@@ -302,12 +317,6 @@ class Recorder:
             if storage.is_lazy(tensor) and id(tensor.untyped_storage()) not in known
         ]
         return [t for t, is_pending in zip(new, xlac.are_pending(new), strict=True) if is_pending]
-
-    def seeds(self, returned: Sequence[torch.Tensor]) -> list[int]:
-        """The value of each random state that the step has started from."""
-        results = [*returned, *(self._bases[key][1] for key in self._written())]
-        results += [tensor.grad for _, tensor, _ in self._grads if tensor.grad is not None]
-        return [int(seed) % 2**64 for seed in graphs.seeds_of(results)]
 
     def finish(
         self,
@@ -343,8 +352,10 @@ class Recorder:
         def number(place: Place, tensor: torch.Tensor) -> int:
             return used.setdefault(place.identity, (len(used), place, tensor))[0]
 
-        def source(parameter: torch.Tensor | None) -> int | torch.Tensor | None:
-            known = None if parameter is None else self._by_handle.get(_handle(parameter))
+        def source(parameter: torch.Tensor) -> int | torch.Tensor | None:
+            if self._random.root is not None and _handle(parameter) == _handle(self._random.root):
+                return None
+            known = self._by_handle.get(_handle(parameter))
             return parameter if known is None else number(*known)
 
         inputs = list(map(source, graphs.inputs_of(results)))
@@ -365,6 +376,7 @@ class Recorder:
             grads=[(place, grad is not None) for place, grad in replaced],
             updated=updated,
             strides=strides,
+            draws=self._random.count,
         )
         self.undo()
         return recording

@@ -154,12 +154,9 @@ class _Replayer:
             return result
 
         recorder, host = Recorder(given), HostSteps()
-        before, seed = (
-            self._snapshot(others, detailed=True),
-            torch_xla.core.xla_model.get_rng_state(),
-        )
+        before = self._snapshot(others, detailed=True)
         try:
-            with graphs.tracing_only(), host.observing():
+            with recorder.tracing(), host.observing():
                 result = step()
             returned = [
                 leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)
@@ -173,8 +170,8 @@ class _Replayer:
         cause = self._learn(before, others, host) or host.obstacle
         if not cause and recorder.leftovers(returned):
             cause = "it keeps a new tensor that it does not return"
-        if not cause and set(recorder.seeds(returned)) - {seed}:
-            cause = "it sets the random state, as checkpointing with dropout does"
+        if not cause and recorder.sets_random_state():
+            cause = "it sets the random state"
         if cause:
             del recorder
             torch_xla.sync()

@@ -66,7 +66,7 @@ _RIGHT_IN_SINGLE_PRECISION = [
 def install() -> None:
     _tensors.repair_complex_copies()
     for name, _ in layouts.basic_operators():
-        if dispatch.has_kernel(name, "XLA") and not _only_moves(name):
+        if dispatch.has_kernel(name, "XLA") and not (_only_moves(name) or _draws(name)):
             is_right = name.partition(".")[0] in _RIGHT_IN_SINGLE_PRECISION
             _tensors.leave_complex_to_cpu(name, only_if_wide=is_right)
     _tensors.leave_complex_to_cpu("isinf", only_if_wide=False)  # It takes views of a bare value.
@@ -76,6 +76,11 @@ def _only_moves(name: str) -> bool:
     base = name.partition(".")[0]
     is_copy_of_view = base.endswith("_copy") and base != "index_copy"
     return base in _MOVING or is_copy_of_view or dispatch.find(name).is_view
+
+
+def _draws(name: str) -> bool:
+    """These draw each part by itself. On the CPU they would not follow XLA's random state."""
+    return name.startswith(("normal", "uniform", "rand_like", "randn_like"))
 
 
 def read_in_pairs(read: Callable[..., Any]) -> Callable[..., Any]:

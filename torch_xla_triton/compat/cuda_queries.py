@@ -117,7 +117,6 @@ ANSWERS: dict[str, Function] = {
     "reset_peak_memory_stats": _reset_peak,
     "synchronize": device_module.synchronize,
     "set_device": device_module.set_device,
-    "get_rng_state": device_module.get_rng_state,
     "current_stream": Stream,
     "default_stream": Stream,
 }
@@ -130,14 +129,6 @@ def answer_for_xla(query: Function, answer: Function) -> Function:
         return answer(device) if is_xla(device) else query(*args, **kwargs)
 
     return fold_while_compiling(wrapper) if answer is _properties else wrapper
-
-
-def restore_xla_state(set_rng_state: Function) -> Function:
-    @functools.wraps(set_rng_state)
-    def wrapper(new_state: torch.Tensor, device: Any = "cuda") -> None:
-        (device_module.set_rng_state if is_xla(device) else set_rng_state)(new_state, device)
-
-    return wrapper
 
 
 def remember_xla_device(init: Function) -> Function:

@@ -11,13 +11,18 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 
-from torch_xla_triton.compat.seeding import manual_seed_all as manual_seed_all
+from torch_xla_triton.compat import seeding
 from torch_xla_triton.xla import graphs, xlac
 
 Device = int | str | torch.device | None
 
 # Checkpointing saves a device's random state only if this is set.
 _initialized = True
+
+manual_seed, manual_seed_all = seeding.manual_seed, seeding.manual_seed_all
+seed, seed_all, initial_seed = seeding.seed, seeding.seed_all, seeding.initial_seed
+get_rng_state, get_rng_state_all = seeding.get_rng_state, seeding.get_rng_state_all
+set_rng_state, set_rng_state_all = seeding.set_rng_state, seeding.set_rng_state_all
 
 
 def name_of(which: Device) -> str:
@@ -53,16 +58,3 @@ def synchronize(device: Device = None) -> None:
 
 def empty_cache() -> None:
     """XLA keeps its memory pool for the life of the process."""
-
-
-def manual_seed(seed: int) -> None:
-    xm.set_rng_state(seed % 2**64)
-
-
-def get_rng_state(device: Device = None) -> torch.Tensor:
-    seed = xm.get_rng_state(name_of(device))
-    return torch.tensor(list(seed.to_bytes(8, "little")), dtype=torch.uint8)
-
-
-def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
-    xm.set_rng_state(int.from_bytes(bytes(new_state.tolist()), "little"), name_of(device))

@@ -1,86 +1,174 @@
-"""`torch.manual_seed` seeds every device but XLA's, so every run draws the same numbers there.
+"""Sends PyTorch's and torch_xla's ways to seed, save and restore to XLA's random state.
 
-Seeding XLA would start it, which must wait for `use_spmd` or `torch_xla.launch`. So until it has
-started, the seed is kept here, and the first thing that needs a random number sets it.
+See Note [Random numbers]. None of PyTorch's starts XLA, which must wait for `use_spmd` or
+`torch_xla.launch`.
 """
 
+import contextlib
 import functools
-import os
-from collections.abc import Callable
+import secrets
+import struct
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch_xla.core.xla_model as xm
+import torch_xla
 
 from torch_xla_triton import _tensors
-from torch_xla_triton.tensors import storage
-from torch_xla_triton.xla import xlac
+from torch_xla_triton.xla import graphs, random_state, xlac
 
 Function = Callable[..., Any]
-
-RANDOM_OPERATORS = (
-    *("bernoulli", "bernoulli.p", "bernoulli_.Tensor", "exponential_", "multinomial", "normal_"),
-    *("normal.float_Tensor", "normal.Tensor_float", "normal.Tensor_Tensor", "random_", "uniform_"),
-    *("random_.from", "random_.to", "randperm", "rrelu_with_noise"),
-)
-
-_waiting: list[int] = []
-
-
-def choose_generator() -> None:
-    """For a GPU, torch_xla 2.8 chose ThreeFry. XLA's choice can take twice as long to compile."""
-    os.environ.setdefault("XLA_RNG_BIT_GENERATOR", "three_fry")
+Device = int | str | torch.device | None
 
 
 def accept_generators() -> None:
-    """`torch.Generator("xla")` fails. torch_xla's operators take the CPU's, so it gives one."""
+    """`torch.Generator("xla")` fails. The random operators take the CPU's, so it gives one."""
     _tensors.give_cpu_generators()
 
 
-def manual_seed_all(seed: int) -> None:
-    _waiting[:] = [seed % 2**64]
+def _stream(device: Device) -> random_state.Stream:
+    index = device if isinstance(device, int | None) else torch.device(device or "xla").index
+    return random_state.stream_of(xlac.with_index(torch.device("xla", index)))
+
+
+def get_state(device: Device = None) -> int:
+    if not xlac.runtime_is_initialized():
+        return random_state.state_before_start()
+    return _stream(device).save()
+
+
+def set_state(state: int, device: Device = None) -> None:
     if xlac.runtime_is_initialized():
-        _set_waiting_seed()
+        _stream(device).restore(int(state))
+    else:
+        random_state.seed_all(int(state))
 
 
-def _set_waiting_seed() -> None:
-    if _waiting:
-        seed = _waiting.pop()
-        for device in xm.get_xla_supported_devices():
-            xm.set_rng_state(seed, device)
+def manual_seed(seed: int, device: Device = None) -> None:
+    if xlac.runtime_is_initialized():
+        _stream(device).seed(int(seed))
+    else:
+        random_state.seed_all(int(seed))
 
 
-def seed_xla_too(seed_custom_device: Function) -> Function:
-    """Wraps the last step of `torch.manual_seed` and `torch.seed`."""
+def manual_seed_all(seed: int) -> None:
+    random_state.seed_all(int(seed))
 
-    @functools.wraps(seed_custom_device)
-    def wrapper(seed: int) -> None:
-        seed_custom_device(seed)
-        manual_seed_all(int(seed))
+
+def seed() -> None:
+    manual_seed(secrets.randbits(64))
+
+
+def seed_all() -> None:
+    manual_seed_all(secrets.randbits(64))
+
+
+def initial_seed() -> int:
+    return _stream(None).initial_seed if xlac.runtime_is_initialized() else get_state()
+
+
+def get_rng_state(device: Device = None) -> torch.Tensor:
+    return torch.tensor(list(struct.pack("<Q", get_state(device))), dtype=torch.uint8, device="cpu")
+
+
+def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
+    """It also takes a state of CUDA's, which is a seed and an offset."""
+    if new_state.dtype != torch.uint8 or new_state.numel() not in (8, 16):
+        raise RuntimeError(
+            "set_rng_state takes the 8 or 16 bytes that get_rng_state gives, not"
+            f" {new_state.numel()} of {new_state.dtype}."
+        )
+    state, offset = struct.unpack("<QQ", bytes(new_state.flatten().tolist()).ljust(16, b"\0"))
+    set_state(state + offset * random_state.STRIDE, device)
+
+
+def devices() -> range:
+    return range(xlac.device_count() if xlac.runtime_is_initialized() else 1)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return list(map(get_rng_state, devices()))
+
+
+def set_rng_state_all(new_states: Any) -> None:
+    new_states = list(new_states)
+    if len(new_states) > 1:
+        xlac.start_runtime()
+    for device, state in zip(devices(), new_states, strict=False):
+        set_rng_state(state, device)
+
+
+def fork_xla_too(fork_rng: Function) -> Function:
+    """Wraps `torch.random.fork_rng`, whose default is all devices, but only CUDA's."""
+
+    @functools.wraps(fork_rng)
+    @contextlib.contextmanager
+    def wrapper(devices: Any = None, enabled: bool = True, *args: Any, **kwargs: Any) -> Any:
+        is_ours = devices is None and enabled and kwargs.get("device_type", "cuda") == "cuda"
+        on_xla = _kept() if is_ours else contextlib.nullcontext()
+        with on_xla, fork_rng(devices, enabled, *args, **kwargs):
+            yield
 
     return wrapper
 
 
-def seeded(function: Function, *args: Any, **kwargs: Any) -> Any:
-    _set_waiting_seed()
-    return function(*args, **kwargs)
+@contextlib.contextmanager
+def _kept() -> Iterator[None]:
+    had_started, states = xlac.runtime_is_initialized(), list(map(get_state, devices()))
+    try:
+        yield
+    finally:
+        for device, state in enumerate(states):
+            set_state(state, device) if had_started else random_state.seed_all(state)
 
 
-def draw(kernel: Function, *args: Any, **kwargs: Any) -> Any:
-    """With a generator of its own, `kernel` runs on the CPU, and must not wait for its inputs."""
-    if kwargs.get("generator") is not None:
-        xlac.compute(
-            [arg for arg in args if isinstance(arg, torch.Tensor) and storage.is_on_xla(arg)]
-        )
-        xlac.wait_for_device()
-    return seeded(kernel, *args, **kwargs)
+def new_root_after(sync: Function) -> Function:
+    """Wraps torch_xla's sync. The next step's graph must not depend on the draws of this one."""
+
+    @functools.wraps(sync)
+    def wrapper(device: str, *args: Any, **kwargs: Any) -> None:
+        random_state.end_step(xlac.with_index(torch.device(device or "xla")))
+        sync(device, *args, **kwargs)
+
+    return wrapper
 
 
-def permutation(count: int, dtype: torch.dtype | None = None, **options: Any) -> torch.Tensor:
-    """`randperm`. torch_xla 2.9's ignores the seed, so each read of it gives another order."""
-    keys = torch.randint(1 << 62, (count,), device=options["device"])
-    return keys.argsort().to(dtype or torch.int64)
+def with_own_root(trace: Function) -> Function:
+    """Wraps a function of torch_xla's that traces a loop's body, and seeds each round."""
+
+    @functools.wraps(trace)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with random_state.under_one_root(torch_xla.device()):
+            return trace(*args, **kwargs)
+
+    return wrapper
 
 
-def seed_first(binding: Function) -> Function:
-    return functools.partial(seeded, binding)
+def without_drawing(extract: Function) -> Function:
+    """Wraps the tracing of the `openxla` back end, whose graph takes a seed each time it runs."""
+
+    @functools.wraps(extract)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with random_state.drawing_from(random_state.Stream(torch_xla.device(), 0)):
+            return extract(*args, **kwargs)
+
+    return wrapper
+
+
+def call_the_root_a_seed(find_inputs: Function) -> Function:
+    """Wraps the binding with which those two find a graph's seed among its inputs."""
+
+    @functools.wraps(find_inputs)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        ids, inputs = find_inputs(*args, **kwargs)
+        if (stream := random_state.stand_in()) is not None and stream.root is not None:
+            root = graphs.tensor_id(stream.root)
+            ids = [xlac.SEED_ID if id == root else id for id in ids]
+        return ids, inputs
+
+    return wrapper
+
+
+def state_as_tensor(device: str) -> torch.Tensor:
+    stream = _stream(device)
+    return random_state.upload(stream.state, stream.device)

@@ -15,7 +15,7 @@ from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.launch import driver, trials
 from torch_xla_triton.runtime import backend, cache
 from torch_xla_triton.tensors import addresses, geometry, storage
-from torch_xla_triton.xla import counters, graphs, xlac
+from torch_xla_triton.xla import counters, random_state, xlac
 
 Function = Callable[..., Any]
 
@@ -79,7 +79,7 @@ def _made_up(traced: torch.Tensor) -> torch.Tensor:
         shape = (geometry.span(traced),)  # The launch has the stand-in's strides.
     if not traced.is_floating_point():
         return torch.zeros(shape, dtype=traced.dtype, device=traced.device)
-    with graphs.separate_seed(traced.device):
+    with random_state.drawing_from(random_state.Stream(traced.device, 0)):
         return torch.randn(shape, device=traced.device).to(traced.dtype)
 
 

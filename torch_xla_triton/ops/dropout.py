@@ -1,6 +1,6 @@
 """Dropout whose mask is a hash of each element's position and of a seed.
 
-XLA fuses that into the operators around it. Its own generator writes every random number to memory.
+XLA fuses that into the operators around it. With 32 bits, it costs less than `random_bits.words`.
 """
 
 import math
@@ -42,7 +42,7 @@ _hash = library.define(
 
 
 def _new_seeds(device: torch.device) -> torch.Tensor:
-    return torch.randint(-_INT32, _INT32, (2,), device=device).int()
+    return torch.randint(-_INT32, _INT32, (2,), dtype=torch.int32, device=device)
 
 
 def random_bits(shape: Sequence[int], device: torch.device) -> torch.Tensor:

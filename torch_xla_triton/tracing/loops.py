@@ -8,7 +8,7 @@ from torch_xla.core import xla_builder
 from torch_xla.core.xla_builder import Op
 
 from torch_xla_triton.tracing.nodes import Function, Node
-from torch_xla_triton.xla import xlac
+from torch_xla_triton.xla import random_state, xlac
 
 
 def repeat(count: int, function: Function, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -24,9 +24,10 @@ def repeat(count: int, function: Function, tensors: Sequence[torch.Tensor]) -> l
         with torch._C._EnableTorchFunction(), torch.autocast("xla", dtype, is_cast, False):
             return function(*inputs)
 
-    node = Node("repeated", with_modes, tensors, device, is_random=True)
-    # The loop's state is `tensors`, the seed if there is one, what else is read, and the count.
-    operands, positions = node.with_seed(tensors), []
+    node = Node("repeated", with_modes, tensors, device)
+    # The loop's state is `tensors`, a random key if it draws, what else is read, and the count.
+    operands, positions = node.with_key(tensors, count), []
+    has_key = len(operands) > len(tensors)
     for source in node.sources:
         positions.append(source if isinstance(source, int) else len(operands))
         if not isinstance(source, int):
@@ -40,8 +41,10 @@ def repeat(count: int, function: Function, tensors: Sequence[torch.Tensor]) -> l
         items = [state.get_tuple_element(i) for i in range(len(operands) + 1)]
         results = Op.call(node.computation, [items[position] for position in positions])
         items[: len(tensors)] = map(results.get_tuple_element, range(len(tensors)))
-        for i in [len(tensors)] * node.needs_seed + [len(operands)]:
-            items[i] += Op.scalar(state.builder(), 1, items[i].shape().dtype)
+        if has_key:
+            stride = random_state.signed(node.draws * random_state.STRIDE)
+            items[len(tensors)] += Op.scalar(state.builder(), stride, "s64")
+        items[-1] += Op.scalar(state.builder(), 1, "s32")
         return Op.tuple(items)
 
     def loop(*inputs: Op) -> Op:

@@ -24,7 +24,7 @@ import torch
 from torch_xla_triton import _tensors
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.tracing.dispatch import key_set
-from torch_xla_triton.xla import counters, graphs, xlac
+from torch_xla_triton.xla import counters, graphs, random_state, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
 
 Function = Callable[..., Any]
@@ -53,12 +53,11 @@ class Node:
     ) -> None:
         counters.add("TritonNodeTracings")
         self._device = device
-        with _isolated(device), contextlib.ExitStack() as stack:
-            seed = [stack.enter_context(graphs.separate_seed(device))] if is_random else []
-            module, self.sources, is_absent = _trace(name, function, examples, seed)
+        with _isolated(device):
+            module, self.sources, is_absent, self.draws = _trace(name, function, examples, device)
         self._absent = [position for position, absent in enumerate(is_absent) if absent]
         self._count = len(is_absent)
-        self.needs_seed = any(type(s) is int and s == len(examples) for s in self.sources)
+        self.needs_key = any(type(s) is int and s == len(examples) for s in self.sources)
         self.computation = xlac.computation_from_proto(name, module)
         types = [_type_name(example) for example in examples] + ["s64"]
         self._type_names = tuple(
@@ -66,13 +65,14 @@ class Node:
             for source in self.sources
         )
 
-    def with_seed(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """What the numbers in `sources` are positions in."""
-        seed = [torch.randint(1 << 62, (), device=self._device)] if self.needs_seed else []
-        return [*inputs, *seed]
+    def with_key(self, inputs: Sequence[torch.Tensor], calls: int = 1) -> list[torch.Tensor]:
+        """What the numbers in `sources` are positions in. See Note [Random numbers]."""
+        if not (self.draws or self.needs_key):
+            return list(inputs)
+        return [*inputs, random_state.next_key(self._device, calls * self.draws)]
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> Results:
-        inputs = self.with_seed(inputs)
+        inputs = self.with_key(inputs)
         operands = [inputs[s] if type(s) is int else s for s in self.sources]
         results: Any = xlac.apply_computation(self.computation, self._type_names, operands)
         for position in self._absent:
@@ -118,18 +118,20 @@ def _forget_local_variables(error: BaseException | None) -> None:
 
 
 def _trace(
-    name: str, function: Function, examples: Sequence[torch.Tensor], seed: list[torch.Tensor]
-) -> tuple[bytes, list[Any], list[bool]]:
+    name: str, function: Function, examples: Sequence[torch.Tensor], device: torch.device
+) -> tuple[bytes, list[Any], list[bool], int]:
     inputs = [graphs.placeholder(example.shape, _type_name(example)) for example in examples]
-    # Reading a placeholder would abort the process. Reading a copy of one raises.
-    results = function(*(tensor.clone() for tensor in inputs))
+    root = graphs.placeholder((), "s64")
+    with random_state.drawing_from(random_state.Stream(device, 0, root)) as stream:
+        # Reading a placeholder would abort the process. Reading a copy of one raises.
+        results = function(*(tensor.clone() for tensor in inputs))
     values = [_in_its_own_type(storage.unwrap(r)) for r in results if r is not None]
-    module, sources = graphs.lower(name, values, [*inputs, *seed]) if values else (b"", [])
+    module, sources = graphs.lower(name, values, [*inputs, root]) if values else (b"", [])
     if not sources:
         # torch_xla takes a node's device from its first operand, so there has to be one.
         anchor = xlac.upload(torch.zeros(1), values[0].device if values else torch.device("xla"))
         module, sources = graphs.lower(name, [*values, anchor], [])
-    return module, sources, [result is None for result in results]
+    return module, sources, [result is None for result in results], stream.count
 
 
 def _in_its_own_type(value: torch.Tensor) -> torch.Tensor:

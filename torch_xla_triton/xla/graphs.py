@@ -30,26 +30,14 @@ def run(graph: bytes, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return BINDINGS._run_cached_graph(graph, inputs)
 
 
-def inputs_of(results: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
-    """The graph's parameters, in order. None stands for the random seed."""
-    ids, inputs = BINDINGS._get_tensors_xla_device_data_node(results)
-    seed = BINDINGS._get_seed_info_id()
-    return [None if id == seed else tensor for id, tensor in zip(ids, inputs, strict=True)]
+def inputs_of(results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The graph's parameters, in order."""
+    return BINDINGS._get_tensors_xla_device_data_node(results)[1]
 
 
 def buffer_claims(tensors: Sequence[torch.Tensor]) -> list[int]:
     """For each computed tensor, the `tensor_id` of the last one that a sync saw use its buffer."""
     return BINDINGS._get_tensors_xla_device_data_node(tensors, tensors)[0]
-
-
-def seeds_of(results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    ids, inputs = BINDINGS._get_tensors_xla_device_data_node(results)
-    seed = BINDINGS._get_seed_info_id()
-    return [tensor for id, tensor in zip(ids, inputs, strict=True) if id == seed]
-
-
-def current_seed(device: torch.device) -> torch.Tensor:
-    return BINDINGS._get_base_seed_as_tensor(str(device))
 
 
 def compile_graph(results: Sequence[torch.Tensor], donated: Sequence[torch.Tensor]) -> bytes:
@@ -122,18 +110,3 @@ def numbers_as_constants() -> Iterator[None]:
         yield
     finally:
         BINDINGS._set_xla_all_numbers_special_scalars(before)
-
-
-@contextlib.contextmanager
-def separate_seed(device: torch.device) -> Iterator[torch.Tensor]:
-    """Random operators start from the tensor that this gives, and use up no random numbers."""
-    name = str(device)
-    running = BINDINGS._xla_get_rng_seed(name)
-    seed = current_seed(device)  # Also rewinds the generator to where the last sync left it.
-    start = BINDINGS._xla_get_rng_seed(name)
-    try:
-        yield seed
-    finally:
-        BINDINGS._xla_set_rng_seed(start, name)
-        while BINDINGS._xla_get_rng_seed(name) != running:
-            torch.rand((), device=device)

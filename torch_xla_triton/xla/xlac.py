@@ -42,7 +42,11 @@ IN_PLACE_COLLECTIVES = {
 SYNCS = ("_xla_step_marker", "_xla_sync_live_tensors")
 # What goes through all the values that are alive.
 SWEEPS = (*SYNCS, "_clear_pending_irs")
-SEED_USERS = ("_xla_get_rng_seed", "_xla_set_rng_seed", "_get_base_seed_as_tensor")
+GET_SEED, SET_SEED = "_xla_get_rng_seed", "_xla_set_rng_seed"
+SEED_AS_TENSOR = "_get_base_seed_as_tensor"
+# It gives a graph's inputs, each with its tensor's id, or with SEED_ID.
+FIND_INPUTS = "_get_tensors_xla_device_data_node"
+SEED_ID = BINDINGS._get_seed_info_id()
 REMOVED_GPU_CUSTOM_CALL = "_xla_gpu_custom_call"
 REGISTER_CUSTOM_CALL_TARGET = "_xla_register_custom_call_target"
 CUSTOM_CALL = "_xla_custom_call"
@@ -60,10 +64,24 @@ start_runtime = BINDINGS._init_computation_client
 matmul_precision = BINDINGS._xla_get_mat_mul_precision
 
 _user_computation = BINDINGS._xla_user_computation
+_counter_value = BINDINGS._xla_counter_value
 
 
 def registered_devices() -> Sequence[str]:
     return list(plugins._plugin_registry)
+
+
+def device_count() -> int:
+    return len(BINDINGS._xla_get_devices())
+
+
+def with_index(device: torch.device) -> torch.device:
+    return torch_xla.device() if device.index is None else device
+
+
+def graphs_run() -> int:
+    """Changes whenever a sync or a read runs a graph."""
+    return (_counter_value("CachedCompile") or 0) + (_counter_value("UncachedCompile") or 0)
 
 
 def _add_and_run_node(
@@ -98,11 +116,11 @@ lazy_graph = _tensors.LazyGraph(
 apply_computation = lazy_graph.apply
 
 
-def iota(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-    """Each element's position, as int32. `torch.arange` would put all its values into the HLO."""
+def iota(shape: Sequence[int], like: torch.Tensor, type_name: str = "s32") -> torch.Tensor:
+    """Each element's position. `torch.arange` would put all its values into the HLO."""
     builder = xla_builder.create_builder("iota")
     xla_builder.mkparam(builder, 0, xla_builder.tensor_shape(like))
-    count = xla_builder.Op.iota(builder, xla_builder.mkshape("s32", [math.prod(shape)]), 0)
+    count = xla_builder.Op.iota(builder, xla_builder.mkshape(type_name, [math.prod(shape)]), 0)
     return _user_computation("xla::iota", [like], count.reshape(list(shape)).build("iota"))[0]
 
 

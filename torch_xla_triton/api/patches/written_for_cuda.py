@@ -26,7 +26,6 @@ def install() -> None:
     for name, answer in cuda_queries.ANSWERS.items():
         wrap(torch.cuda, name, cuda_queries.answer_for_xla, answer)
     CudaInterface.current_stream = staticmethod(torch.cuda.current_stream)  # Dynamo's copy.
-    wrap(torch.cuda, "set_rng_state", cuda_queries.restore_xla_state)
     wrap(torch.cuda.device, "__init__", cuda_queries.remember_xla_device)
     wrap(torch.cuda.device, "__enter__", cuda_queries.enter_xla_device)
     wrap(torch.cuda.device, "__exit__", cuda_queries.leave_xla_device)

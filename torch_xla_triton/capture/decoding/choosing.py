@@ -5,8 +5,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import torch_xla
 
 from torch_xla_triton.tensors import storage
+from torch_xla_triton.xla import random_state
 
 # These give the same on a history that is padded with one of its own tokens, and read nothing on
 # the host.
@@ -43,7 +45,10 @@ def with_tensors_on_the_cpu(rule: Any) -> Any:
 
 
 def choose_on_the_cpu(scores: torch.Tensor, samples: bool) -> torch.Tensor:
-    return scores.softmax(-1).multinomial(1) if samples else scores.argmax(-1, keepdim=True)
+    if not samples:
+        return scores.argmax(-1, keepdim=True)
+    generator = random_state.cpu_generator(torch_xla.device())
+    return scores.softmax(-1).multinomial(1, generator=generator)
 
 
 class InGraph:
@@ -80,6 +85,5 @@ class InGraph:
                 scores = scores.masked_fill((tokens == end) & (generated < rule[1]), -torch.inf)
         if self._samples:
             # With Gumbel noise, the largest score is a sample of their softmax.
-            uniform = torch.rand_like(scores).clamp(min=torch.finfo(scores.dtype).tiny)
-            scores = scores - (-uniform.log()).log()
+            scores = scores - torch.empty_like(scores, dtype=torch.float32).exponential_().log()
         return scores.argmax(-1, keepdim=True)

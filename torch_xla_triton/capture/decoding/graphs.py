@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch_xla
-import torch_xla.core.xla_model as xm
 from torch.utils import _pytree as pytree
 
 from torch_xla_triton.capture.recording import Expired, Recorder, Recording
@@ -56,15 +55,13 @@ class Graph:
         consumed: Sequence[torch.Tensor],
         key: Hashable,
     ) -> Recording:
-        """Leaves the same random state whether it has to record or not."""
-        known, seed = _recordings.setdefault(self._model, {}), xm.get_rng_state()
+        known = _recordings.setdefault(self._model, {})
         if (recording := known.get(key)) is None:
             recording = self._record(args, given, consumed)
             self._watched.look()
             known[self._full_key(given)] = recording
             if len(known) > _MAX_RECORDINGS:
                 del known[next(iter(known))]
-        xm.set_rng_state(seed)
         self._tensors = []
         return recording
 
@@ -79,10 +76,8 @@ class Graph:
             self._arguments = [(i, owner) for i, owner in owners if isinstance(owner, int)]
         for position, argument in self._arguments:
             self._tensors[position] = given[argument]
-        # A sync also moves the random seed on.
-        if is_first or recording.is_random:
-            torch_xla.sync()
         if is_first:
+            torch_xla.sync()
             recording.protect_sharers(self._tensors)
         return recording.run(self._tensors, given)
 
@@ -94,7 +89,7 @@ class Graph:
         for _ in range(2):
             recorder, before = Recorder(given), Snapshot({"model": self._model}, detailed=True)
             try:
-                with graphs.tracing_only():
+                with recorder.tracing():
                     result = self._step(*args)
             except BaseException as error:
                 recorder.undo()

@@ -78,16 +78,6 @@ def is_current_stream_capturing() -> bool:
     return not means_xla() and torch.cuda.is_current_stream_capturing()
 
 
-def manual_seed(seed: int) -> None:
-    torch.cuda.manual_seed(seed)
-    device_module.manual_seed_all(int(seed))
-
-
-def manual_seed_all(seed: int) -> None:
-    torch.cuda.manual_seed_all(seed)
-    device_module.manual_seed_all(int(seed))
-
-
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
     torch.cuda.set_rng_state(new_state, resolved("cuda" if device is None else device))
 
@@ -139,8 +129,7 @@ class _Philox:
         return self
 
     def _move_to(self, seed: int, offset: int) -> None:
-        with device_module.device(self.device):
-            device_module.manual_seed(hash((seed, offset)) if offset else seed)
+        device_module.manual_seed(hash((seed, offset)) if offset else seed, self.device)
 
 
 class _Generators:
