@@ -1,0 +1,48 @@
+"""Checks the programs of a range of seeds, and prints those that fail, shrunk."""
+
+import argparse
+import faulthandler
+import gc
+import sys
+import warnings
+
+import torch_xla_triton
+
+# Seconds, after which a program counts as hung.
+PATIENCE = 200
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m whole_programs", description=__doc__)
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("count", type=int, nargs="?", default=1)
+    parser.add_argument("--show", action="store_true", help="print each program before it runs")
+    parser.add_argument("--failures", type=int, default=3, help="stop after so many")
+    parser.add_argument("--without", nargs="+", default=(), help="steps, such as threads")
+    options = parser.parse_args()
+
+    torch_xla_triton.init()
+    from whole_programs import checking, generating
+
+    faulthandler.enable()
+    warnings.simplefilter("ignore")
+    gc.freeze()
+    failures = 0
+    for seed in range(options.first, options.first + options.count):
+        # After a crash, the last of these lines names its seed.
+        print(f"seed {seed}", flush=True)
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        program = generating.program(seed, options.without)
+        if options.show:
+            print(checking.listing(program), flush=True)
+        if failure := checking.check(program):
+            print(f"FAILED: {failure}", flush=True)
+            program, failure = checking.shrink(program, failure)
+            print(f"{checking.listing(program)}\n# {failure}", flush=True)
+            if (failures := failures + 1) == options.failures:
+                break
+    print(f"{seed + 1 - options.first - failures} passed, {failures} failed")
+    return failures > 0
+
+
+sys.exit(main())

@@ -1,0 +1,55 @@
+"""Each range of seeds has a process of its own, so that a crash can name its seed."""
+
+import re
+
+import pytest
+
+from whole_programs import checking, generating, vocabulary
+from whole_programs.checking import Line
+
+SWEEP, CHUNK = 5000, 125
+
+
+def check_seeds(run_program, first, count):
+    source = f"""
+        import runpy, sys
+        sys.argv[1:] = ["{first}", "{count}"]
+        runpy.run_module("whole_programs")
+    """
+    process = run_program(source, check=False)
+    # Of the seeds that it printed, only those that failed, or that it ended in, are left.
+    report = re.sub(r"seed \d+\n(?=seed)", "", process.stdout)
+    assert process.returncode == 0, f"status {process.returncode}\n{report}\n{process.stderr}"
+    assert f"{count} passed" in report
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("first", range(0, SWEEP, CHUNK))
+def test_many(run_program, first):
+    check_seeds(run_program, first, CHUNK)
+
+
+def test_a_seed_decides_its_program():
+    assert generating.program(1) == generating.program(1) != generating.program(2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "found"),
+    [
+        (lambda x: x + 1, "Wrong value of t2"),
+        (lambda x: x.detach(), "Wrong memory of t2"),
+        (lambda x: x.view(3), "RuntimeError"),
+    ],
+)
+def test_a_fault_is_found_and_shrunk(monkeypatch, fault, found):
+    names = vocabulary.names
+    monkeypatch.setattr(
+        vocabulary,
+        "names",
+        lambda device: names(device) | {"twin": fault if device == "xla" else lambda x: x.clone()},
+    )
+    needed = [Line("t0 = data(1, (4,)).to(device)"), Line("t2 = twin(t0)")]
+    program = [needed[0], Line("t1 = t0 * 2"), Line("sync()"), needed[1], Line("t3 = t2 + t1")]
+    shrunk, failure = checking.shrink(program, checking.check(program))
+    assert shrunk == needed
+    assert str(failure).startswith(found)
