@@ -8,6 +8,8 @@ from kernels import compilations
 from library_check import FLOAT32, TF32, assert_all_near, both_dtypes, check
 from liger_kernel.transformers import functional as liger
 
+import torch_xla_triton
+
 IGNORED = -100
 
 
@@ -62,6 +64,20 @@ def test_fused_linear_cross_entropy(sizes, dtype, on_gpu):
         [labels_for(tokens, vocabulary)],
         tolerance=TF32 if on_gpu else FLOAT32,
     )
+
+
+def test_fused_linear_cross_entropy_under_openxla_and_then_a_replay(sizes, on_gpu):
+    tokens, _, vocabulary = sizes
+    check(
+        torch.compile(liger.liger_fused_linear_cross_entropy, backend="openxla"),
+        lambda x, weight, labels: F.cross_entropy(F.linear(x, weight), labels),
+        linear_layer(*sizes, torch.float32),
+        [labels_for(tokens, vocabulary)],
+        tolerance=TF32 if on_gpu else FLOAT32,
+    )
+    total = torch.zeros((), device="xla")
+    step = torch_xla_triton.replay(lambda x: total.add_(x).clone())
+    assert [step(torch.tensor(2.0).to("xla")).item() for _ in range(4)] == [2, 4, 6, 8]
 
 
 @both_dtypes

@@ -38,6 +38,19 @@ def partition(
     return forward, backward
 
 
+def save_old_values(forward: fx.Graph, returned: int, written: Sequence[int]) -> None:
+    """AOTAutograd writes these inputs once the graph has run, even one that the graph saves."""
+    inputs, end = forward.find_nodes(op="placeholder"), forward.output_node()
+    outputs = list(end.args[0])  # type: ignore[arg-type]
+    changed = {inputs[position] for position in written}
+    with forward.inserting_before(end):
+        for position, saved in enumerate(outputs[returned:], returned):
+            if saved in changed:
+                outputs[position] = forward.call_function(_aten.clone.default, (saved,))
+                outputs[position].meta["val"] = saved.meta["val"]
+    end.args = (tuple(outputs),)
+
+
 def _recompute_activations(joint: fx.Graph) -> None:
     """Between two layers, only the first one's products are needed for the gradient of the rest.
 

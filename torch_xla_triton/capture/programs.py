@@ -52,9 +52,14 @@ def _evaluate(step: Any, values: Values) -> Any:
 
 
 class Program:
-    """The first `returned` outputs go to the user. The rest are saved for the backward pass."""
+    """The first `returned` outputs go to the user. The rest are saved for the backward pass.
 
-    def __init__(self, module: fx.GraphModule, returned: int = 0) -> None:
+    `live` are steps that must be, beside those that are found here.
+    """
+
+    def __init__(
+        self, module: fx.GraphModule, returned: int = 0, live: Iterable[fx.Node] = ()
+    ) -> None:
         # It takes a list, and empties it so that saved tensors can be freed.
         self._boxed_call = True
         self._module = module
@@ -65,7 +70,7 @@ class Program:
         self._steps = [
             step for step in module.graph.nodes if step.op in ("call_function", "get_attr")
         ]
-        self._live = _live_steps(module.graph)
+        self._live = _live_steps(module.graph) | set(live)
         self._returned: list[Any] = list(self._outputs)[:returned]  # type: ignore[arg-type]
         self._parts = self._divide(self._steps)
 
@@ -117,7 +122,7 @@ def _write_inputs_directly(graph: fx.Graph) -> None:
         if not copy.users and _is_on_xla(old) and _is_on_xla(new) and old.dtype == new.dtype:
             # A result of its own, since the next update will reuse this one's buffer.
             with graph.inserting_before(max(copy.args[1].next, copies[0])):
-                value = graph.call_function(_aten.expand_copy.default, (copy.args[1], old.shape))
+                value = graph.call_function(_copy_like, (copy.args[1], copy.args[0]))
             value.meta["val"] = new
             targets.append(copy)
             values.append(value)
@@ -126,6 +131,10 @@ def _write_inputs_directly(graph: fx.Graph) -> None:
             graph.call_function(storage.update_all, ([copy.args[0] for copy in targets], values))
     for copy in targets:
         graph.erase_node(copy)
+
+
+def _copy_like(value: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    return _aten.expand_copy.default(value, target.shape)
 
 
 def _live_steps(graph: fx.Graph) -> set[fx.Node]:
@@ -155,7 +164,7 @@ def _is_pure(step: fx.Node) -> bool:
     target, results = step.target, _examples([step])
     if not isinstance(target, torch._ops.OpOverload):
         is_arithmetic = all(isinstance(value, (*_SYMBOLIC, int, float)) for value in results)
-        return is_arithmetic or target in (operator.getitem, partitioning.hidden)
+        return is_arithmetic or target in (operator.getitem, partitioning.hidden, _copy_like)
     if torch_xla.runtime.is_spmd() and target.name().startswith("torch_xla_triton::attention"):
         return False  # It has to see how its operands are sharded.
     devices = {value.device for value in results if isinstance(value, torch.Tensor)}

@@ -1,17 +1,21 @@
-"""Lets a compiled function's kernels see the memory around its inputs.
+"""Keeps the memory around a compiled function's inputs as it is on CUDA.
 
-A compiled graph takes each input as a value of its own. A kernel that is given part of a storage
-can reach the rest, and two inputs can overlap. Such a call runs Dynamo's graph operator by operator
-instead, which adds the same work to the same lazy graph, and only takes longer to trace.
+A compiled graph takes each input as a value of its own. But a kernel or `as_strided` that is given
+part of a storage can reach the rest, and a write to one input can change another. Such a call runs
+Dynamo's graph operator by operator instead, which adds the same work to the same lazy graph, and
+only takes longer to trace.
 """
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch._dynamo.output_graph import OutputGraph
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._pytree import tree_leaves
 
 from torch_xla_triton.tensors import geometry, storage
 from torch_xla_triton.tracing import traced
@@ -26,23 +30,16 @@ def keep_memory_whole(call_user_compiler: Function) -> Function:
     """Wraps the method with which Dynamo hands a graph to its back end."""
 
     @functools.wraps(call_user_compiler)
-    def wrapper(self: Any, module: torch.fx.GraphModule, examples: list[Any]) -> Function:
-        inputs = module.graph.find_nodes(op="placeholder")
-        uses = {
-            position: use.writer is not None
-            for position, node in enumerate(inputs)
-            if (use := traced.use_of(node.meta.get("example_value")))
-        }
-        if not uses or self.export:
+    def wrapper(self: Any, module: fx.GraphModule, examples: list[Any]) -> Function:
+        needs = None if self.export else _Needs(module.graph)
+        if not needs:
             return call_user_compiler(self, module, examples)
         # Back ends change the module that they are given.
-        as_captured = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
-        compiled = (
-            call_user_compiler(self, module, examples) if _are_whole(examples, uses) else None
-        )
+        as_captured = fx.GraphModule(module, copy.deepcopy(module.graph))
+        compiled = call_user_compiler(self, module, examples) if needs.are_met(examples) else None
 
         def run(*args: Any) -> Any:
-            if compiled and _are_whole(args, uses):
+            if compiled and needs.are_met(args):
                 return compiled(*args)
             counters.add("TritonUncompiledCalls")
             return as_captured(*args)
@@ -52,13 +49,61 @@ def keep_memory_whole(call_user_compiler: Function) -> Function:
     return wrapper
 
 
-def _are_whole(args: Sequence[Any], uses: dict[int, bool]) -> bool:
-    """`uses` has the inputs that kernels are given, each with whether they write to it."""
-    tensors = {
-        i: a for i, a in enumerate(args) if isinstance(a, torch.Tensor) and storage.is_lazy(a)
-    }
-    if not all(geometry.is_all_of_memory(tensors[i]) for i in uses if i in tensors):
-        return False
-    written = [tensors[i].untyped_storage() for i in uses if uses[i] and i in tensors]
-    storages = [tensor.untyped_storage() for tensor in tensors.values()] if written else []
-    return all(storages.count(each) == 1 for each in written)
+class _Needs:
+    """What a graph's inputs must be like, for it to take each as a value of its own."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        inputs = {
+            position: value
+            for position, node in enumerate(graph.find_nodes(op="placeholder"))
+            for value in _tensors_of([node])
+        }
+        # A traced tensor starts at version 0. `x.data` counts its writes apart from `x`.
+        written = {value.untyped_storage() for value in _tensors_of(graph.nodes) if value._version}
+        written |= {value.untyped_storage() for value in inputs.values() if traced.writer_of(value)}
+        strided = {value.untyped_storage() for value in _tensors_of(_calls(graph, "as_strided"))}
+
+        self._written = [i for i, value in inputs.items() if value.untyped_storage() in written]
+        self._whole = [
+            position
+            for position, value in inputs.items()
+            if traced.use_of(value) or value.untyped_storage() in strided
+        ]
+        # AOTAutograd would take such a view's strides and offset from the input's new value.
+        given = {id(value) for value in inputs.values()}
+        changed = {inputs[position].untyped_storage() for position in self._written}
+        self._are_impossible = bool(_tensors_of(_calls(graph, "set_"))) or any(
+            value.untyped_storage() in changed and id(value) not in given and free_symbols(value)
+            for value in _tensors_of(graph.output_node().all_input_nodes)
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self._written or self._whole or self._are_impossible)
+
+    def are_met(self, args: Sequence[Any]) -> bool:
+        tensors = {
+            i: a for i, a in enumerate(args) if isinstance(a, torch.Tensor) and storage.is_lazy(a)
+        }
+        if self._are_impossible or not all(
+            geometry.is_all_of_memory(tensors[i]) for i in self._whole if i in tensors
+        ):
+            return False
+        written = {tensors[i].untyped_storage() for i in self._written if i in tensors}
+        return not written or len(written) == sum(
+            tensor.untyped_storage() in written for tensor in tensors.values()
+        )
+
+
+def _tensors_of(nodes: Iterable[fx.Node]) -> list[torch.Tensor]:
+    values = tree_leaves([node.meta.get("example_value") for node in nodes])
+    return [value for value in values if storage.is_traced(value) and value.is_xla]
+
+
+def _calls(graph: fx.Graph, name: str) -> list[fx.Node]:
+    """Those of a method, a function or an operator whose name starts so."""
+    return [
+        node
+        for node in graph.nodes
+        if node.op in ("call_function", "call_method")
+        and getattr(node.target, "__name__", str(node.target)).startswith(name)
+    ]

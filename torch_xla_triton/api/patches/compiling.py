@@ -49,7 +49,6 @@ def _patch_torch() -> None:
     wrap(TensorDescriptor, "__post_init__", transforms.check_one_example)
     wrap(TensorDescriptor, "__post_init__", dynamo.check_descriptor_at_launch)
     wrap(torch._C, "_conv_determine_backend_memory_format", graph_layouts.convolve_as_cudnn)
-    wrap(graph_inputs.GRAPH, "call_user_compiler", graph_layouts.restore_order)
     wrap(graph_inputs.GRAPH, "call_user_compiler", graph_inputs.keep_memory_whole)
     wrap(transforms.VMAP, "_vmap_increment_nesting", transforms.note_entry)
     wrap(saving.TRACER, "_override", saving.take_xla_constants)
@@ -57,7 +56,7 @@ def _patch_torch() -> None:
     wrap(saving.ARCHIVE, "_package_exported_programs", saving.open_triton_ops)
     split = "_split_decomp_table_to_cia_and_python_decomp"
     wrap(saving.DECOMPOSING, split, saving.never_keep_propagation)
-    torch._dynamo.register_backend(backend.xla_triton, backend.NAME)
+    backend.register()
     wrap(torch._TorchCompileInductorWrapper, "__call__", backend.take_xla_graphs)
     for compiler in (torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper):
         wrap(compiler, "__init__", backend.restore_dynamic_shapes)
