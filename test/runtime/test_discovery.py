@@ -178,8 +178,13 @@ def test_a_bad_variable_is_named_with_its_value(machine, variable, text):
         ({"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "RANK": 0, "WORLD_SIZE": 1}, [0], 0, 1),
         ({"PJRT_LOCAL_PROCESS_RANK": 0, "PJRT_LOCAL_PROCESS_COUNT": 1}, [0], 0, 1),
         ({"PJRT_LOCAL_PROCESS_RANK": 3, "PJRT_LOCAL_PROCESS_COUNT": 4}, [3], 3, 4),
+        ({"LOCAL_RANK": 1, "RANK": 6, "WORLD_SIZE": 8}, [1], 6, 8),
+        ({"RANK": 6, "WORLD_SIZE": 8}, [2], 6, 8),
     ],
-    ids=["alone", "torchrun", "second host", "SPMD", "torchrun of one", "launch of one", "launch"],
+    ids=[
+        *("alone", "torchrun", "second host", "SPMD", "torchrun of one", "launch of one"),
+        *("launch", "srun", "no local rank"),
+    ],
 )
 def test_ranks_map_to_gpus(machine, variables, ordinals, node, nodes):
     machine(gpus=[90] * 4, **variables)

@@ -81,9 +81,12 @@ def grouped_outer_kernel(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    group, right_tiles = tl.program_id(1), tl.cdiv(right_width, TILE)
-    i = tl.program_id(0) // right_tiles * TILE + tl.arange(0, TILE)
-    j = tl.program_id(0) % right_tiles * TILE + tl.arange(0, TILE)
+    # One dimension, since a grid's second has at most 65,535 programs.
+    right_tiles = tl.cdiv(right_width, TILE)
+    tiles = tl.cdiv(left_width, TILE) * right_tiles
+    group, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    i = tile // right_tiles * TILE + tl.arange(0, TILE)
+    j = tile % right_tiles * TILE + tl.arange(0, TILE)
     start, end = _bounds(ends, group, groups, rows)
     total = tl.zeros([TILE, TILE], tl.float32)
     for first in range(start, end, STEP):
@@ -132,7 +135,7 @@ def _grouped_outer(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) 
     output, tiling = _empty_outer(left, right, ends), _tiling(left.dtype)
     groups, *widths = output.shape
     tiles = ceil_div(widths[0], tiling["TILE"]) * ceil_div(widths[1], tiling["TILE"])
-    grouped_outer_kernel[tiles, groups](
+    grouped_outer_kernel[(tiles * groups,)](
         *(left.contiguous(), right.contiguous(), ends.contiguous(), output),
         *(len(left), *widths, groups),
         **tiling,

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch_xla_triton import _C
 from torch_xla_triton.kernel.compiled import Binary
-from torch_xla_triton.runtime import cache, discovery, options
+from torch_xla_triton.runtime import cache, discovery, libraries, options
 from torch_xla_triton.xla import rewrite, xlac
 
 
@@ -60,13 +60,19 @@ def start_gpu() -> None:
     discovery.check_gpus()
     file = discovery.cuda_plugin()
     discovery.load_nvrtc(file)
+    gpus, versions = _C.list_devices(), libraries.versions(file)
+    capabilities = sorted({gpu.capability for gpu in gpus})
+    libraries.check(versions, capabilities)
+    libraries.choose_assembler(capabilities[-1])
     plugin = _open(file)
     _C.supply_all_to_all(str(file.path))
     plugin.register_gpu_kernels(
         record=file.version == discovery.TESTED_CUDA_PLUGIN, blocking=_is_blocking()
     )
-    hardware = [(gpu.name, gpu.capability, gpu.multiprocessors) for gpu in _C.list_devices()]
-    _adopt(Backend("gpu", file, plugin), repr((hardware, _C.driver_version())))
+    hardware = [(gpu.name, gpu.capability, gpu.multiprocessors) for gpu in gpus]
+    machine = f"{hardware} {_C.driver_version()} {libraries.describe(file)}"
+    one_at_a_time = libraries.cublas_must_run_alone(versions, capabilities)
+    _adopt(Backend("gpu", file, plugin), machine, one_at_a_time)
 
 
 def start_host(interpreter: Interpreter) -> None:
@@ -90,9 +96,9 @@ def _open(file: discovery.PluginFile) -> _C.Plugin:
         ) from error
 
 
-def _adopt(backend: Backend, hardware: str) -> None:
+def _adopt(backend: Backend, machine: str, one_at_a_time: bool = False) -> None:
     global _current
-    environment = f"{backend.file.package} {backend.file.version} {hardware}"
+    environment = f"{backend.file.package} {backend.file.version} {machine}"
     may_batch = not _is_blocking()
 
     def changes(program: bytes) -> tuple[bytes | None, bytes]:
@@ -100,7 +106,7 @@ def _adopt(backend: Backend, hardware: str) -> None:
 
     backend.plugin.adapt(
         backend.name,
-        options.compile_options(backend.name),
+        options.compile_options(backend.name, one_at_a_time),
         cache.ExecutableStore(environment),
         changes,
     )

@@ -65,7 +65,7 @@ def check_gpus() -> None:
             )
 
 
-def _installed(package: str, file: str) -> PluginFile | None:
+def installed(package: str, file: str) -> PluginFile | None:
     try:
         found = metadata.distribution(package)
     except metadata.PackageNotFoundError:
@@ -74,7 +74,7 @@ def _installed(package: str, file: str) -> PluginFile | None:
 
 
 def host_plugin() -> PluginFile:
-    plugin = _installed("xla-cpu-pjrt", "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so")
+    plugin = installed("xla-cpu-pjrt", "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so")
     if plugin is None:
         raise RuntimeError("The host back end needs its plugin: pip install xla-cpu-pjrt==0.0.1")
     return plugin
@@ -94,21 +94,21 @@ def cuda_plugin() -> PluginFile:
         f"Install this package with its cuda{usable[0]} extra: pip install '.[cuda{usable[0]}]'"
     )
 
-    installed = {
+    plugins = {
         major: plugin
         for major in majors
         if (
-            plugin := _installed(
+            plugin := installed(
                 f"jax-cuda{major}-pjrt", f"jax_plugins/xla_cuda{major}/xla_cuda_plugin.so"
             )
         )
     }
-    if not installed:
+    if not plugins:
         raise RuntimeError(f"There is an NVIDIA GPU, but no CUDA plugin for XLA. {remedy}")
-    plugin = next((installed[major] for major in usable if major in installed), None)
+    plugin = next((plugins[major] for major in usable if major in plugins), None)
     if plugin is None:
         raise RuntimeError(
-            f"The installed XLA plugin is for CUDA {max(installed)}, but the NVIDIA driver is for"
+            f"The installed XLA plugin is for CUDA {max(plugins)}, but the NVIDIA driver is for"
             f" CUDA {driver_major}. Update the driver, or: {remedy}"
         )
     if _series(plugin.version) < _series(TESTED_CUDA_PLUGIN):
@@ -130,7 +130,7 @@ def load_nvrtc(plugin: PluginFile) -> None:
 
     A CUDA build of torch loads it too, but a CPU build does not.
     """
-    if library := _installed(*_NVRTC[plugin.package]):
+    if library := installed(*_NVRTC[plugin.package]):
         ctypes.CDLL(str(library.path))
 
 

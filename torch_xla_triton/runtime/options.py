@@ -26,6 +26,11 @@ _GPU_DEFAULTS: dict[str, dict[str, Any]] = {
     # Otherwise a graph that only some ranks compile waits a day for the others' share of the work.
     "xla_gpu_shard_autotuning": {"flag": False},
 }
+# Command buffers and collectives are where XLA would overlap kernels.
+_ONE_KERNEL_AT_A_TIME: dict[str, dict[str, Any]] = {
+    "xla_gpu_command_buffer_scheduling_mode": {"text": "SERIALIZE"},
+    "xla_gpu_disable_async_collectives": {"text": "ALLCOLLECTIVES"},
+}
 _BOOLEANS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -69,11 +74,13 @@ def _fraction(name: str, default: float) -> float:
     return value
 
 
-def compile_options(backend: str) -> bytes:
+def compile_options(backend: str, one_at_a_time: bool = False) -> bytes:
     """The XLA flags that every compilation gets, as a CompileOptionsProto."""
     defaults = _GPU_DEFAULTS if backend == "gpu" else _DEFAULTS
     chosen = os.environ.get("XLA_FLAGS", "")
     flags = {name: value for name, value in defaults.items() if name not in chosen}
+    if one_at_a_time:
+        flags |= _ONE_KERNEL_AT_A_TIME
     if backend == "gpu":
         # This fusion hands a custom call a slice in place, and drops the call's aliasing.
         flags["xla_gpu_enable_dynamic_slice_fusion"] = {"flag": False}
@@ -113,12 +120,17 @@ def gpu_process_count() -> int:
 
 
 def local_gpus() -> list[_C.DeviceInfo]:
-    """One GPU for each process of a launcher. Every GPU without one, or for a host under SPMD."""
+    """One GPU for each rank. Every GPU for a plain process, or for a host under SPMD."""
     gpus = _C.list_devices()
     process = current_process()
     is_launched = _text("LOCAL_WORLD_SIZE") or _text("PJRT_LOCAL_PROCESS_COUNT")
-    if process.local_size <= 1 and (not is_launched or flag("XLA_USE_SPMD")):
+    is_rank = is_launched or process.world_size > 1
+    if process.local_size <= 1 and (not is_rank or flag("XLA_USE_SPMD")):
         return gpus
+    if gpus and not is_launched:
+        # A scheduler may show each rank only its own GPU, and may not give a local rank.
+        has_local_rank = _text("LOCAL_RANK") or _text("PJRT_LOCAL_PROCESS_RANK")
+        return [gpus[(process.local_rank if has_local_rank else process.rank) % len(gpus)]]
     if process.local_rank >= len(gpus):
         raise RuntimeError(
             f"Local rank {process.local_rank} needs a GPU of its own, but {len(gpus)} can be seen."

@@ -11,7 +11,7 @@ import torch
 
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.attention.problem import Gradients, Inputs, Outputs, Settings
-from torch_xla_triton.runtime import backend
+from torch_xla_triton.runtime import backend, libraries
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import counters
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES, Array
@@ -20,6 +20,8 @@ from torch_xla_triton.xla.custom_call import BUILT_IN, CustomCall
 # For other numbers of keys, the front end of cuDNN 9.15 and older adds a mask, which it copies from
 # the host. That fails when XLA warms the call up, and so does the next kernel that XLA loads.
 _KEY_TILE = 128
+# Examples and heads are the second and third dimensions of its kernels' grids.
+_MAX_GRID_SIDE = 65535
 # XLA gives it the size that cuDNN asks for.
 _WORKSPACE = Array((0,), torch.uint8)
 # Each product, by what the dimensions of its two sides are: the scores (s) are always
@@ -34,6 +36,11 @@ _BACKWARD_PRODUCTS = {
 }
 
 
+def _is_available() -> bool:
+    versions = libraries.versions(backend.current().file)
+    return libraries.has_cudnn_attention(versions, library.compute_capability())
+
+
 def applies(inputs: Inputs, settings: Settings) -> bool:
     query, key, value, *extras = inputs
     queries, keys = query.shape[settings.length_dim], key.shape[settings.length_dim]
@@ -41,7 +48,8 @@ def applies(inputs: Inputs, settings: Settings) -> bool:
         settings.may_use_cudnn
         and storage.is_on_xla(query)
         and backend.current().on_gpu
-        and library.compute_capability() >= 90
+        and _is_available()
+        and max(query.shape[0], query.shape[settings.heads_dim]) <= _MAX_GRID_SIDE
         and all(extra is None for extra in extras)
         and settings.softcap is None
         and settings.window is None
