@@ -13,10 +13,12 @@ FOLDER = Path(__file__).parent
 def run_checks(checks, name, **facts):
     """In the program: writes each check's traceback, or None, to the report `name`."""
     for check in checks:
+        print(check.__name__, flush=True)  # Shows where a program hung or died.
         try:
             facts[check.__name__] = check()
         except Exception:
             facts[check.__name__] = traceback.format_exc()
+            traceback.print_exc()
     Path(os.environ["REPORTS"], f"{name}.report").write_text(json.dumps(facts))
 
 

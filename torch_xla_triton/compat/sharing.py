@@ -41,7 +41,7 @@ class _Share:
     def point_at_memory(self) -> None:
         """Also makes its views stale, since they hold copies."""
         storage.overwrite(self.base, memory.as_xla(self.ordinary, self.base.device))
-        self.clean_state: tuple[int, int] | None = self._state()
+        self.clean_state = self._state()
 
     def _state(self) -> tuple[int, int]:
         """An operator counts as a write. A launch does not, but it gives the base another value."""
@@ -68,12 +68,6 @@ def _forget_unused() -> None:
         if torch._C._storage_Use_Count(block._cdata) <= 2 and not share.is_written:
             del _shares[block]
     memory.release_lenders()
-
-
-def note_write(tensor: torch.Tensor) -> None:
-    """For a write that changes a value in place, which leaves no other trace."""
-    if _shares and (share := _shares.get(tensor.untyped_storage())):
-        share.clean_state = None
 
 
 def meet_at_sync(step_marker: Function) -> Function:

@@ -87,12 +87,6 @@ def update_all(tensors: list[torch.Tensor], values: list[torch.Tensor]) -> None:
     _tensors.write_all(tensors, values, True)
 
 
-def commit_to_base(tensor: torch.Tensor) -> None:
-    """Carries to the base a value that torch_xla put into a view directly."""
-    if is_lazy(tensor) and not is_like_base(tensor):
-        overwrite(tensor, tensor)
-
-
 def settle_first(sync: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps torch_xla's functions that visit every value, and know nothing of deferred ones."""
 

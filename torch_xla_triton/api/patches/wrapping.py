@@ -1,5 +1,6 @@
 """The one way in which a Python attribute is patched."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,17 @@ from torch_xla_triton.tracing import dynamo
 
 Function = Callable[..., Any]
 
+_FOR_TORCHSCRIPT = "__prepare_scriptable__"
+
 
 def wrap(owner: Any, name: str, wrapper: Function, *extra: Any) -> None:
     """Replaces `owner.name` with `wrapper(owner.name, *extra)`."""
-    setattr(owner, name, dynamo.leave_uncompiled(wrapper(getattr(owner, name), *extra)))
+    original = getattr(owner, name)
+    patch = dynamo.leave_uncompiled(wrapper(original, *extra))
+    if inspect.isfunction(original) and inspect.isfunction(patch):
+        # TorchScript compiles a function's source. `import torch.distributed.optim` scripts Adam's.
+        vars(patch)[_FOR_TORCHSCRIPT] = vars(original).get(_FOR_TORCHSCRIPT, lambda: original)
+    setattr(owner, name, patch)
 
 
 def wrap_once_imported(module: str, owner: str, name: str, wrapper: Function) -> None:

@@ -1,0 +1,27 @@
+"""The options of DistributedDataParallel that cannot work on XLA tensors."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch_xla_triton.tensors import storage
+
+_REFUSED = {
+    "mixed_precision": "frees and refills the parameters' memory. Use torch.autocast",
+    "delay_all_reduce_named_params": "keeps their gradients on the CPU or on CUDA. Leave it out",
+}
+
+
+def refuse_options(initialize: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(initialize)
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(initialize).bind(*args, **kwargs).arguments
+        for name, reason in _REFUSED.items():
+            if given.get(name) and any(map(storage.is_on_xla, given["module"].parameters())):
+                raise NotImplementedError(
+                    f"DistributedDataParallel's {name} does not work on XLA, since it {reason}."
+                )
+        initialize(*args, **kwargs)
+
+    return wrapper

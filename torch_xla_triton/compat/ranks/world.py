@@ -1,0 +1,141 @@
+"""Which ranks there are, and whether XLA reaches them. See Note [Ranks]."""
+
+import functools
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+import torch_xla.runtime as xr
+
+from torch_xla_triton.runtime import backend, options
+from torch_xla_triton.xla import xlac
+
+Function = Callable[..., Any]
+
+# torch_xla's, for `xla://`.
+_DEFAULT_MASTER_PORT = 12355
+
+
+def place() -> tuple[int, int]:
+    """This process's rank, and how many there are. Under SPMD, they all are one replica."""
+    if xr.is_spmd():
+        return 0, 1
+    if xr.process_count() > 1:
+        return xr.process_index(), xr.process_count()
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        return dist.get_rank(), dist.get_world_size()
+    process = options.current_process()
+    return process.rank, process.world_size
+
+
+def replica() -> int | None:
+    """This process's number in XLA's collectives, if they reach other processes."""
+    if xr.is_spmd() or not 1 < xr.process_count() == xr.global_runtime_device_count():
+        return None
+    return xr.global_ordinal()
+
+
+def count_ranks(count: Function) -> Function:
+    """Wraps each of the two counts from which torch_xla works out its world size."""
+
+    def wrapper() -> int:
+        _, size = place()
+        return size if size > 1 else count()
+
+    return wrapper
+
+
+def answer_with_rank(ordinal: Function) -> Function:
+    def wrapper() -> int:
+        rank, size = place()
+        return rank if size > xr.process_count() else ordinal()
+
+    return wrapper
+
+
+def answer_with_local_rank(local_ordinal: Function) -> Function:
+    """torch_xla knows the local rank only from its own launchers."""
+
+    @functools.wraps(local_ordinal)
+    def wrapper() -> int:
+        return options.current_process().local_rank if place()[1] > 1 else local_ordinal()
+
+    return wrapper
+
+
+def count_again(set_default_group: Function) -> Function:
+    """torch_xla keeps its first answers, which may be from before there was a group."""
+
+    def wrapper(group: Any) -> None:
+        set_default_group(group)
+        xr._WORLD_SIZE = xr._ORDINAL = None
+
+    return wrapper
+
+
+def rendezvous(url: str, **settings: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    """For `xla://`. torch_xla's ignores the rank and world size that it is given."""
+    given, process = dict(parse_qsl(urlparse(url).query)), options.current_process()
+    size = int(given.get("world_size", process.world_size))
+    if size == 1 and threading.current_thread() is not threading.main_thread():
+        refuse_threads()
+    address = os.environ.get("MASTER_ADDR") or "localhost"
+    address = f"[{address}]" if ":" in address else address
+    port = options.integer("MASTER_PORT", _DEFAULT_MASTER_PORT)
+    rank = int(given.get("rank", process.rank))
+    return dist.rendezvous(f"tcp://{address}:{port}", rank, size, **settings)
+
+
+def refuse_threads() -> None:
+    """XLA's host client runs one collective at a time, so each thread would wait for the others."""
+    if place()[1] == 1 and xr.world_size() > 1:
+        raise RuntimeError(
+            "These ranks are threads of torch_xla.launch, which cannot take part in collectives."
+            " Start a process for each with torchrun, or use SPMD."
+        )
+
+
+def check_reach() -> None:
+    refuse_threads()
+    _, size = place()
+    if size > 1 and replica() is None:
+        remedy = (
+            'Call init_process_group("xla"), or set RANK and WORLD_SIZE, before the first XLA'
+            " tensor."
+            if backend.current().on_gpu
+            else "The host back end never does: use torch.distributed, with the back end 'xla'."
+        )
+        raise RuntimeError(
+            f"This collective of xla_model has to span {size} ranks, but XLA does not reach the"
+            f" others. {remedy}"
+        )
+
+
+def connect(store: dist.Store, rank: int, size: int) -> None:
+    """Starts XLA on all ranks of the default group together, unless one has started it alone.
+
+    torch_xla's coordinator takes its settings from the environment. What a launcher has put there
+    stays.
+    """
+    if not backend.current().on_gpu or size == 1:
+        return
+    hostname = socket.gethostname()
+    if rank == 0:
+        with socket.create_server(("", 0)) as listener:
+            store.set("port", str(listener.getsockname()[1]))
+    store.set(f"machine {rank}", "" if xlac.runtime_is_initialized() else hostname)
+    machines = [store.get(f"machine {other}").decode() for other in range(size)]
+    if not all(machines):
+        return
+    if options.current_process().world_size == 1:
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    if options.current_process().world_size == size:
+        os.environ.setdefault("MASTER_ADDR", machines[0] if len({*machines}) > 1 else "localhost")
+        os.environ.setdefault("XLA_COORDINATOR_PORT", store.get("port").decode())
+        if "LOCAL_RANK" not in os.environ:
+            os.environ.setdefault("PJRT_LOCAL_PROCESS_RANK", str(machines[:rank].count(hostname)))
+    xlac.start_runtime()
