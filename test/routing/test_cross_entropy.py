@@ -44,8 +44,22 @@ def test_a_target_that_is_no_class_spoils_its_row():
 
 def test_second_derivative():
     logits, targets, results = torch.randn(4, 6), torch.tensor([0, 5, -100, 3]), []
+    logits[1] = -1e9
     for device in ("xla", "cpu"):
         x = logits.to(device).requires_grad_()
         [slope] = torch.autograd.grad(F.cross_entropy(x, targets.to(device)), x, create_graph=True)
         results += torch.autograd.grad(slope.square().sum(), x)
     assert_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}], ids=str)
+def test_rows_that_are_masked_huge_or_not_finite(dtype, options):
+    offsets = torch.tensor([0, -1e9, 1e9, -1e4, 1e6, -1e30, -torch.inf, torch.nan, 0, -1e9])
+    logits, targets = (torch.randn(10, 7) + offsets[:, None]).to(dtype), torch.randint(7, (10,))
+    logits[8, 2], targets[9] = torch.inf, -100
+    actual = loss_and_gradient(xla(logits), xla(targets), reduction="none", **options)
+    expected = loss_and_gradient(logits.double(), targets, reduction="none", **options)
+    tolerance = 1e-5 if dtype == torch.float32 else 2e-2
+    for result, wanted in zip(actual, expected, strict=True):
+        assert_close(result, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)

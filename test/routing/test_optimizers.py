@@ -9,6 +9,8 @@ import torch_xla
 from kernels import assert_close, compilations, xla
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
+from torch_xla_triton import replay
+
 pytestmark = pytest.mark.usefixtures("clean_graph")
 
 SHAPES = [(3, 4), (5,), (), (3, 4)]
@@ -159,3 +161,80 @@ def test_clipping_can_refuse_an_infinite_norm():
     weights[1].grad /= 0
     with pytest.raises(RuntimeError, match="non-finite"):
         torch.nn.utils.clip_grad_norm_(weights, 1, error_if_nonfinite=True)
+
+
+def sharing(kind, device):
+    """Parameters whose memory overlaps, and the tensor that has all of it."""
+    base = torch.linspace(1, 2, 9).view(3, 3).to(device)
+    first = torch.nn.Parameter(base)
+    views = {
+        "transposed": lambda: [first, torch.nn.Parameter(base.t())],
+        "twice": lambda: [first, *parameters(device), first],
+        "overlapping": lambda: [torch.nn.Parameter(base.view(-1)[i : i + 4]) for i in (0, 4, 2, 5)],
+    }
+    return views[kind](), base
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("name", ["momentum", "adam"])
+@pytest.mark.parametrize("kind", ["transposed", "twice", "overlapping"])
+def test_parameters_that_share_memory_take_turns(kind, name):
+    results = []
+    for device, wrap in ("xla", replay), ("xla", lambda step: step), ("cpu", lambda step: step):
+        weights, base = sharing(kind, device)
+        give_gradients(weights, 0)
+        step = wrap(OPTIMIZERS[name](weights, lr=0.1).step)
+        for _ in range(4):
+            step()
+            torch_xla.sync()
+        results.append([base.cpu(), *(weight.cpu() for weight in weights)])
+    assert_all_close(results[0], results[2])
+    assert_all_close(results[1], results[2])
+
+
+def test_gradients_that_share_memory_are_clipped_in_turn():
+    results = []
+    for weights in parameters("xla"), parameters("cpu"):
+        give_gradients(weights, 0)
+        weights[3].grad = weights[0].grad
+        norm = torch.nn.utils.clip_grad_norm_([*weights, weights[1]], 0.5, foreach=False)
+        results.append([norm, *(weight.grad for weight in weights)])
+    assert_all_close(*results)
+
+
+EXTREMES = torch.tensor([0, 1, -1e-15, 1e15, -1e30, torch.inf, -torch.inf, torch.nan])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(OPTIMIZERS[name] for name in ("sgd", "momentum", "adam", "amsgrad", "adamw")),
+        Adam,
+        functools.partial(Adam, betas=(0.0, 0.0), eps=0),
+        functools.partial(AdamW, weight_decay=0),
+    ],
+)
+def test_infinities_and_extremes(make):
+    results = []
+    for device in "xla", "cpu":
+        values, grads = torch.cartesian_prod(EXTREMES, EXTREMES).T.contiguous()
+        weights = [torch.nn.Parameter(values.to(device)), *parameters(device, shapes=[(0, 2)])]
+        optimizer = make(weights, lr=0.1)
+        for grad in grads, torch.ones_like(grads):
+            give_gradients(weights, 0)
+            weights[0].grad = grad.to(device)
+            optimizer.step()
+            results.append(weights[0].detach().cpu().clone())
+    assert_all_close(results[:2], results[2:], equal_nan=True)
+
+
+@pytest.mark.parametrize("order", [2, 1, torch.inf, -torch.inf, -1])
+def test_clipping_of_infinities_and_extremes(order):
+    for value in EXTREMES:
+        results = []
+        for weights in parameters("xla"), parameters("cpu"):
+            give_gradients(weights, 0)
+            weights[1].grad = torch.tensor([1, 2, value, 3, 4]).to(weights[1])
+            norm = torch.nn.utils.clip_grad_norm_(weights, 0.5, order)
+            results.append([norm, *(weight.grad for weight in weights)])
+        assert_all_close(*results, equal_nan=True)

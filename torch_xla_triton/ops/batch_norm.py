@@ -2,10 +2,23 @@
 
 import torch
 
+from torch_xla_triton.ops.library import ceil_div
 from torch_xla_triton.tracing.nodes import as_node
 from torch_xla_triton.xla import xlac
 
-_SAMPLES = 16
+_LEAST_SAMPLES = 16
+# Whatever the data, the mean of one part in 1,024 is within 32 deviations of the whole's. Squares
+# that are measured from there lose at most 10 of float32's 24 bits.
+_PARTS = 1024
+
+
+def _sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """At least `count` elements of each channel, or all, from the middle of the tensor."""
+    for dim in (0, *reversed(range(2, tensor.dim()))):
+        size = min(count, tensor.shape[dim])
+        tensor = tensor.narrow(dim, (tensor.shape[dim] - size) // 2, size)
+        count = ceil_div(count, size)
+    return tensor
 
 
 @as_node
@@ -18,10 +31,10 @@ def train_in_one_pass(
     momentum: float,
     epsilon: float,
 ) -> tuple[torch.Tensor, ...]:
-    """Measures from the mean of a few elements, which is near enough to the batch's for 16 bits."""
+    """Measures from the mean of a sample, which is near enough to the batch's for 16 bits."""
     dims, count = [0, *range(2, tensor.dim())], tensor.numel() // tensor.shape[1]
-    centre = (slice(size // 2, size // 2 + 1) for size in tensor.shape[2:])
-    [guess] = xlac.behind_barrier([tensor[:_SAMPLES, :, *centre].float().mean(0, keepdim=True)])
+    sample = _sample(tensor, max(_LEAST_SAMPLES, ceil_div(count, _PARTS)))
+    [guess] = xlac.behind_barrier([sample.float().mean(dims, keepdim=True)])
     offsets = tensor.float() - guess
     error = offsets.mean(dims, keepdim=True)
     variance = (offsets.square().mean(dims, keepdim=True) - error.square()).clamp(min=0)

@@ -1,4 +1,4 @@
-"""Cross entropy that keeps only its logits, and one number a row, for the backward pass.
+"""Cross entropy that keeps only its logits, and two numbers a row, for the backward pass.
 
 PyTorch's is a log-softmax and then a choice from it, and keeps the log-softmax. Over a vocabulary,
 that is the largest tensor of a step, in float32. Here each pass reads the logits, in whatever
@@ -39,7 +39,7 @@ def _row_losses(
     losses = _spoiled(logs - (chosen - peaks), targets, logits.shape[1])
     # Or XLA leaves `chosen` for the backward pass, whose result then cannot replace the logits.
     losses, log_sums = xlac.behind_barrier(
-        [torch.where(targets == ignored, 0, losses), peaks + logs]
+        [torch.where(targets == ignored, 0, losses), torch.stack([peaks, logs])]
     )
     return losses, log_sums
 
@@ -53,17 +53,20 @@ def _logits_gradient(
     ignored: int,
 ) -> torch.Tensor:
     grad = torch.where(targets == ignored, 0, _spoiled(grad, targets, logits.shape[1]))
-    shares = (wide(logits) - log_sums[:, None]).exp()
+    peaks, logs = log_sums[..., None].unbind()
+    shares = (wide(logits) - peaks - logs).exp()
     shares = torch.where(_is_target(logits, targets), shares - 1, shares)
     return (shares * grad[:, None]).to(logits.dtype)
 
 
 def _empty_rows(logits: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    return tuple(logits.new_empty(logits.shape[0], dtype=dtype) for _ in range(2))
+    rows = logits.shape[0]
+    return logits.new_empty(rows, dtype=dtype), logits.new_empty(2, rows, dtype=dtype)
 
 
-# Each row's loss, and the logarithm of its softmax's denominator.
+# Each row's loss, and the logarithm of its softmax's denominator. That has two terms, the greatest
+# logit and the rest, since their sum would lose the rest if the logit is -1e9.
 row_losses = library.define(
     "cross_entropy(Tensor logits, Tensor targets, int ignored) -> (Tensor, Tensor)",
     _row_losses,
@@ -82,7 +85,8 @@ def _differentiate(ctx: Any, grad: torch.Tensor, _: Any) -> tuple[torch.Tensor |
     if not torch.is_grad_enabled():
         return _logits_gradient(grad, logits, targets, log_sums, ctx.ignored), None, None
     # For a second derivative, autograd has to see every step.
-    log_sums = wide(logits).logsumexp(1)
+    peaks = log_sums[0]
+    log_sums = torch.stack([peaks, (wide(logits) - peaks[:, None]).exp().sum(1).log()])
     return (
         inspect.unwrap(_logits_gradient)(grad, logits, targets, log_sums, ctx.ignored),
         None,

@@ -39,6 +39,11 @@ def _gradient(grad: torch.Tensor, scaling: Scaling) -> torch.Tensor:
     return wide(grad) if scaling.scale is None else wide(grad) / scaling.scale
 
 
+def _with_decay(grad: torch.Tensor, decay: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Without the test, an infinite weight would become NaN even with no decay."""
+    return torch.where(decay == 0, grad, grad + decay * weight)
+
+
 def _stored(olds: Tensors, news: Tensors, scaling: Scaling) -> list[torch.Tensor]:
     news = [new.to(old.dtype) for old, new in zip(olds, news, strict=True)]
     if scaling.overflowed is None:
@@ -68,11 +73,11 @@ def adam(
     rate, beta1, beta2, epsilon, decay = settings[:5].unbind()
     steps = torch.stack([count.reshape(()) for count in counts]) + 1 if counts else settings[5:]
     steps = steps.double()
-    sizes, roots, rest1, beta2, rest2, epsilon, decay = _coefficients(
+    sizes, roots, pull, beta2, rest2, epsilon, decay = _coefficients(
         [state[0] for state in states],
         rate / (1 - beta1**steps),
         (1 - beta2**steps).rsqrt(),
-        *(1 - beta1, beta2, 1 - beta2, epsilon),
+        *(torch.where(beta1 > 0.5, 1 - beta1, -beta1), beta2, 1 - beta2, epsilon),
         1 - rate * decay if decoupled else decay,
     )
     results = []
@@ -82,8 +87,9 @@ def adam(
         if decoupled:
             weight = weight * decay
         else:
-            grad = grad + decay * weight
-        mean = mean + rest1 * (grad - mean)
+            grad = _with_decay(grad, decay, weight)
+        # As `lerp` does, from the nearer end. With a beta of 0, a large mean then leaves no trace.
+        mean = torch.where(pull > 0, mean, grad) + pull * (grad - mean)
         square = beta2 * square + rest2 * grad * grad
         largest = [torch.maximum(value, square) for value in largest]
         spread = (largest or [square])[0].sqrt() * roots[index] + epsilon
@@ -114,8 +120,7 @@ def sgd(
     for index, (state, grad) in enumerate(zip(states, grads, strict=True)):
         weight, *buffers = map(wide, state)
         grad = -_gradient(grad, scaling) if maximize else _gradient(grad, scaling)
-        # Without the test, an infinite weight would become NaN even with no decay.
-        grad = torch.where(decay == 0, grad, grad + decay * weight)
+        grad = _with_decay(grad, decay, weight)
         buffers = [momentum * buffer + shares[index] * grad for buffer in buffers]
         if buffers:
             grad = grad + momentum * buffers[0] if nesterov else buffers[0]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.ops import optimizers
+from torch_xla_triton.routing import turns
 from torch_xla_triton.routing.optimizers import are_plain, update_all
 from torch_xla_triton.xla import xlac
 
@@ -57,6 +58,8 @@ def route_clipping(original: Function) -> Function:
         device = grads[0].device
         limit = xlac.upload(torch.tensor([float(max_norm)], device="cpu"), device)[0]
         factor = (limit / (total_norm.detach().to(device).double() + 1e-6)).clamp(max=1).float()
-        update_all(grads, optimizers.scaled(grads, factor))
+        for turn in turns.divide(grads):
+            members = [grads[position] for position in turn]
+            update_all(members, optimizers.scaled(members, factor))
 
     return wrapper

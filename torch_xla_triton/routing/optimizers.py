@@ -7,7 +7,7 @@ trace a dozen operators for each parameter, in the parameter's own dtype.
 import contextvars
 import functools
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import torch
 import torch_xla
 
 from torch_xla_triton.ops import optimizers
+from torch_xla_triton.routing import turns
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
 
@@ -118,7 +119,7 @@ def _place_counts(steps: Tensors, call: Settings, device: torch.device) -> None:
             torch._C._swap_tensor_impl(step, value)
 
 
-def _adam(call: Settings, members: list[int]) -> None:
+def _adam(call: Settings, members: list[int], earlier: list[int]) -> Tensors:
     names = ["params", "exp_avgs", "exp_avg_sqs", *["max_exp_avg_sqs"] * bool(call["amsgrad"])]
     states = [*zip(*([call[name][i] for i in members] for name in names), strict=True)]
     grads, steps = ([call[name][i] for i in members] for name in ("grads", "state_steps"))
@@ -127,21 +128,24 @@ def _adam(call: Settings, members: list[int]) -> None:
     new = [i for i, state in enumerate(states) if not storage.was_written(state[1])]
     _compute_new_state([tensor for i in new for tensor in (*states[i][1:], *counts[i : i + 1])])
 
+    # A parameter that is listed twice takes two steps.
+    taken = Counter(id(call["state_steps"][i]) for i in earlier)
+
     def numbers(group: Settings) -> list[Any]:
         values = [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
-        return values + [step.item() + 1 for step in on_host]
+        return values + [step.item() + 1 + taken.get(id(step), 0) for step in on_host]
 
     first, group = states[0][0], {**call, "betas": (call["beta1"], call["beta2"])}
     settings = _settings_tensor(numbers, group, first, on_host)
-    advance(on_host)
     scaling = _scaling(call, first.device)
     flags = bool(call["decoupled_weight_decay"]), bool(call["maximize"])
     values = optimizers.adam(settings, states, grads, counts, scaling, *flags)
     update_all([*(tensor for state in states for tensor in state), *counts], values)
     _unscale(grads, scaling)
+    return on_host
 
 
-def _sgd(call: Settings, members: list[int]) -> None:
+def _sgd(call: Settings, members: list[int], earlier: list[int]) -> Tensors:
     parameters, buffers = call["params"], call["momentum_buffer_list"]
     has_momentum = bool(call["momentum"] != 0)
     # A new buffer starts as the gradient itself: as zeros would with no dampening.
@@ -163,9 +167,13 @@ def _sgd(call: Settings, members: list[int]) -> None:
     values = optimizers.sgd(settings, states, grads, scaling, *flags)
     update_all([tensor for state in states for tensor in state], values)
     _unscale(grads, scaling)
+    return ()
 
 
-def _route(original: Function, update: Callable[[Settings, list[int]], None]) -> Function:
+def _route(
+    original: Function, update: Callable[[Settings, list[int], list[int]], Tensors]
+) -> Function:
+    """`update` takes the positions of its parameters and of earlier ones. It gives step counts."""
     signature = inspect.signature(original)
 
     @torch.compiler.disable
@@ -176,11 +184,16 @@ def _route(original: Function, update: Callable[[Settings, list[int]], None]) ->
         is_differentiable = torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
         if is_differentiable or not are_plain([*parameters, *grads]):
             return original(*args, **kwargs)
-        by_device = defaultdict(list)
-        for position, parameter in enumerate(parameters):
-            by_device[parameter.get_device()].append(position)
-        for members in by_device.values():
-            update(bound.arguments, members)
+        earlier: list[int] = []
+        counts: list[torch.Tensor] = []
+        for turn in turns.divide(parameters, grads):
+            by_device = defaultdict(list)
+            for position in turn:
+                by_device[parameters[position].get_device()].append(position)
+            for members in by_device.values():
+                counts += update(bound.arguments, members, earlier)
+            earlier += turn
+        advance(counts)
 
     @functools.wraps(original)
     def wrapper(params: Tensors, *args: Any, **kwargs: Any) -> None:

@@ -45,6 +45,7 @@ def flash_attention_query_gradient(
     query_grad: tl.tensor,
     bias_grad: tl.tuple,
     log_sums: tl.tensor,
+    log_rests: tl.tensor,
     baselines: tl.tensor,
     sizes: tl.tuple,
     rules: tl.tuple,
@@ -59,6 +60,8 @@ def flash_attention_query_gradient(
 
     statistics = head.to(tl.int64) * sizes.padded_length + queries
     log_sum = tl.load(log_sums + statistics)
+    if log_rests is not None:
+        log_rest = tl.load(log_rests + statistics)
     q = load_tile(query, query_place, start, sizes.QUERIES, sizes)
     out = load_tile(output, query_place, start, sizes.QUERIES, sizes)
     out_grad = load_tile(output_grad, query_place, start, sizes.QUERIES, sizes)
@@ -73,7 +76,10 @@ def flash_attention_query_gradient(
         products = tl.dot(q, k.T)
         scores, factor = scores_of(products, head, start, key_start, sizes, rules)
         weights_grad = drop(tl.dot(out_grad, v.T), head, start, key_start, sizes, rules)
-        weights = tl.exp2(scores * factor - log_sum[:, None])
+        exponents = scores * factor - log_sum[:, None]
+        if log_rests is not None:
+            exponents -= log_rest[:, None]
+        weights = tl.exp2(exponents)
         scores_grad = weights * _less_baseline(weights_grad, baseline[:, None], rules)
         if bias_grad is not None:
             keys = key_start + tl.arange(0, sizes.KEYS)
@@ -94,6 +100,7 @@ def flash_attention_key_value_gradient(
     key_grad: tl.tensor,
     value_grad: tl.tensor,
     log_sums: tl.tensor,
+    log_rests: tl.tensor,
     baselines: tl.tensor,
     sizes: tl.tuple,
     rules: tl.tuple,
@@ -103,6 +110,8 @@ def flash_attention_key_value_gradient(
     start = tile * sizes.KEYS
     query_place, key_place = locate_heads(head, sizes)
     log_sums += head.to(tl.int64) * sizes.padded_length
+    if log_rests is not None:
+        log_rests += head.to(tl.int64) * sizes.padded_length
     baselines += head.to(tl.int64) * sizes.padded_length
 
     k = load_tile(key, key_place, start, sizes.KEYS, sizes)
@@ -120,7 +129,10 @@ def flash_attention_key_value_gradient(
         products = tl.dot(k, q.T)
         scores, factor = scores_of(products, head, query_start, start, sizes, rules)
         weights_grad = drop(tl.dot(v, out_grad.T), head, query_start, start, sizes, rules)
-        weights = tl.exp2(scores * factor - log_sum[None, :])
+        exponents = scores * factor - log_sum[None, :]
+        if log_rests is not None:
+            exponents -= tl.load(log_rests + queries)[None, :]
+        weights = tl.exp2(exponents)
         kept = drop(weights, head, query_start, start, sizes, rules)
         v_grad = tl.dot(kept.to(q.dtype), out_grad, v_grad)
         scores_grad = weights * _less_baseline(weights_grad, baseline[None, :], rules)
@@ -136,8 +148,12 @@ def backward(
 ) -> Gradients:
     call = TiledCall(inputs, settings)
     output, output_grad = call.widened(outputs.output), call.widened(output_grad)
+    log_sums, log_rests = outputs.log_sums, None
+    if inputs.bias is not None:
+        log_sums, log_rests = log_sums.chunk(2, 2)
+        log_rests = pad_to_tiles(log_rests).contiguous()
     # Queries past the end have no gradient, and this gives them no weights either.
-    log_sums = pad_to_tiles(outputs.log_sums, 1, torch.inf).contiguous()
+    log_sums = pad_to_tiles(log_sums, 1, torch.inf).contiguous()
     baselines = torch.empty_like(log_sums)
     ungrouped = list(call.key.shape)
     ungrouped[settings.heads_dim] = call.heads_per_batch
@@ -155,6 +171,7 @@ def backward(
         *(call.tiled(tensor, tiling.queries) for tensor in (output, output_grad, query_grad)),
         Table.of(bias_grad),
         log_sums,
+        log_rests,
         baselines,
         **call.common_arguments(tiling),
     )
@@ -167,6 +184,7 @@ def backward(
         call.tiled(key_grad, tiling.keys),
         call.tiled(value_grad, tiling.keys),
         log_sums,
+        log_rests,
         baselines,
         **call.common_arguments(tiling, keys_first=True),
     )
@@ -180,7 +198,8 @@ def backward(
 
     sinks_grad = None
     if inputs.sinks is not None:
-        weights = torch.exp2(inputs.sinks.float()[:, None] * masking.LOG2_E - log_sums)
+        exponents = inputs.sinks.float()[:, None] * masking.LOG2_E - log_sums
+        weights = torch.exp2(exponents if log_rests is None else exponents - log_rests)
         sinks_grad = -(weights * baselines).sum((0, 2)).to(inputs.sinks.dtype)
     if bias is not None and bias_grad is not None:
         bias_grad = bias_grad[:, :, : bias.shape[2], : bias.shape[3]].to(bias.dtype)

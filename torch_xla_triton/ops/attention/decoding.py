@@ -30,7 +30,8 @@ def flash_attention_decoding(
     value: tl.tensor,
     bias: tl.tuple,
     output: tl.tensor,
-    log_sums: tl.tensor,
+    peaks: tl.tensor,
+    totals: tl.tensor,
     key_length: tl.tensor,
     split_length: tl.tensor,
     scale: tl.tensor,
@@ -84,7 +85,8 @@ def flash_attention_decoding(
 
     total = tl.where(total == 0, 1.0, total)
     positions += split * tl.num_programs(0) * GROUP_SIZE * QUERIES
-    tl.store(log_sums + positions, peak + tl.log2(total), is_row)
+    tl.store(peaks + positions, peak, is_row)
+    tl.store(totals + positions, total, is_row)
     results = output + positions[:, None] * VALUE_SIZE + columns
     tl.store(results, weighted / total[:, None], is_row[:, None] & is_value_column)
 
@@ -128,10 +130,12 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
     splits = ceil_div(keys, split_length)
     is_final = splits == 1 and inputs.sinks is None
 
-    log_sums = query.new_empty((splits, batch, heads, queries), dtype=torch.float32)
-    parts = (query if is_final else log_sums).new_empty((*log_sums.shape, value_size))
+    peaks = query.new_empty((splits, batch, heads, queries), dtype=torch.float32)
+    totals = torch.empty_like(peaks)
+    parts = (query if is_final else peaks).new_empty((*peaks.shape, value_size))
+    bias = Table.of(_one_bias(inputs, settings, queries, keys))
     flash_attention_decoding[(batch * key_heads, splits)](
-        *(query, key, value, Table.of(_one_bias(inputs, settings, queries, keys)), parts, log_sums),
+        *(query, key, value, bias, parts, peaks, totals),
         *(keys, split_length, settings.scale, settings.softcap),
         *(key_heads, heads // key_heads, queries, key_size, value_size),
         ROWS=max(16, triton.next_power_of_2(heads // key_heads * queries)),
@@ -140,14 +144,14 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
         num_stages=2,
     )
 
-    output, log_sum = parts[0], log_sums[0]
+    output, peak, total = parts[0], peaks[0], totals[0]
     if not is_final:
-        terms = log_sums
+        peak = peaks.amax(0)
         if inputs.sinks is not None:
             sinks = inputs.sinks.float()[:, None] * masking.LOG2_E
-            terms = torch.cat([log_sums, sinks.expand_as(log_sums[:1])])
-        peak = terms.amax(0)
-        total = torch.exp2(terms - peak).sum(0)
-        output = (parts * (torch.exp2(log_sums - peak) / total)[..., None]).sum(0).to(query.dtype)
-        log_sum = peak + torch.log2(total)
-    return Outputs(output.transpose(1, 2) if settings.heads_last else output, log_sum)
+            peak = torch.maximum(peak, sinks)
+        shares = totals * torch.exp2(peaks - peak)
+        total = shares.sum(0) if inputs.sinks is None else shares.sum(0) + torch.exp2(sinks - peak)
+        output = (parts * (shares / total)[..., None]).sum(0).to(query.dtype)
+    log_sums = peak + total.log2() if inputs.bias is None else torch.cat([peak, total.log2()], 2)
+    return Outputs(output.transpose(1, 2) if settings.heads_last else output, log_sums)

@@ -22,6 +22,7 @@ def flash_attention_forward(
     sinks: tl.tensor,
     output: tl.tensor,
     log_sums: tl.tensor,
+    log_rests: tl.tensor,
     sizes: tl.tuple,
     rules: tl.tuple,
 ) -> None:
@@ -57,7 +58,11 @@ def flash_attention_forward(
     # A query that sees no key gets zeros, as in scaled_dot_product_attention.
     total = tl.where(total == 0, 1.0, total)
     queries = head.to(tl.int64) * sizes.padded_length + start + tl.arange(0, sizes.QUERIES)
-    tl.store(log_sums + queries, peak + tl.log2(total))
+    if log_rests is None:
+        peak += tl.log2(total)
+    else:
+        tl.store(log_rests + queries, tl.log2(total))
+    tl.store(log_sums + queries, peak)
     result = weighted * (rules.kept_scale / total)[:, None]
     store_tile(output, query_place, start, result.to(q.dtype), sizes)
 
@@ -67,6 +72,7 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
     tiling, length = call.config.forward, padded(call.query_length)
     output = call.query.new_empty(call.query.shape)
     log_sums = output.new_empty((call.batch, call.heads_per_batch, length), dtype=torch.float32)
+    log_rests = None if inputs.bias is None else torch.empty_like(log_sums)
     flash_attention_forward[(call.heads * length // tiling.queries,)](
         call.tiled(call.query, tiling.queries),
         call.tiled(call.key, tiling.keys),
@@ -74,6 +80,10 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
         None if inputs.sinks is None else inputs.sinks.contiguous(),
         call.tiled(output, tiling.queries),
         log_sums,
+        log_rests,
         **call.common_arguments(tiling),
     )
-    return Outputs(output[..., : inputs.value.shape[3]], log_sums[..., : call.query_length])
+    log_sums = log_sums[..., : call.query_length]
+    if log_rests is not None:
+        log_sums = torch.cat([log_sums, log_rests[..., : call.query_length]], 2)
+    return Outputs(output[..., : inputs.value.shape[3]], log_sums)

@@ -4,8 +4,8 @@ import torch
 
 from torch_xla_triton.ops.attention.problem import Inputs, Settings
 
-# A lower bias would overflow once it is in base 2. Both swamp any score, as finfo.min is meant to.
-_LOWEST_BIAS = -1e30
+# Beyond this a bias swamps any score, as finfo.min is meant to, and could overflow in base 2.
+_HUGE_BIAS = 1e30
 LOG2_E = 1.4426950408889634
 
 
@@ -17,7 +17,9 @@ def visible(inputs: Inputs) -> list[torch.Tensor]:
 
 def base_2_bias(bias: torch.Tensor) -> torch.Tensor:
     bias = bias.float()
-    return torch.where(bias == -torch.inf, bias, bias.clamp(min=_LOWEST_BIAS) * LOG2_E)
+    usual = bias.clamp(-_HUGE_BIAS, _HUGE_BIAS)
+    # What is beyond only has to keep its order.
+    return (usual + (bias - usual) / 256) * LOG2_E
 
 
 def without_unseen(tensor: torch.Tensor, table: torch.Tensor) -> torch.Tensor:

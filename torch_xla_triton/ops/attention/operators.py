@@ -63,8 +63,9 @@ def _run_forward(*arguments: Any) -> tuple[torch.Tensor, ...]:
 
 
 def _empty_outputs(*arguments: Any) -> tuple[torch.Tensor, ...]:
-    (query, _, value, *_), settings = _unpack(arguments)
+    (query, _, value, _, bias, *_), settings = _unpack(arguments)
     statistics = [query.shape[dim] for dim in (0, settings.heads_dim, settings.length_dim)]
+    statistics[2] *= 1 if bias is None else 2
     output = query.new_empty(*query.shape[:3], value.shape[3])
     return output, query.new_empty(statistics, dtype=torch.float32)
 

@@ -64,6 +64,9 @@ class Outputs(NamedTuple):
     output: torch.Tensor
     # [batch, heads, queries]: the logarithm of each softmax's denominator. cuDNN's is natural, and
     # that of our kernels is in base 2.
+    #
+    # A bias such as finfo.min makes a row's greatest score so large that adding to it changes
+    # nothing. So with a bias, this is twice as long: those peaks, and then what they leave over.
     log_sums: torch.Tensor
 
 
