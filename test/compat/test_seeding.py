@@ -195,6 +195,17 @@ def test_a_captured_step_draws_what_the_plain_one_draws(wrap, fresh_compiler):
     torch.testing.assert_close(run(wrap(of_every_kind)), run(of_every_kind))
 
 
+def test_a_compiled_draw_that_runs_on_the_cpu(fresh_compiler):
+    def step(x):
+        return torch.rand_like(x), torch.poisson(x), torch.rand_like(x)
+
+    x, results = xla([50.0] * 9), []
+    for function in step, torch.compile(step):
+        torch.manual_seed(4)
+        results.append([value.tolist() for value in function(x)])
+    assert results[0] == results[1]
+
+
 def test_replay_runs_checkpointed_dropout_and_follows_a_seed_inside_the_step(clean_graph):
     x = torch.ones(64, device="xla", requires_grad=True)
 

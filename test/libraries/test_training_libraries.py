@@ -96,6 +96,17 @@ def test_trainer_saves_and_resumes(tmp_path):
     assert resumed == pytest.approx(expected, rel=2e-4)
 
 
+def test_trainers_resumed_run_repeats_its_dropout(tmp_path):
+    def model():
+        return architectures.build("llama", num_hidden_layers=1, attention_dropout=0.5)[0].train()
+
+    arguments = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    whole = trainer_losses(model(), tmp_path, **arguments)
+    resumed = trainer_losses(model(), tmp_path, str(tmp_path / "checkpoint-2"), **arguments)
+    assert resumed == pytest.approx(whole, rel=1e-6)
+    assert trainer_losses(model(), tmp_path, seed=1, max_steps=4) != pytest.approx(whole, rel=1e-5)
+
+
 def test_lora(tmp_path):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", r=4))

@@ -257,6 +257,12 @@ def test_initializers_and_like_forms(dtype):
     assert_counts(torch.randint_like(weight, 2, 5).cpu().long().flatten().bincount()[2:], 1 / 3, N)
 
 
+def test_results_go_into_out():
+    order = torch.randperm(9, out=empty(torch.int64, 9))
+    assert sorted(order.tolist()) == list(range(9)) != order.tolist()
+    assert torch.bernoulli(xla([0.0, 1.0]), out=empty(count=2)).tolist() == [0, 1]
+
+
 def test_tensors_with_no_elements_or_no_dimensions():
     for shape in (), (0, 3):
         x = torch.full(shape, 0.5, device="xla")

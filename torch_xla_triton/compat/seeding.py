@@ -31,12 +31,14 @@ def _stream(device: Device) -> random_state.Stream:
     return random_state.stream_of(xlac.with_index(torch.device("xla", index)))
 
 
+@torch.compiler.disable
 def get_state(device: Device = None) -> int:
     if not xlac.runtime_is_initialized():
         return random_state.state_before_start()
     return _stream(device).save()
 
 
+@torch.compiler.disable
 def set_state(state: int, device: Device = None) -> None:
     if xlac.runtime_is_initialized():
         _stream(device).restore(int(state))
@@ -44,6 +46,7 @@ def set_state(state: int, device: Device = None) -> None:
         random_state.seed_all(int(state))
 
 
+@torch.compiler.disable
 def manual_seed(seed: int, device: Device = None) -> None:
     if xlac.runtime_is_initialized():
         _stream(device).seed(int(seed))
@@ -51,6 +54,7 @@ def manual_seed(seed: int, device: Device = None) -> None:
         random_state.seed_all(int(seed))
 
 
+@torch.compiler.disable
 def manual_seed_all(seed: int) -> None:
     random_state.seed_all(int(seed))
 
@@ -82,6 +86,7 @@ def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     set_state(state + offset * random_state.STRIDE, device)
 
 
+@torch.compiler.disable
 def devices() -> range:
     return range(xlac.device_count() if xlac.runtime_is_initialized() else 1)
 

@@ -41,13 +41,9 @@ _hash = library.define(
 )
 
 
-def _new_seeds(device: torch.device) -> torch.Tensor:
-    return torch.randint(-_INT32, _INT32, (2,), dtype=torch.int32, device=device)
-
-
 def random_bits(shape: Sequence[int], device: torch.device) -> torch.Tensor:
     """Uniform int32 values, which follow the device's random state."""
-    return _hash(_new_seeds(device), shape)
+    return _hash(torch.randint(-_INT32, _INT32, (2,), dtype=torch.int32, device=device), shape)
 
 
 def threshold(probability: float) -> int:
@@ -56,8 +52,9 @@ def threshold(probability: float) -> int:
 
 
 @as_node
-def _drop(tensor: torch.Tensor, seeds: torch.Tensor, p: float) -> tuple[torch.Tensor, ...]:
-    kept = _hash(seeds, tensor.shape) >= threshold(p) if p < 1 else torch.zeros_like(tensor).bool()
+def _drop(tensor: torch.Tensor, p: float) -> tuple[torch.Tensor, ...]:
+    bits = random_bits(tensor.shape, tensor.device)
+    kept = bits >= threshold(p) if p < 1 else torch.zeros_like(tensor).bool()
     return scale_kept(tensor, kept, 1 / (1 - p) if p < 1 else 0.0), kept
 
 
@@ -73,4 +70,4 @@ def dropout_with_mask(
     """`aten::native_dropout`. torch_xla 2.9's divides by p, where it should by 1 - p."""
     if train is False:
         return tensor.clone(), torch.ones_like(tensor, dtype=torch.bool)
-    return _drop(tensor, _new_seeds(tensor.device), p)
+    return _drop(tensor, p)

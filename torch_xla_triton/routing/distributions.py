@@ -165,7 +165,9 @@ def _by_rejection(name: str, *tensors: Tensor) -> Tensor:
 
 
 def _on_the_cpu(args: Any) -> list[Any]:
-    return [arg.cpu() if isinstance(arg, Tensor) else arg for arg in args]
+    """`cpu()` would read a node's placeholder. This raises, so the call stays outside nodes."""
+    copies = iter(torch.ops.aten._to_cpu([arg for arg in args if isinstance(arg, Tensor)]))
+    return [next(copies) if isinstance(arg, Tensor) else arg for arg in args]
 
 
 def _checked(name: str, draw: Function) -> Function:
@@ -207,7 +209,7 @@ def _permutation(count: int, generator: torch.Generator | None = None, **options
         raise RuntimeError(f"randperm cannot order {count} numbers of {dtype}.")
     if generator is not None or not count:
         return torch.randperm(count, generator=generator, dtype=dtype, device="cpu").to(device)
-    return storage.wrap(distributions.permutation(random_state.next_key(device), count, dtype))
+    return distributions.permutation(random_state.next_key(device), count, dtype)
 
 
 def _randomly_leaky(
