@@ -17,7 +17,7 @@ _library = torch.library.Library("torch_xla_triton", "DEF")
 _library.define("custom_call(Tensor[] inputs, str call) -> Tensor[]")
 # The same with its kernel, for exported programs. See Note [Stored calls].
 _library.define("stored_call(Tensor[] inputs, str call) -> Tensor[]")
-_library.define("missing_gradient(Tensor gradient, Tensor input, str name) -> Tensor")
+_library.define("missing_gradient(Tensor gradient, Tensor input, str message) -> Tensor")
 _gradients_are_unused = contextvars.ContextVar("gradients_are_unused", default=False)
 
 
@@ -51,13 +51,10 @@ def _refuse_stored_gradient(ctx: Any, *gradients: Any) -> None:
     raise RuntimeError("A Triton kernel in an exported program has no gradient.")
 
 
-def _refuse_gradient(gradient: torch.Tensor, input: torch.Tensor, name: str) -> torch.Tensor:
+def _refuse_gradient(gradient: torch.Tensor, input: torch.Tensor, message: str) -> torch.Tensor:
     if _gradients_are_unused.get():
         return torch.zeros_like(input)
-    raise RuntimeError(
-        f"{name} has no gradient. Call it inside a torch.autograd.Function that defines backward,"
-        " or detach its inputs."
-    )
+    raise RuntimeError(message)
 
 
 _library.impl("custom_call", _lower, "XLA")
@@ -74,7 +71,7 @@ torch.library.register_autograd(
     "torch_xla_triton::stored_call", _refuse_stored_gradient, lib=_library
 )
 _library.impl("missing_gradient", _refuse_gradient, "CompositeExplicitAutograd")
-_library.impl("missing_gradient", lambda gradient, input, name: torch.empty_like(input), "Meta")
+_library.impl("missing_gradient", lambda gradient, input, _: torch.empty_like(input), "Meta")
 
 
 def trace(call: CustomCall, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -112,7 +109,11 @@ class _WithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
         like = gradient.new_empty(ctx.shape, dtype=ctx.dtype)
-        return gradient, torch.ops.torch_xla_triton.missing_gradient(gradient, like, ctx.name), None
+        message = (
+            f"{ctx.name} has no gradient. Call it inside a torch.autograd.Function that defines"
+            " backward, or detach its inputs."
+        )
+        return gradient, torch.ops.torch_xla_triton.missing_gradient(gradient, like, message), None
 
 
 def forbid_gradient(

@@ -12,6 +12,7 @@ from torch_xla_triton.launch import autotune, driver, intercept
 from torch_xla_triton.tracing import (
     custom_ops,
     dynamo,
+    exported_functions,
     graph_inputs,
     graph_layouts,
     launches,
@@ -52,6 +53,8 @@ def _patch_torch() -> None:
     wrap(graph_inputs.GRAPH, "call_user_compiler", graph_inputs.keep_memory_whole)
     wrap(transforms.VMAP, "_vmap_increment_nesting", transforms.note_entry)
     wrap(saving.TRACER, "_override", saving.take_xla_constants)
+    wrap(exported_functions.EXPORT, "_export_to_aten_ir_make_fx", exported_functions.watch)
+    wrap(exported_functions.IN_DYNAMO, "call_apply", exported_functions.watch_in_dynamo)
     wrap(saving.ARCHIVE, "_is_tensor_subclass", saving.pickle_xla_tensors)
     wrap(saving.ARCHIVE, "_package_exported_programs", saving.open_triton_ops)
     split = "_split_decomp_table_to_cia_and_python_decomp"
