@@ -1,6 +1,7 @@
 // PyTorch's view operators. Each runs on a meta tensor, which checks its arguments and gives CUDA's
 // geometry. None touches the lazy graph.
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/InferSize.h>
 #include <ATen/TensorUtils.h>
 #include <ATen/WrapDimUtils.h>
@@ -217,15 +218,33 @@ void SameAgain(const OperatorCall& call, Wrapper& self) {
 }
 
 // PyTorch appends a step of its own, which becomes part of ours.
-void Foreign(const OperatorCall& call, Wrapper& self) {
+View& AddForeignStep(const OperatorCall& call, Wrapper& self, const Tensor& geometry) {
   self.sync_();
   ViewPtr parent = SharedViewOf(self);
-  Tensor geometry = GeometryOf(self);
   call.PassOn();
   auto& result = *static_cast<Wrapper*>(call[0].toTensor().unsafeGetTensorImpl());
   auto view = std::make_shared<View>(View::kForeign, parent, geometry);
   view->foreign = result.view_metas_.back();
   result.view_metas_ = {view};
+  return *view;
+}
+
+void Foreign(const OperatorCall& call, Wrapper& self) {
+  AddForeignStep(call, self, GeometryOf(self));
+}
+
+// An XLA tensor has no conjugate or negative bit: such a view's value is computed. Its elements are
+// not those in its source's memory, so it is a memory of its own, laid out as a copy would be.
+void Computed(const OperatorCall& call, Wrapper& self) {
+  Tensor before = GeometryOf(self);
+  const std::string* unknown_since = UnknownSince(self);
+  at::DimVector strides = before.is_non_overlapping_and_dense()
+                              ? at::DimVector(before.strides())
+                              : at::DimVector(at::IntArrayRef(
+                                    at::infer_dense_strides(before.sizes(), before.strides())));
+  View& view = AddForeignStep(call, self, Strided(before.sizes(), strides, before.scalar_type()));
+  view.BecomeRoot();
+  view.unknown_since = unknown_since;
 }
 
 // Libraries write `x[a:b] = part` after a kernel has filled `part = x[a:b]`. CUDA skips it too.
@@ -262,8 +281,8 @@ void Resize(const OperatorCall& call, Wrapper& self) {
 
 void InstallViewKernels() {
   for (const char* name : {"alias", "detach", "lift_fresh"}) OnWrappers(name, SameAgain);
-  for (const char* name : {"_conj", "_neg_view", "_fw_primal", "_make_dual"})
-    OnWrappers(name, Foreign);
+  for (const char* name : {"_fw_primal", "_make_dual"}) OnWrappers(name, Foreign);
+  for (const char* name : {"_conj", "_neg_view"}) OnWrappers(name, Computed);
   for (auto [name, recipe] : std::initializer_list<std::pair<const char*, Recipe>>{
            {"_reshape_alias", Reshape},
            {"squeeze", Reshape},

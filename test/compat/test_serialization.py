@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 
 FAMILIES = {
     "whole first": lambda x: [x, x[1], x.t()[1:, ::2], x.detach()],
@@ -18,9 +19,9 @@ FAMILIES = {
 }
 
 
-def reloaded(value, *, old_format=False, **options):
+def reloaded(value, *, old_format=False, save=torch.save, **options):
     file = io.BytesIO()
-    torch.save(value, file, _use_new_zipfile_serialization=not old_format)
+    save(value, file, **{"_use_new_zipfile_serialization": False} if old_format else {})
     file.seek(0)
     return torch.load(file, **options)
 
@@ -28,6 +29,7 @@ def reloaded(value, *, old_format=False, **options):
 WAYS = {
     "deepcopy": ("xla", "xla", copy.deepcopy),
     "load": ("xla", "xla", reloaded),
+    "load, old format": ("xla", "xla", lambda x: reloaded(x, old_format=True)),
     "load, mapped to xla": ("xla", "xla", lambda x: reloaded(x, map_location="xla")),
     "load, mapped to the cpu": ("xla", "cpu", lambda x: reloaded(x, map_location="cpu")),
     "load, left on the cpu": ("xla", "cpu", lambda x: reloaded(x, map_location=lambda s, _: s)),
@@ -36,6 +38,7 @@ WAYS = {
         "xla",
         lambda x: reloaded(x, map_location=lambda *_: None),
     ),
+    "xm.save": ("xla", "cpu", lambda x: reloaded(x, save=xm.save)),
     "from the cpu": ("cpu", "xla", lambda x: reloaded(x, map_location=torch_xla.device())),
     "from the cpu, by name": ("cpu", "xla", lambda x: reloaded(x, map_location={"cpu": "xla:0"})),
 }
@@ -50,6 +53,8 @@ def assert_same(tensors, expected):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_copies_share_memory_as_their_originals_did(family, way):
+    if (family, way) == ("float8", "load, old format"):
+        pytest.skip("PyTorch cannot load that on any device")
     source, destination, duplicate = WAYS[way]
     x = torch.randn(3, 4)
     originals, before = FAMILIES[family](x.to(source, copy=True)), FAMILIES[family](x)
@@ -136,3 +141,28 @@ def test_the_old_format_whose_values_come_after_its_tensors(device, location):
     loaded = reloaded(saved, old_format=True, map_location=location)
     assert all(tensor.is_xla for tensor in loaded)
     assert_same(loaded, [x, x.t()[1:], x])
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        lambda x: pickle.loads(pickle.dumps(x)),
+        lambda x: reloaded(x, weights_only=False),
+        lambda x: reloaded(x, save=xm.save, weights_only=False),
+    ],
+    ids=["deepcopy", "pickle", "torch.save", "xm.save"],
+)
+def test_classes_attributes_and_flags_are_kept(duplicate):
+    x = torch.randn(3, 4)
+    originals = [x.to("xla"), x.to("xla").as_subclass(Tagged)]
+    for tensor in originals:
+        tensor.requires_grad_().note = ["kept"]
+    for tensor, original in zip(duplicate(originals), originals, strict=True):
+        assert type(tensor) is type(original) and tensor.requires_grad and tensor.is_leaf
+        assert tensor.note == original.note and tensor.note is not original.note
+        assert tensor.tolist() == x.tolist()

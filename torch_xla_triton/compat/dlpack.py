@@ -35,12 +35,10 @@ def from_xla_cuda_to_cuda(tensor: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"Expected an XLA tensor, but got {kind}.")
     _check_torch()
     _check_type(tensor.dtype)
-    if tensor.is_conj() or tensor.is_neg():
-        raise BufferError("DLPack cannot share this tensor: call resolve_conj() and resolve_neg().")
     if not storage.is_in_base(tensor) or layouts.unknown_since(tensor):
         raise BufferError(
-            "DLPack cannot share this tensor, whose strides are unknown. Share a copy from"
-            " clone(memory_format=torch.contiguous_format)."
+            "DLPack cannot share this tensor, which is conjugated or negated, or whose strides are"
+            " unknown. Share a copy from clone(memory_format=torch.contiguous_format)."
         )
     if not tensor.numel():
         device = memory.ordinary_device(tensor.device)

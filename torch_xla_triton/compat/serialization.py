@@ -7,11 +7,13 @@ memory is moved once, and its tensors are views of the copy. Files keep PyTorch'
 import contextvars
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense
+from torch.overrides import has_torch_function_unary
 
 from torch_xla_triton.tensors import addresses, geometry, layouts, storage
 
@@ -31,10 +33,12 @@ _uploads = contextvars.ContextVar("uploads")
 
 def _is_plain_view(tensor: torch.Tensor) -> bool:
     """Whether its memory and geometry say all that there is to it."""
-    return (
-        storage.is_lazy(tensor)
-        and tensor.numel() > 0
-        and not (layouts.unknown_since(tensor) or tensor.is_conj() or tensor.is_neg())
+    return storage.is_lazy(tensor) and tensor.numel() > 0 and not layouts.unknown_since(tensor)
+
+
+def _same_view_on_cpu(memory: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
+        memory.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
     )
 
 
@@ -44,6 +48,14 @@ def deep_copy(original: Function) -> Function:
     @functools.wraps(original)
     def wrapper(self: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor:
         is_new = id(self) not in memo
+        is_subclass = type(self) is not torch.Tensor and not has_torch_function_unary(self)
+        if is_new and is_subclass and storage.is_lazy(self) and self.is_leaf:
+            # On XLA, PyTorch would need the subclass's `clone` to keep its class.
+            plain = self.detach().as_subclass(torch.Tensor).requires_grad_(self.requires_grad)
+            plain.grad, plain.__dict__ = self.grad, vars(self)
+            twin = memo[id(self)] = copy.deepcopy(plain, memo)
+            twin.__class__ = type(self)
+            return twin
         twin = original(self, memo)
         if is_new and _is_plain_view(self):
             key = "xla memory", addresses.start_of_memory(self)
@@ -86,13 +98,42 @@ def reduce_to_a_view(reduce: Function) -> Function:
         address = addresses.start_of_memory(self)
         if address not in saved:
             saved[address] = storage.memory_of(self).cpu()
-        view = torch.empty(0, dtype=self.dtype, device="cpu").set_(
-            saved[address].untyped_storage(), self.storage_offset(), self.shape, self.stride()
-        )
+        view = _same_view_on_cpu(saved[address], self)
         rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
         return rebuild, (view, self.dtype, str(self.device), self.requires_grad)
 
     return wrapper
+
+
+def read_with_their_memory(read: Function) -> Function:
+    """Wraps the binding with which `xm.save` reads its tensors, each by itself and bare."""
+
+    def wrapper(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        # A file cannot hold one storage as two dtypes.
+        keys = [
+            (addresses.start_of_memory(tensor), tensor.dtype) if _is_plain_view(tensor) else index
+            for index, tensor in enumerate(tensors)
+        ]
+        counts, memories, copies = Counter(keys), {}, []
+        for key, tensor in zip(keys, tensors, strict=True):
+            if isinstance(key, int) or (counts[key] == 1 and not geometry.is_all_of_memory(tensor)):
+                (twin,) = read([tensor])
+            else:
+                if key not in memories:
+                    memories[key] = storage.memory_of(tensor).cpu()
+                twin = _same_view_on_cpu(memories[key], tensor)
+            vars(twin).update(vars(tensor))
+            copies.append(twin.detach_().requires_grad_(tensor.requires_grad))
+        return copies
+
+    return wrapper
+
+
+def copy_if_computed(tensor: torch.Tensor) -> Any:
+    """`resolve_conj` and `resolve_neg`, which would see no bit, and give the view itself."""
+    if storage.is_lazy(tensor) and not storage.is_in_base(tensor):
+        return tensor.clone()
+    return NotImplemented
 
 
 def upload_again(load: Function) -> Function:

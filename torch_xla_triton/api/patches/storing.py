@@ -4,12 +4,18 @@ import torch
 
 from torch_xla_triton.api.patches.wrapping import wrap
 from torch_xla_triton.compat import serialization
+from torch_xla_triton.tracing import dispatch
+from torch_xla_triton.xla import xlac
 
 
 def install() -> None:
     wrap(torch.Tensor, "__deepcopy__", serialization.deep_copy)
     torch.Tensor.__copy__ = serialization.shallow_copy  # type: ignore[attr-defined]
-    wrap(torch.serialization, "_save", serialization.save_each_memory_once)
+    for name in ("_save", "_legacy_save"):
+        wrap(torch.serialization, name, serialization.save_each_memory_once)
+    wrap(xlac.BINDINGS, xlac.READ_ALL, serialization.read_with_their_memory)
+    for name in ("resolve_conj", "resolve_neg"):
+        dispatch.reroute(name, serialization.copy_if_computed)
     wrap(torch.Tensor, "_reduce_ex_internal", serialization.reduce_to_a_view)
     rebuild = "_rebuild_device_tensor_from_cpu_tensor"
     wrap(torch._utils, rebuild, serialization.rebuild_with_its_memory)
