@@ -51,6 +51,10 @@ enum class Promotion {
 void PromoteOperands(const std::string& name, Promotion promotion, std::vector<size_t> operands);
 // For a sum or difference of 16-bit floats that has a number, as an operand or as its `alpha`.
 void AddNumbersInFloat32(const std::string& name);
+// Gives the tensors of a `cat` their common dtype.
+void PromoteConcatenations();
+// A missing limit of `clamp` is an infinity, where torch_xla takes the largest finite number.
+void ClampToInfinities();
 // Floats reach uint8 through int64, as on CUDA, and so wrap around where XLA would clamp them.
 void WrapCastsToBytes();
 

@@ -168,6 +168,8 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("repair_complex_copies", RepairComplexCopies);
   module.def("complete_graph_hashes", CompleteGraphHashes);
   module.def("salt_graph_hashes", SaltGraphHashes);
+  module.def("salt_node_hashes", SaltNodeHashes);
+  module.def("allow_salted_nodes", AllowSaltedNodes);
   module.def("give_cpu_generators", GiveCpuGenerators);
   module.def("install_read_kernels", InstallReadKernels);
   py::enum_<Step>(module, "Step")
@@ -187,6 +189,8 @@ PYBIND11_MODULE(_tensors, module) {
       .value("OF_TENSORS", Promotion::kOfTensors);
   module.def("promote_operands", PromoteOperands);
   module.def("add_numbers_in_float32", AddNumbersInFloat32);
+  module.def("promote_concatenations", PromoteConcatenations);
+  module.def("clamp_to_infinities", ClampToInfinities);
   module.def("wrap_casts_to_bytes", WrapCastsToBytes);
   module.def("take_scalars", TakeScalars, py::arg("name"), py::arg("shaped_like"));
   module.def("replace_data_ptr", ReplaceDataPtr);

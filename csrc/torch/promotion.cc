@@ -2,6 +2,7 @@
 // compat/promotion.py says why.
 #include <ATen/ScalarOps.h>
 #include <ATen/native/TypeProperties.h>
+#include <ATen/ops/clamp.h>
 
 #include "csrc/torch/kernels.h"
 
@@ -78,6 +79,41 @@ void AddNumbersInFloat32(const std::string& name) {
     call.PassOn();
     Bare bare;
     call[0] = call[0].toTensor().to(type);
+  });
+}
+
+void PromoteConcatenations() {
+  Override("cat", c10::DispatchKey::XLA, [](const OperatorCall& call) {
+    std::vector<Tensor> tensors = call[0].toTensorVector();
+    auto differs = [&](const Tensor& each) { return each.dtype() != tensors[0].dtype(); };
+    if (std::none_of(tensors.begin(), tensors.end(), differs)) return call.PassOn();
+    at::ScalarType type = at::native::result_type(tensors);
+    for (Tensor& tensor : tensors) {
+      Bare bare;
+      tensor = tensor.to(type);
+    }
+    call[0] = tensors;
+    call.PassOn();
+  });
+}
+
+void ClampToInfinities() {
+  Override("clamp", c10::DispatchKey::XLA, [](const OperatorCall& call) {
+    const Tensor& tensor = call[0].toTensor();
+    // Most 8-bit floats have no infinity.
+    if (tensor.is_floating_point() && tensor.itemsize() > 1 &&
+        call[1].isNone() != call[2].isNone()) {
+      call[1].isNone() ? call[1] = -INFINITY : call[2] = INFINITY;
+    }
+    call.PassOn();
+  });
+  Override("clamp_min", c10::DispatchKey::XLA, [](const OperatorCall& call) {
+    Bare bare;
+    call.Return(at::clamp(call[0].toTensor(), call[1].toScalar(), std::nullopt));
+  });
+  Override("clamp_max", c10::DispatchKey::XLA, [](const OperatorCall& call) {
+    Bare bare;
+    call.Return(at::clamp(call[0].toTensor(), std::nullopt, call[1].toScalar()));
   });
 }
 

@@ -7,6 +7,7 @@
 - `>>` divides, which rounds a negative number the wrong way.
 - `cumsum`, `cumprod` and `trace` keep a narrow integer type, and overflow.
 - An integer power looks at six bits of its exponent.
+- `lerp` with a weight of 1 does not reach its end.
 """
 
 from collections.abc import Callable
@@ -63,6 +64,8 @@ def _whole_quotient(left: Operand, right: Operand, rounds_down: bool) -> torch.T
         quotient = torch.where(divisor == 0, dividend / divisor, quotient)
     if rounds_down:
         quotient = torch.where(_have_other_signs(rest, divisor), quotient - 1, quotient)
+    if not _is_integer(dtype):  # A zero has the sign of the exact quotient.
+        quotient = torch.where(quotient == 0, dividend / divisor * 0, quotient)
     return quotient.to(dtype)
 
 
@@ -104,6 +107,17 @@ def power(kernel: Function, base: Any, exponent: Any) -> torch.Tensor:
     if not _is_integer(dtype) or dtype == torch.bool or (is_number and exponent < _MAX_EXPONENT):
         return kernel(base, exponent)
     return storage.on_wrappers(_integer_power, *_both_as(dtype, base, exponent))
+
+
+def interpolate(
+    kernel: Function, start: torch.Tensor, end: torch.Tensor, weight: Operand
+) -> torch.Tensor:
+    """`lerp`, from the nearer of its two ends."""
+    if not isinstance(weight, torch.Tensor):
+        return kernel(start, end, weight) if abs(weight) < 0.5 else kernel(end, start, 1 - weight)
+    return torch.where(
+        weight.abs() < 0.5, kernel(start, end, weight), kernel(end, start, 1 - weight)
+    )
 
 
 def accumulate(

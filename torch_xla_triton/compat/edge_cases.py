@@ -1,6 +1,7 @@
 """Shapes and dtypes that some of torch_xla 2.9's operators do not expect.
 
-- `roll` of an empty tensor divides by zero, which ends the process. `repeat` by 0 fails.
+- `roll` of an empty tensor divides by zero, which ends the process. So does a convolution with an
+  empty weight. `repeat` by 0 fails.
 - `clamp_min` and `clamp_max` do not broadcast.
 - `isneginf` is true of False.
 - `inv_ex` gives a status for each element, not for each matrix, and always says that it succeeded.
@@ -44,6 +45,14 @@ def _repeat(kernel: Function, tensor: torch.Tensor, counts: Sequence[int]) -> to
     return tensor.new_zeros(torch.empty(tensor.shape, device="meta").repeat(counts).shape)
 
 
+def _convolution(
+    kernel: Function, image: torch.Tensor, weight: torch.Tensor, *args: Any
+) -> torch.Tensor:
+    if not weight.numel():
+        raise RuntimeError(f"A convolution cannot have a weight of shape {[*weight.shape]}.")
+    return kernel(image, weight, *args)
+
+
 def _is_minus_infinity(kernel: Function, tensor: torch.Tensor) -> torch.Tensor:
     return kernel(tensor if tensor.is_floating_point() else tensor.float())
 
@@ -59,6 +68,7 @@ def _inverse(kernel: Function, matrices: torch.Tensor, **options: Any) -> Any:
 WRAPPERS: dict[str, Function] = {
     "roll": _roll,
     "repeat": _repeat,
+    "convolution_overrideable": _convolution,
     "clamp_min.Tensor": lambda _, tensor, limit: torch.maximum(tensor, limit),
     "clamp_max.Tensor": lambda _, tensor, limit: torch.minimum(tensor, limit),
     "_cdist_forward": _distances,

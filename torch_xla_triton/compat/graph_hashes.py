@@ -3,20 +3,53 @@
 The hash covers the operators and their inputs' shapes, but not which input each one reads. So after
 `(a - b) * a`, the graph of `(a - b) * b` gives `(b - a) * b`. Nor does it cover the precision of
 matrix products, the shapes of some random draws, or the factors of a loss scale.
+
+Some nodes leave arguments out of their own hash, such as the configuration of a custom call. Those
+that PyTorch's operators would make are never made, since the operators have other kernels here.
+Those of torch_xla's own functions are in `INCOMPLETE_NODES`.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.xla import xlac
 
+# The kind of node that each of these bindings makes.
+INCOMPLETE_NODES = {
+    "_xla_custom_call": "xla::custom_call",
+    "_xla_tpu_custom_call": "xla::tpu_custom_call",
+    "_xla_quantize_tensor": "xla::quantize_tensor",
+    "_xla_dequantize_tensor": "xla::dequantize_tensor",
+    "_xla_all_gather": "xla::all_gather",
+    "_xla_reduce_scatter": "xla::reduce_scatter",
+}
+
 
 def install() -> None:
     _tensors.complete_graph_hashes(xlac.BINDINGS.__file__)
+    _tensors.allow_salted_nodes(xlac.BINDINGS.__file__)
     _tensors.salt_graph_hashes(xlac.matmul_precision())
+
+
+def hash_arguments(binding: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    """Puts all the arguments that are not operands into the hash of the node that it makes."""
+
+    def setting(argument: Any) -> Any:
+        return argument if isinstance(argument, int | float | str | torch.dtype) else None
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        _tensors.salt_node_hashes(kind, repr(tree_map(setting, (args, kwargs))))
+        try:
+            return binding(*args, **kwargs)
+        finally:
+            _tensors.salt_node_hashes(kind, None)
+
+    return wrapper
 
 
 def follow_precision(set_precision: Callable[[str], None]) -> Callable[[str], None]:

@@ -1,7 +1,8 @@
 """torch_xla 2.9 leaves the operands of many elementwise operators to XLA's rules for mixed types.
 
 Those are not PyTorch's. A float32 is compared with a Python number in float64, so that `x == 0.1`
-is never true; `maximum` of uint8 and int8 has the wrong dtype; `sin` of a bool fails.
+is never true; `maximum` of uint8 and int8 has the wrong dtype; `sin` of a bool fails. The hash
+of a `cat` leaves out its dtype, which an empty operand can decide.
 """
 
 from torch_xla_triton import _tensors
@@ -34,7 +35,7 @@ _OPERATORS = {
         isnan log log2 log10 log1p logit logsumexp reciprocal rsqrt sigmoid sqrt xlogy.Tensor
     """,
     # A limit that the dtype cannot hold is an error, as on CUDA.
-    Promotion.OF_TENSORS: "clamp clamp_min clamp_max",
+    Promotion.OF_TENSORS: "clamp",
     # With floats, CUDA keeps a number in float32 until it rounds the result.
     Promotion.OF_INTEGERS: "add.Tensor sub.Tensor rsub.Scalar rsub.Tensor pow.Tensor_Tensor",
 }
@@ -46,6 +47,8 @@ def install() -> None:
     for name in _SUMS.split():
         _tensors.add_numbers_in_float32(name)
     _tensors.wrap_casts_to_bytes()
+    _tensors.promote_concatenations()
+    _tensors.clamp_to_infinities()
     for promotion, names in _OPERATORS.items():
         for name in names.split():
             arguments = dispatch.find(name)._schema.arguments

@@ -6,24 +6,68 @@ gradient of `pixel_shuffle` fails. PyTorch's decompositions are right, and autog
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 
+from torch_xla_triton.tensors import storage
 from torch_xla_triton.tracing import dispatch
 
-DECOMPOSED = (
+DECOMPOSED = ("grid_sampler_2d", "pixel_shuffle", "pixel_unshuffle")
+_LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
+RESIZES = (
     *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),
     *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
-    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
-    *("grid_sampler_2d", "pixel_shuffle", "pixel_unshuffle"),
+    *_LINEAR,
+    "upsample_bicubic2d",
 )
 
 
+def resize(name: str, image: torch.Tensor, size: Sequence[int], *options: Any) -> torch.Tensor:
+    if image.dim() != len(size) + 2 or not all(side > 0 for side in (*image.shape[2:], *size)):
+        raise RuntimeError(f"{name} cannot resize a tensor of shape {[*image.shape]} to {size}.")
+    # CUDA ignores the scale here, except for `nearest` in one or three dimensions.
+    if [*image.shape[2:]] == [*size] and ("nearest" not in name or len(size) == 2):
+        return image.clone()
+    if name in _LINEAR and image.is_floating_point():
+        return _linear(image, size, *options)
+    return dispatch.decomposition(name)(image, size, *options)
+
+
+def _linear(
+    image: torch.Tensor, size: Sequence[int], align_corners: bool, *scales: float | None
+) -> torch.Tensor:
+    """PyTorch's decomposition subtracts neighbours, which makes NaN of two infinities."""
+    values = image.to(torch.promote_types(image.dtype, torch.float32))
+    for side, count in reversed([*enumerate(size)]):
+        have, scale = image.shape[side + 2], (scales[side] if side < len(scales) else None) or 0
+        points = torch.arange(count, device=image.device).to(values.dtype)
+        if align_corners:
+            points = points * ((have - 1) / max(count - 1, 1))
+        else:
+            points = ((points + 0.5) * (1 / scale if scale > 0 else have / count) - 0.5).clamp(
+                min=0
+            )
+        before = points.long().clamp(max=have - 1)
+        after = (before + 1).clamp(max=have - 1)
+        share = (points - before).view(-1, *[1] * (len(size) - side - 1))
+        near, far = (values.index_select(side + 2, index) for index in (before, after))
+        values = near * (1 - share) + far * share
+    return values.to(image.dtype)
+
+
+def also_with_out(function: Callable[..., Any], kernel: Callable[..., Any], *args: Any) -> Any:
+    """A call with `out=` skips what is rerouted, and arrives at torch_xla's kernel."""
+    result = storage.on_wrappers(function, *args)
+    return kernel(*args) if result is NotImplemented else result
+
+
 def adaptive_average(tensor: torch.Tensor, size: Sequence[int]) -> Any:
-    if all(have % want == 0 for have, want in zip(tensor.shape[-2:], size, strict=True) if want):
+    if not all(size) or all(
+        have % want == 0 for have, want in zip(tensor.shape[-2:], size, strict=False)
+    ):
         return NotImplemented
     return dispatch.decomposition("_adaptive_avg_pool2d")(tensor, size)
 
@@ -66,19 +110,3 @@ def average(
     if divisor_override is None:
         return means(padded) / means(torch.ones_like(padded))
     return means(padded) * (math.prod(window) / divisor_override)
-
-
-def dilated_maximum(
-    rank: int,
-    tensor: torch.Tensor,
-    window: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,
-) -> Any:
-    """torch_xla's gradient of max pooling ignores the dilation, and `torch.func` refuses it."""
-    if set(dilation) == {1} and not torch._C._are_functorch_transforms_active():
-        return NotImplemented
-    with_indices = dispatch.find(f"max_pool{rank}d_with_indices")
-    return with_indices(tensor, window, stride, padding, dilation, ceil_mode)[0]

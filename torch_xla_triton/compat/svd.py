@@ -10,6 +10,6 @@ import torch
 
 
 def svd(kernel: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    if tensor.dim() == 2:
+    if tensor.dim() == 2 and tensor.numel():
         return kernel(tensor, *args, **kwargs)
     return tuple(part.to(tensor.device) for part in torch._linalg_svd(tensor.cpu(), *args))

@@ -7,17 +7,19 @@ import torch
 from torch_xla_triton.api.patches.wrapping import wrap
 from torch_xla_triton.compat import (
     accumulation,
+    activations,
     arithmetic,
     diagonals,
     edge_cases,
     einsum,
-    elu,
     extremes,
     fallbacks,
     flex_attention,
     float8,
     gelu,
+    graph_hashes,
     indexing,
+    max_pooling,
     normalization,
     packed_sequences,
     promotion,
@@ -26,6 +28,7 @@ from torch_xla_triton.compat import (
     resampling,
     retyping,
     scalars,
+    shape_checks,
     shared_buffers,
     slices,
     special_values,
@@ -33,12 +36,17 @@ from torch_xla_triton.compat import (
     svd,
     unbatched_loss,
 )
+from torch_xla_triton.routing import max_pool
 from torch_xla_triton.tracing import dispatch
+from torch_xla_triton.xla import xlac
 
 
 def install() -> None:
     _repair_operators()
+    _check_shapes()
     _repair_arithmetic()
+    for name, kind in graph_hashes.INCOMPLETE_NODES.items():
+        wrap(xlac.BINDINGS, name, graph_hashes.hash_arguments, kind)
 
 
 def _repair_operators() -> None:
@@ -60,8 +68,9 @@ def _repair_operators() -> None:
     dispatch.wrap("constant_pad_nd", "XLA", float8.pad)
     for name, wrapper in indexing.WRAPPERS.items():
         dispatch.wrap(name, "XLA", wrapper)
-    dispatch.implement("elu_backward", elu.backward)
-    dispatch.reroute("selu", elu.scaled)
+    for name, function in activations.KERNELS.items():
+        dispatch.implement(name, function)
+    dispatch.reroute("selu", activations.selu)
     dispatch.wrap("_pack_padded_sequence", "Functionalize", packed_sequences.pack)
     for name, wrapper in extremes.WRAPPERS.items():
         dispatch.wrap(name, "XLA", wrapper)
@@ -84,6 +93,8 @@ def _repair_operators() -> None:
         dispatch.reroute(name, functools.partial(edge_cases.pad_or_crop, name))
     dispatch.wrap("gelu", "XLA", gelu.forward)
     dispatch.wrap("gelu_backward", "XLA", gelu.backward)
+    for name in ("lerp.Scalar", "lerp.Tensor"):
+        dispatch.wrap(name, "XLA", arithmetic.interpolate)
     for name in accumulation.OPERATORS:
         dispatch.wrap(name, "XLA", accumulation.in_float32)
     dispatch.wrap("convolution_backward_overrideable", "XLA", accumulation.convolution_backward)
@@ -97,13 +108,9 @@ def _repair_operators() -> None:
     dispatch.register("native_layer_norm_backward", "XLA", normalization.layer_norm_backward)
     for name in normalization.DECOMPOSED:
         dispatch.register(name, "XLA", normalization.decomposed(name))
-    for name in (*resampling.DECOMPOSED, *accumulation.DECOMPOSED):
+    for name in accumulation.DECOMPOSED:
         dispatch.reroute(name, dispatch.decomposition(name))
-    dispatch.reroute("_adaptive_avg_pool2d", resampling.adaptive_average)
-    dispatch.reroute("adaptive_avg_pool2d", resampling.global_average)
-    for rank in (2, 3):
-        dispatch.reroute(f"avg_pool{rank}d", functools.partial(resampling.average, rank))
-        dispatch.reroute(f"max_pool{rank}d", functools.partial(resampling.dilated_maximum, rank))
+    _repair_resampling()
     dispatch.reroute("_weight_norm_interface", dispatch.decomposition("_weight_norm_interface"))
     dispatch.implement("_chunk_cat", dispatch.decomposition("_chunk_cat"))
     dispatch.register("lift_fresh_copy", "XLA", torch.clone)  # A compiled `torch.tensor(...)`.
@@ -111,6 +118,30 @@ def _repair_operators() -> None:
     dispatch.wrap("addmm", "XLA", fallbacks.scaled_addmm)
     for name, function in fallbacks.missing_kernels().items():
         dispatch.implement(name, function)
+
+
+def _repair_resampling() -> None:
+    for name, function in {
+        **{name: dispatch.decomposition(name) for name in resampling.DECOMPOSED},
+        **{name: functools.partial(resampling.resize, name) for name in resampling.RESIZES},
+        **{f"avg_pool{rank}d": functools.partial(resampling.average, rank) for rank in (2, 3)},
+    }.items():
+        dispatch.reroute(name, function)
+        if dispatch.has_kernel(name, "XLA"):
+            dispatch.wrap(name, "XLA", functools.partial(resampling.also_with_out, function))
+    dispatch.reroute("_adaptive_avg_pool2d", resampling.adaptive_average)
+    dispatch.reroute("adaptive_avg_pool2d", resampling.global_average)
+    for name, function in max_pooling.kernels().items():
+        dispatch.implement(name, function)
+    for rank in (2, 3):
+        pool = functools.partial(max_pooling.without_positions, rank)
+        dispatch.reroute(f"max_pool{rank}d", pool)
+    dispatch.reroute("max_pool2d", max_pool.max_pool2d)
+
+
+def _check_shapes() -> None:
+    for name in shape_checks.OPERATORS:
+        dispatch.wrap(name, "XLA", functools.partial(shape_checks.check, name))
 
 
 def _repair_arithmetic() -> None:

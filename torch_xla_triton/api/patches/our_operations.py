@@ -11,7 +11,6 @@ from torch_xla_triton.routing import (
     clipping,
     cross_entropy,
     experts,
-    max_pool,
     optimizers,
 )
 from torch_xla_triton.routing import dropout as dropout_routing
@@ -21,7 +20,6 @@ from torch_xla_triton.tracing import dispatch, nodes
 def install() -> None:
     dispatch.reroute("scaled_dot_product_attention", attention.scaled_dot_product_attention)
     dispatch.reroute("cross_entropy_loss", cross_entropy.cross_entropy)
-    dispatch.reroute("max_pool2d", max_pool.max_pool2d)
     dispatch.reroute("_grouped_mm", experts.grouped_mm)
     dispatch.reroute("dropout", dropout_routing.dropout)
     dispatch.register("native_dropout", "XLA", dropout.dropout_with_mask)
