@@ -54,7 +54,7 @@ QUICK = ["writes", "returns_inputs", "returns_views", "returns_what_it_writes", 
     ],
 )
 def test_values_and_aliases_at_several_shapes(function, compiler):
-    compiled = torch.compile(function, fullgraph=True, **vocabulary.COMPILERS[compiler])
+    compiled = torch.compile(function, **vocabulary.COMPILERS[compiler])
     for shape in (3, 4), (5, 6):
         for arguments in ARGUMENTS.values():
             compare(function, compiled, shape, arguments)

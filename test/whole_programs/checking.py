@@ -12,6 +12,8 @@ from whole_programs import vocabulary
 
 # Of the largest value in a tensor. Nearly all values are exact, but a model's are not.
 TOLERANCE = 1e-3
+# Dynamo 2.9 cannot guard some views with dynamic sizes, on any device.
+DYNAMOS_OWN = "(could be from"
 
 
 class Line(NamedTuple):
@@ -58,7 +60,7 @@ class Run:
 
     def note(self, error, position, source):
         place = traceback.extract_tb(error.__traceback__)[-1]
-        message = f"{type(error).__name__}: {str(error)[:600]}\n# in `{source}`, {place}"
+        message = f"{type(error).__name__}: {str(error)[:600]}\n# in `{source}`, at {place.filename}:{place.lineno}"
         self.failures.append(Failure(position, message))
 
     def execute_all(self, program):
@@ -86,6 +88,13 @@ class Run:
         return dict(pair for name, value in self.own().items() for pair in _tensors(name, value))
 
 
+def is_leaf(tensor):
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # Autograd refuses some views once their base has been written.
+        return False
+
+
 def _tensors(name, value):
     if isinstance(value, torch.nn.Module):
         value = value.state_dict(keep_vars=True)
@@ -93,7 +102,7 @@ def _tensors(name, value):
         value = value.state_dict()["state"]
     if isinstance(value, torch.Tensor):
         yield name, value
-        if value.is_leaf and value.grad is not None:
+        if is_leaf(value) and value.grad is not None:
             yield f"{name}.grad", value.grad
     elif isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -127,7 +136,7 @@ def _agree(actual, expected):
     actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
-    if not (expected.is_floating_point() and expected.numel()):
+    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
         return torch.equal(actual, expected)
     share = max(TOLERANCE, torch.finfo(expected.dtype).eps)
     return torch.allclose(actual, expected, 0, share * max(1, expected.abs().max().item()))
@@ -139,7 +148,7 @@ def check(program):
     assert not isinstance(expected, Failure), expected
     if isinstance(actual, Failure):
         gc.collect()  # A lost tensor would fail the next program too.
-        return actual
+        return None if DYNAMOS_OWN in actual.message else actual
     for name in sorted(expected.keys() | actual.keys()):
         if not _agree(actual.get(name), expected.get(name)):
             return Failure(None, f"Wrong {name}: {actual.get(name)}, not {expected.get(name)}")

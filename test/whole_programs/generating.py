@@ -7,10 +7,11 @@ import torch
 from tensors.random_programs import BLOCK, RANK, repeats
 
 from whole_programs import checking, vocabulary
-from whole_programs.checking import Line
+from whole_programs.checking import Line, is_leaf
 
 SHAPES = [(4, 4), (4, 4), (2, 4), (3, 4), (6,), (2, 3, 4), ()]
-DTYPES = [torch.float32] * 6 + [torch.int32, torch.int64, torch.bfloat16]
+DTYPES = [torch.float32] * 12 + [torch.int32, torch.int64, torch.bfloat16] * 2
+DTYPES += [torch.float16, torch.float64, torch.bool, torch.complex64]
 # Larger numbers could round differently, or overflow.
 LARGEST = 10_000
 
@@ -34,6 +35,16 @@ COPIES = [
     "torch.cat([{x}])",
     "{x}.repeat([1] * {x}.dim())",
     "torch.alias_copy({x})",
+    "torch.stack([{x}])[0]",
+    "torch.nn.functional.pad({x}, (0, 0))",
+    "{x}.roll(0)",
+    "{x}.new_zeros({x}.shape).add_({x})",
+    "{x}.type(torch.complex128).to({x}.dtype)",
+    "torch.from_numpy({x}.numpy(force=True).copy()).to(device)",
+    "torch.tensor({x}.tolist(), dtype={x}.dtype, device=device)",
+    "torch.func.vmap(torch.clone)({x})",
+    "torch.slice_scatter({x}, {x})",
+    "Twice.apply({x})",
 ]
 ALIASES = [
     "{x}.detach()",
@@ -62,6 +73,27 @@ ALIASES = [
     "{x}.unbind(-1)[0]",
     "{x}.diagonal()",
     "{x}.unfold(-1, 2, 2)",
+    "{x}.as_strided({x}.shape[::-1], {x}.stride()[::-1])",
+    "{x}.view(torch.uint8).view({x}.dtype)",
+    "{x}.conj()",
+    "{x}.imag",
+    "torch.view_as_real({x})",
+    "torch.view_as_complex({x}.unflatten(-1, (-1, 2)))",
+    "{x}[:0]",
+    "{x}.new_empty(0).set_({x}.detach())",
+    "torch.nn.functional.dropout({x}, 0.0)",
+]
+# These change which elements a tensor has, and no value.
+RESHAPINGS = [
+    "{x}.t_()",
+    "{x}.transpose_(0, -1)",
+    "{x}.unsqueeze_(0)",
+    "{x}.squeeze_()",
+    "{x}.resize_({x}.shape[::-1]) if {x}.is_contiguous() else None",
+    "{x}.detach_()",
+    "{x}.requires_grad_()",
+    "{x}.requires_grad_(False)",
+    "{x}.grad = None",
 ]
 # `y` has the shape and dtype of `x`, and `n` is a small number.
 RESULTS = [
@@ -99,6 +131,16 @@ WRITES = [
     "{x}.clamp_(-{n}.5, {n}.5)",
     "torch.add({y}, {n}, out={x})",
     "torch._foreach_add_([{x}], [{y}])",
+    "torch._foreach_copy_([{x}], [{y}])",
+    "{x}.copy_({y}[0])",
+    "{x}.copy_({y}.double())",
+    "{x}.fill_({y}.detach().flatten()[0])",
+    "{x}.index_add_(0, torch.tensor([1, 0]).to(device), {y}[:2])",
+    "{x}[data({n}, {x}.shape).to(device) > 0] = {n}",
+    "{x}.addcmul_({y}, {y}, value=-1)",
+    "{x}.tril_()",
+    "torch.cat([{y}[1:], {y}[:1]], out={x})",
+    "torch.nn.init.constant_({x}, {n})",
 ]
 READS = [
     "{x}.detach().cpu().clone()",
@@ -106,7 +148,20 @@ READS = [
     "{x}.sum().item()",
     "{x}.flatten()[-1].item()",
     "printed({x})",
+    "{x}.to('cpu', copy=True).detach().mul_(2)",
+    "torch.zeros({x}.shape, dtype={x}.dtype).copy_({x}.detach())",
     "torch.equal({x}, {x}.clone())",
+]
+MODEL_CHANGES = [
+    "{m}.double().float()",
+    "{m}.cpu().to(device)",
+    "{m}.train(not {m}.training)",
+    "{m}.load_state_dict(Model({n}).state_dict())",
+    "{m}.first.bias.requires_grad_(False)",
+    "{m}.first.weight.data[0].mul_(0.5)",
+    "utils.clip_grad_norm_({m}.parameters(), 0.1)",
+    "utils.vector_to_parameters(utils.parameters_to_vector({m}.parameters()) / 2, {m}.parameters())",
+    "{o}.param_groups[0]['lr'] /= 2",
 ]
 OPTIMIZERS = [
     "SGD({p}, 0.25)",
@@ -152,7 +207,7 @@ class Writer:
                 if not (owner == self.thread or (owner == 0 and not written)):
                     return False
             is_small = 0 < tensor.numel() <= BLOCK and tensor.dim() <= RANK
-            is_tame = is_small and tensor.detach().abs().max() < LARGEST
+            is_tame = is_small and abs(tensor.data * 1).max() < LARGEST
             return is_tame and condition(tensor) and not (written and repeats(tensor))
 
         return self.pick("t", fits)
@@ -210,9 +265,18 @@ class Writer:
             self.add(f"with torch.no_grad(): {statement}")
 
     def rebind(self):
-        x = self.tensor(lambda tensor: tensor.is_leaf and not tensor._is_view(), written=True)
-        ways = ["{x}.data = {y}.detach()", "{x}.data = {y}.detach().clone()"]
+        x = self.tensor(lambda tensor: is_leaf(tensor) and not tensor._is_view(), written=True)
+        ways = [
+            "{x}.data = {y}.detach()",
+            "{x}.data = {y}.detach().clone()",
+            "{x}.data, {y}.data = {y}.data, {x}.data",
+            "with torch.no_grad(): {x}.set_({y})",
+            "{x}.grad = {y}.detach().clone()",
+        ]
         self.add(self.fill(ways, x=x, y=self.alike(x, written=True)))
+
+    def reshape(self):
+        self.add(self.fill(RESHAPINGS, x=self.tensor(written=True)))
 
     def forget(self):
         self.add(f"del {self.tensor(written=bool(self.thread))}")
@@ -245,10 +309,12 @@ class Writer:
             "{x}.backward({y}, retain_graph=True)",
             "({x} * {y}).sum().backward(retain_graph=True)",
             "({x} * {x}).sum().backward()",
+            "({x} * {x}).backward({y}, create_graph=True)",
+            "checkpoint(torch.mul, {x}, {x}, use_reentrant=False).backward({y}, retain_graph=True)",
         ]
         self.add(self.fill(ways, x=x, y=gradient))
         if self.rng.random() < 0.5:
-            leaf = self.tensor(lambda tensor: tensor.is_leaf and tensor.grad is not None)
+            leaf = self.tensor(lambda tensor: is_leaf(tensor) and tensor.grad is not None)
             self.assign("t", f"{leaf}.grad")
 
     def launch(self):
@@ -306,6 +372,17 @@ class Writer:
             if self.rng.random() < 0.8:
                 self.add(self.fill(ways, **names))
 
+    def change_model(self):
+        model = self.model()
+        self.add(self.fill(MODEL_CHANGES, m=model, o=f"o{model[1:]}"))
+
+    def replay_training(self):
+        model = self.model()
+        step = self.assign("r", f"replay(lambda x: train({model}, o{model[1:]}, x))")
+        for _ in range(self.rng.randint(3, 5)):
+            self.assign("t", f"{step}({self.upload((2, 4))})")
+            self.take(BETWEEN_REPLAYS, self.rng.randint(0, 2))
+
     def checkpoint(self):
         model = self.model()
         owner = self.rng.choice([model, model, f"o{model[1:]}"])
@@ -360,7 +437,11 @@ SECOND_THREAD = {
     Writer.launch: 4,
 }
 FIRST_THREAD = SECOND_THREAD | {Writer.compiled: 5, Writer.train: 2, Writer.checkpoint: 2}
+BETWEEN_REPLAYS = SECOND_THREAD | {Writer.checkpoint: 30, Writer.change_model: 20}
 MAIN_THREAD = FIRST_THREAD | {
+    Writer.reshape: 3,
+    Writer.change_model: 1,
+    Writer.replay_training: 0.4,
     Writer.backward: 6,
     Writer.rebind: 2,
     Writer.replayed: 1,

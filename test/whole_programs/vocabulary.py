@@ -9,8 +9,10 @@ import types
 
 import torch
 import torch_xla
+from integration_kernels import double_into
 from tensors import random_programs
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_xla_triton
 
@@ -24,7 +26,10 @@ WIDTH = 4
 def data(seed, shape, dtype=torch.float32):
     """Small whole numbers, so that most arithmetic is exact in every dtype."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(-9, 10, shape, generator=generator).to(dtype)
+    real, imaginary = torch.randint(-9, 10, (2, *shape), generator=generator)
+    if dtype == torch.bool:
+        return real > 0
+    return (real + 1j * imaginary if dtype.is_complex else real).to(dtype, copy=True)
 
 
 def saved(value, **options):
@@ -37,6 +42,7 @@ def load(file, **options):
 
 
 def printed(tensor):
+    tensor = tensor.real
     values = re.split(r"device=|dtype=|grad_fn=|size=", str(tensor))[0]
     return [float(number) for number in re.findall(r"-?\d+\.?\d*(?:e[+-]\d+)?", values)]
 
@@ -49,8 +55,21 @@ def launch(x, y, shift, add):
     random_programs.launch(x, y, random_programs.padded(x.shape, 1), *strides, shift, add)
 
 
+class Twice(torch.autograd.Function):
+    """Its backward pass reads what it saved."""
+
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x + x
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0]
+
+
 class Model(nn.Module):
-    """It has a tied weight, and a buffer that each call writes."""
+    """It has a tied weight, and buffers that each call writes."""
 
     def __init__(self, seed):
         super().__init__()
@@ -58,11 +77,12 @@ class Model(nn.Module):
         self.second.weight = self.first.weight
         self.first.weight.data = data(seed, (WIDTH, WIDTH)) / 8
         self.first.bias.data = data(seed + 1, (WIDTH,)) / 8
+        self.norm = nn.BatchNorm1d(WIDTH, eps=1.0)
         self.register_buffer("calls", torch.zeros(()))
 
     def forward(self, x):
         self.calls += 1
-        return self.second(self.first(x).tanh()).tanh()
+        return self.second(self.norm(self.first(x).tanh())).tanh()
 
 
 def loss_of(model, x):
@@ -134,9 +154,27 @@ def returns_aliases(a, b):
     return total[1:], total.t(), total
 
 
+def breaks_the_graph(a, b):
+    row, total = a[0], a + b
+    torch._dynamo.graph_break()
+    row.add_(total[1])
+    return a * 1, total[1]
+
+
+def launches(a, b):
+    if a.is_cpu:
+        a.copy_(2 * b)
+    else:
+        double_into(b.clone(memory_format=torch.contiguous_format), result := a.new_empty(a.shape))
+        a.copy_(result)
+    return (b - 1,)
+
+
 ONLY_READ = [computes, returns_inputs, returns_views, returns_copies, returns_aliases]
 WRITING = [writes, writes_both, writes_a_row, writes_through_data, swaps, returns_what_it_writes]
-REPLAYED = [computes, writes, writes_both, writes_a_row, swaps, returns_copies]
+WRITING += [breaks_the_graph, launches]
+REPLAYED = [computes, writes, writes_both, writes_a_row, swaps, launches, returns_copies]
+REPLAYED += [returns_inputs, returns_views, returns_aliases, returns_what_it_writes]
 
 
 @functools.cache
@@ -151,8 +189,10 @@ _replayed = functools.cache(torch_xla_triton.replay)
 
 def names(device):
     """The globals of a program that runs on `device`."""
-    common = [data, saved, load, printed, launch, Model, loss_of, train, *ONLY_READ, *WRITING]
-    known = {value.__name__: value for value in (torch, copy, pickle, *common)} | {"device": device}
+    common = [data, saved, load, printed, launch, Model, Twice, loss_of, train, checkpoint]
+    common += [*ONLY_READ, *WRITING]
+    known = {value.__name__: value for value in (torch, copy, pickle, *common)} 
+    known |= {"device": device, "utils": nn.utils}
     if device == "xla":
         own = {"compiled": _compiled, "replayed": _replayed, "replay": torch_xla_triton.replay}
         return known | own | {"sync": torch_xla.sync}
