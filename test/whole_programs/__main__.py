@@ -3,13 +3,17 @@
 import argparse
 import faulthandler
 import gc
+import os
 import sys
 import warnings
 
 import torch_xla_triton
+from torch_xla_triton.runtime import backend
 
 # Seconds, after which a program counts as hung.
 PATIENCE = 200
+# Every graph is new and tiny. With these, the host back end compiles them five times as fast.
+QUICK_COMPILING = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
 
 
 def main():
@@ -22,6 +26,8 @@ def main():
     options = parser.parse_args()
 
     torch_xla_triton.init()
+    if not backend.current().gpus:
+        os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
     from whole_programs import checking, generating
 
     faulthandler.enable()

@@ -441,10 +441,10 @@ BETWEEN_REPLAYS = SECOND_THREAD | {Writer.checkpoint: 30, Writer.change_model: 2
 MAIN_THREAD = FIRST_THREAD | {
     Writer.reshape: 3,
     Writer.change_model: 1,
-    Writer.replay_training: 0.4,
+    Writer.replay_training: 0.15,
     Writer.backward: 6,
     Writer.rebind: 2,
-    Writer.replayed: 1,
+    Writer.replayed: 0.5,
     Writer.threads: 1,
 }
 

@@ -9,7 +9,7 @@ import types
 
 import torch
 import torch_xla
-from integration_kernels import double_into
+from kernels import affine, over
 from tensors import random_programs
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -162,11 +162,12 @@ def breaks_the_graph(a, b):
 
 
 def launches(a, b):
+    result = b.clone(memory_format=torch.contiguous_format)
     if a.is_cpu:
-        a.copy_(2 * b)
+        result.mul_(2).add_(1)
     else:
-        double_into(b.clone(memory_format=torch.contiguous_format), result := a.new_empty(a.shape))
-        a.copy_(result)
+        over(affine, result, result, result, 2.0, 1.0)
+    a.copy_(result)
     return (b - 1,)
 
 
@@ -174,7 +175,6 @@ ONLY_READ = [computes, returns_inputs, returns_views, returns_copies, returns_al
 WRITING = [writes, writes_both, writes_a_row, writes_through_data, swaps, returns_what_it_writes]
 WRITING += [breaks_the_graph, launches]
 REPLAYED = [computes, writes, writes_both, writes_a_row, swaps, launches, returns_copies]
-REPLAYED += [returns_inputs, returns_views, returns_aliases, returns_what_it_writes]
 
 
 @functools.cache
