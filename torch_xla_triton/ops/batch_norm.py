@@ -34,9 +34,9 @@ def train_in_one_pass(
     """Measures from the mean of a sample, which is near enough to the batch's for 16 bits."""
     dims, count = [0, *range(2, tensor.dim())], tensor.numel() // tensor.shape[1]
     sample = _sample(tensor, max(_LEAST_SAMPLES, ceil_div(count, _PARTS)))
-    # Before the barrier, the division would be a kernel of its own.
-    [total] = xlac.behind_barrier([sample.float().sum(dims, keepdim=True)])
-    guess = total * (tensor.shape[1] / sample.numel())
+    # `mean` divides after its sum, which XLA makes a kernel of its own.
+    shares = sample.float() * (tensor.shape[1] / sample.numel())
+    [guess] = xlac.behind_barrier([shares.sum(dims, keepdim=True)])
     offsets = tensor.float() - guess
     error = offsets.mean(dims, keepdim=True)
     variance = (offsets.square().mean(dims, keepdim=True) - error.square()).clamp(min=0)
