@@ -71,7 +71,7 @@ POOLS = {
 @pytest.mark.parametrize("name", POOLS)
 def test_pooling_of_infinities_and_of_the_largest_halves(name):
     x, upstream = torch.randn(2, 1, 6, 9, 9).half()
-    x[0, 0], x[0, 1], x[0, 2, 3, 3] = -torch.inf, 60000, torch.inf
+    x[0, 0], x[0, 1], x[0, 2, 3, 3], x[0, 4, 4, 5] = -torch.inf, 60000, torch.inf, torch.nan
     actual = value_and_gradient(POOLS[name], x.to("xla"), upstream)
     expected = value_and_gradient(POOLS[name], x.double(), upstream)
     for result, wanted in zip(actual, expected, strict=True):

@@ -1,5 +1,6 @@
 """Seeding, saving and restoring XLA's random state, as on CUDA."""
 
+import functools
 import io
 import json
 import threading
@@ -11,6 +12,7 @@ import torch_xla.core.xla_model as xm
 from kernels import assert_equal, compilations, counter, xla
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch_xla._dynamo import dynamo_bridge
 from torch_xla.experimental.scan import scan
 
 from torch_xla_triton import replay
@@ -228,8 +230,12 @@ def test_replay_runs_checkpointed_dropout_and_follows_a_seed_inside_the_step(cle
     assert first == [draw()] * 3 == [seeded().tolist()] * 3
 
 
-def test_openxla_draws_anew_and_repeats_its_first_call(fresh_compiler):
-    noisy, x = torch.compile(lambda x: x + torch.rand_like(x), backend="openxla"), xla([0.0] * 4)
+def test_torch_xlas_dynamo_bridge_draws_anew_and_repeats_its_first_call(fresh_compiler):
+    def backend(graph, examples):
+        extract = functools.cache(lambda: dynamo_bridge.extract_compiled_graph(graph, [x]))
+        return lambda *args: extract()(*args)
+
+    noisy, x = torch.compile(lambda x: x + torch.rand_like(x), backend=backend), xla([0.0] * 4)
     runs = []
     for _ in range(2):
         torch.manual_seed(1)
@@ -279,3 +285,26 @@ def test_processes_with_no_seed_differ(run_program):
     child, parent = map(json.loads, process.stdout.splitlines())
     torch.manual_seed(5)
     assert len({*child, *parent, *draw()}) == 12
+
+
+@pytest.mark.sweep
+def test_under_spmd_processes_agree_and_shards_differ(run_program):
+    process = run_program(
+        """
+        import torch, torch_xla, torch_xla_triton
+        import torch_xla.distributed.spmd as xs
+        torch_xla_triton.init()
+        with torch.random.fork_rng():
+            torch_xla.runtime.use_spmd()
+        mesh = xs.get_1d_mesh("rows")
+        x = torch.ones(4, 64).to("xla")
+        xs.mark_sharding(x, mesh, ("rows", None))
+        torch_xla.runtime.process_count = lambda: 2
+        y = torch.nn.functional.dropout(x) + torch.rand_like(x)
+        torch_xla.sync()
+        print(y.tolist())
+        """,
+        PJRT_DEVICE="HOST",
+    )
+    x = torch.ones(4, 64, device="xla")
+    assert_equal(F.dropout(x) + torch.rand_like(x), json.loads(process.stdout))
