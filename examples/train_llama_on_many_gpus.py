@@ -33,9 +33,6 @@ def with_ddp(model: torch.nn.Module) -> Setup:
         gradient_as_bucket_view=True,
         broadcast_buffers=False,
         init_sync=False,  # Every rank makes the model from the same seed.
-        # Keeps the first buckets. Choosing new ones waits for the device, and XLA orders the
-        # collectives by itself.
-        find_unused_parameters=True,
     )
     return model, lambda batch: batch.chunk(dist.get_world_size())[dist.get_rank()].to("xla")
 
@@ -79,7 +76,8 @@ def main() -> None:
     length = 32 if options.tiny else 4096
     batches = make_batches(options.steps, model.config.vocab_size, length, options.batch)
     model, place = (with_ddp if options.engine == "ddp" else with_fsdp)(model)
-    if options.batch % (devices := xr.global_runtime_device_count()):
+    devices = dist.get_world_size() if dist.is_initialized() else xr.global_runtime_device_count()
+    if options.batch % devices:
         parser.error(f"--batch must be a multiple of the {devices} devices")
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, weight_decay=0.1, fused=True)
 
@@ -97,7 +95,6 @@ def main() -> None:
     if dist.is_initialized():
         dist.all_reduce(history)
         history /= dist.get_world_size()
-    torch_xla.sync()  # Every rank has to run a graph that has a collective.
     if not dist.is_initialized() or dist.get_rank() == 0:
         for number, loss in enumerate(history.tolist(), start=1):
             print(f"step {number}: loss {loss:.4f}")

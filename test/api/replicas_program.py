@@ -1,5 +1,6 @@
 """Trains a model with a kernel on every replica, under torch_xla.launch or torchrun."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch_xla
@@ -100,7 +101,10 @@ def has_threads():
 
 def main(index):
     if has_threads():
-        # XLA's host client runs one collective at a time, so threads would wait for each other.
+        with pytest.raises(RuntimeError, match="ranks are threads"):
+            xm.all_reduce("sum", torch.ones(2, device=torch_xla.device()))
+        with pytest.raises(RuntimeError, match="ranks are threads"):
+            dist.init_process_group("xla", init_method="xla://")
         run_checks([own_device], index, world_size=xr.world_size())
         return
     dist.init_process_group("xla", init_method="xla://")

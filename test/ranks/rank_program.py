@@ -23,7 +23,8 @@ def make_group(backend="xla", **options):
 
 if start == "variables, group before init":
     make_group()
-torch_xla_triton.init()
+if start != "xla, no init":
+    torch_xla_triton.init()
 if start.endswith("XLA first"):
     assert torch.ones(2, device="xla").sum().item() == 2
 
@@ -35,7 +36,7 @@ elif start in ("tcp", "tcp, XLA first"):
     make_group(init_method=f"tcp://127.0.0.1:{port}", **explicit)
 elif start == "file":
     make_group(init_method=file, **explicit)
-elif start == "xla":
+elif start in ("xla", "xla, no init"):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     make_group(init_method="xla://", **explicit)
 elif start == "gloo":

@@ -25,7 +25,7 @@ def test_collectives_and_ddp(tmp_path):
 @pytest.mark.parametrize(
     "start",
     [
-        *("torchrun", "tcp", "file", "xla", "gloo", "tcp, XLA first"),
+        *("torchrun", "tcp", "file", "xla", "xla, no init", "gloo", "tcp, XLA first"),
         *("variables, XLA first", "variables, group before init", "variables, no group"),
     ],
 )

@@ -7,6 +7,7 @@ these devices is used.
 import os
 from typing import Any
 
+from torch.distributed.rendezvous import _rendezvous_handlers
 from torch_xla.experimental.plugins import DevicePlugin
 
 from torch_xla_triton.xla import importing
@@ -24,7 +25,16 @@ class _Plugin(DevicePlugin):
         device = os.environ.get("PJRT_DEVICE", "").strip().upper()
         if device in DEVICE_BACKENDS:
             os.environ["PJRT_DEVICE"] = device
+        if DEVICE_BACKENDS.get(device) == self.backend:
+            _rendezvous_handlers["xla"] = self._start_and_meet
         self._options: dict[str, Any] = {}
+
+    def _start_and_meet(self, url: str, **settings: Any) -> Any:
+        """For `xla://` in a program that never calls `init()`. Starting installs our handler."""
+        from torch_xla_triton.api.start import start
+
+        start(self.backend)
+        return _rendezvous_handlers["xla"](url, **settings)
 
     def library_path(self) -> str:
         from torch_xla_triton import _C
