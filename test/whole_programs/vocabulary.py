@@ -191,7 +191,7 @@ def names(device):
     """The globals of a program that runs on `device`."""
     common = [data, saved, load, printed, launch, Model, Twice, loss_of, train, checkpoint]
     common += [*ONLY_READ, *WRITING]
-    known = {value.__name__: value for value in (torch, copy, pickle, *common)} 
+    known = {value.__name__: value for value in (torch, copy, pickle, *common)}
     known |= {"device": device, "utils": nn.utils}
     if device == "xla":
         own = {"compiled": _compiled, "replayed": _replayed, "replay": torch_xla_triton.replay}

@@ -74,7 +74,7 @@ def _guarded(result: Any, arguments: Sequence[Any], name: str) -> Any:
 
 
 def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
-    apply = super(_SingleLevelFunction, function).apply  # type: ignore[arg-type]
+    apply = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
     if (mode := get_proxy_mode()) is None:
         return apply(*args, **kwargs)
     since = len(mode.tracer.graph.nodes)

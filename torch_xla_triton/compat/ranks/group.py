@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch_xla.runtime as xr
-from torch._C._distributed_c10d import _create_work_from_future
 from torch_xla.distributed import xla_backend
 
 from torch_xla_triton.compat.ranks import transports, world
@@ -42,7 +41,7 @@ def _finish(outputs: Tensors, values: Sequence[torch.Tensor] | None = None) -> d
             _write(output, value)
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(list(outputs))
-    return _create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
 def _reduction(options: Any) -> str:
@@ -115,7 +114,7 @@ class Group(dist.ProcessGroup):
         if len(tensors) != self.size():
             raise ValueError(f"{name} needs a list of {self.size()} tensors, not {len(tensors)}.")
 
-    def allgather(self, lists: Any, tensors: Any, options: Any = None) -> dist.Work:  # type: ignore[override]
+    def allgather(self, lists: Any, tensors: Any, options: Any = None) -> dist.Work:
         (outputs,), (tensor,) = lists, tensors
         self._check_count("all_gather", outputs)
         if len({output.numel() for output in outputs}) == 1:
@@ -123,7 +122,7 @@ class Group(dist.ProcessGroup):
         sources = [tensor if rank == self.rank() else out for rank, out in enumerate(outputs)]
         return _finish(outputs, list(map(self.exchange.broadcast, sources, range(self.size()))))
 
-    def allgather_coalesced(self, lists: Any, tensors: Tensors, options: Any = None) -> dist.Work:  # type: ignore[override]
+    def allgather_coalesced(self, lists: Any, tensors: Tensors, options: Any = None) -> dist.Work:
         """There is a list of outputs for each rank."""
         for outputs, tensor in zip(zip(*lists, strict=True), tensors, strict=True):
             self.allgather([outputs], [tensor])
@@ -178,11 +177,11 @@ class Group(dist.ProcessGroup):
     ) -> dist.Work:
         return self.reduce_scatter_tensor_coalesced([output], [tensor], options)
 
-    def alltoall(self, outputs: Tensors, parts: Tensors, options: Any = None) -> dist.Work:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, parts: Tensors, options: Any = None) -> dist.Work:
         shapes = [output.shape for output in outputs]
         return _finish(outputs, self.exchange.all_to_all(parts, shapes, are_even=False))
 
-    def alltoall_base(  # type: ignore[override]
+    def alltoall_base(
         self,
         output: torch.Tensor,
         tensor: torch.Tensor,
@@ -194,7 +193,7 @@ class Group(dist.ProcessGroup):
             received = [len(output) // self.size()] * self.size()
         return _finish([output], [self.exchange.all_to_all_single(tensor, received, sent)])
 
-    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> dist.Work:
         if self.exchange.host is not None:
             transports.prepare_to_wait()
             xlac.wait_for_device()
@@ -208,10 +207,10 @@ class Group(dist.ProcessGroup):
             raise ValueError("A group of one has no other rank to send to or receive from.")
         return self.exchange.host.gloo
 
-    def send(self, tensors: Tensors, destination: int, tag: int = 0) -> dist.Work:  # type: ignore[override]
+    def send(self, tensors: Tensors, destination: int, tag: int = 0) -> dist.Work:
         return self._gloo.send([transports.copy_to_host(as_bytes(tensors[0]))], destination, tag)
 
-    def recv(self, tensors: Tensors, source: int | None, tag: int = 0) -> dist.Work:  # type: ignore[override]
+    def recv(self, tensors: Tensors, source: int | None, tag: int = 0) -> dist.Work:
         (tensor,) = tensors
         transports.prepare_to_wait()
         data = torch.empty(tensor.numel() * tensor.itemsize, dtype=torch.uint8, device="cpu")
@@ -219,14 +218,14 @@ class Group(dist.ProcessGroup):
             return _Receipt(self._gloo.recv_anysource([data], tag), data, tensor)
         return _Receipt(self._gloo.recv([data], source, tag), data, tensor)
 
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:  # type: ignore[override]
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
         return self.recv(tensors, None, tag)
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Group:
     if xr.is_spmd():
         raise RuntimeError("The back end 'xla' does not work under SPMD. Use 'gloo'.")
-    if not dist.is_initialized():
+    if not dist.is_initialized() or size == dist.get_world_size():
         world.connect(store, rank, size)
     group = Group(rank, size)  # type: ignore[call-arg]
     group.exchange = Exchange(store, rank, size, timeout)
@@ -238,7 +237,8 @@ def install() -> None:
     # torch_xla's version only tells its own groups their ranks, and drops some arguments.
     dist.new_group = xla_backend._orig_new_group_fn
     # A program may make its groups first, and PyTorch and DDP hold on to them.
-    for old in dist.distributed_c10d._world.pg_map:
-        if isinstance(old, xla_backend.ProcessGroupXla):
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    for old in groups:
+        if type(old).__name__ == "ProcessGroupXla":
             old.exchange = Exchange(old.prefix_store, old.rank(), old.size(), old.timeout)
             old.__class__ = Group

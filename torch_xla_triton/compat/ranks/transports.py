@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -78,7 +78,7 @@ class ThroughXla:
             self._deferred.clear()
 
     def all_reduce(self, flat: torch.Tensor, reduction: str) -> torch.Tensor:
-        def collective(tensor: torch.Tensor) -> torch.Tensor:
+        def collective(tensor: torch.Tensor) -> Any:
             kind = XLA_REDUCTIONS[reduction]
             return xm.all_reduce(kind, tensor, groups=self._groups, pin_layout=False)
 
@@ -118,7 +118,8 @@ class ThroughHost:
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self._rank, self._size = rank, size
-        self.gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        store = dist.PrefixStore("gloo", store)
+        self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def all_reduce(self, flat: torch.Tensor, reduction: str) -> torch.Tensor:
         return self._reduced(flat, reduction).to(flat.device)

@@ -116,7 +116,7 @@ def check_reach() -> None:
 
 
 def connect(store: dist.Store, rank: int, size: int) -> None:
-    """Starts XLA on all ranks of the default group together, unless one has started it alone.
+    """Starts XLA on all ranks together, unless one has started it alone.
 
     torch_xla's coordinator takes its settings from the environment. What a launcher has put there
     stays.
