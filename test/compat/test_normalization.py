@@ -5,7 +5,10 @@ import torch
 from kernels import assert_close
 from torch.nn import functional as F
 
-DTYPES = [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.sweep)]
+DTYPES = [
+    torch.float16,
+    *(pytest.param(dtype, marks=pytest.mark.sweep) for dtype in (torch.float32, torch.bfloat16)),
+]
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 512, 512), (16, 2, 128, 256), (1 << 19, 2)], ids=str)

@@ -42,6 +42,7 @@ def test_rows_that_a_bias_masks(backends, queries, keys):
     compare(backends, queries, keys, bias.bfloat16().requires_grad_())
 
 
+@pytest.mark.sweep
 def test_an_example_that_is_all_padding():
     bias = torch.full((2, 1, 1, 70), LOWEST, dtype=torch.bfloat16)
     bias[0, ..., :30] = 0
@@ -49,6 +50,6 @@ def test_an_example_that_is_all_padding():
 
 
 @pytest.mark.parametrize("backends", [FUSED, SDPBackend.MATH], ids=["fused", "unfused"])
-@pytest.mark.parametrize("size", [2.0**-60, 32.0])
+@pytest.mark.parametrize("size", [pytest.param(2.0**-60, marks=pytest.mark.sweep), 32.0])
 def test_scores_that_are_tiny_or_far_apart(backends, size):
     compare(backends, 128, 128, None, size, tolerance=0.05)

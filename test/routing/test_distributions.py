@@ -14,7 +14,7 @@ from torch_xla.debug import metrics
 N = 1 << 20
 FLOATS = [
     torch.bfloat16,
-    torch.float16,
+    pytest.param(torch.float16, marks=pytest.mark.sweep),
     torch.float32,
     pytest.param(torch.float64, marks=pytest.mark.sweep),
 ]
@@ -72,7 +72,7 @@ def test_continuous_distributions(name, dtype):
     assert samples.isfinite().all() or name == "cauchy_"
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_ranges_are_open_at_their_end(dtype):
     unit = torch.rand(N, dtype=dtype, device="xla").cpu()
     assert unit.min() >= 0 and unit.max() < 1

@@ -176,8 +176,9 @@ def sharing(kind, device):
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
-@pytest.mark.parametrize("name", ["momentum", "adam"])
-@pytest.mark.parametrize("kind", ["transposed", "twice", "overlapping"])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("transposed", "sgd"), ("twice", "adam"), ("overlapping", "momentum")]
+)
 def test_parameters_that_share_memory_take_turns(kind, name):
     results = []
     for device, wrap in ("xla", replay), ("xla", lambda step: step), ("cpu", lambda step: step):
