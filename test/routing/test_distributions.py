@@ -285,6 +285,7 @@ def test_tensors_with_no_elements_or_no_dimensions():
         lambda x: x.bernoulli_(1.5),
         lambda x: x.bernoulli_(x.new_ones(2, 3)),
         lambda x: x.long().bernoulli(),
+        lambda x: F.dropout(x.long()),
         lambda x: x.random_(3, 3),
         lambda x: x.byte().random_(300),
         lambda x: x.multinomial(4),

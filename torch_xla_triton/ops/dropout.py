@@ -68,6 +68,8 @@ def dropout_with_mask(
     tensor: torch.Tensor, p: float, train: bool | None
 ) -> tuple[torch.Tensor, ...]:
     """`aten::native_dropout`. torch_xla 2.9's divides by p, where it should by 1 - p."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise RuntimeError(f"dropout cannot scale a tensor of {tensor.dtype}.")
     if train is False:
         return tensor.clone(), torch.ones_like(tensor, dtype=torch.bool)
     return _drop(tensor, p)
