@@ -1,4 +1,7 @@
-"""XLA and CUDA behind one interface, so that both run the same benchmark code."""
+"""XLA and CUDA behind one interface, so that both run the same benchmark code.
+
+Both keep PyTorch's default settings: float32 products are exact, and convolutions may use TF32.
+"""
 
 import statistics
 import time

@@ -5,7 +5,6 @@ test that has crashed its worker still says "running".
 """
 
 import faulthandler
-import importlib
 import itertools
 import json
 import os
@@ -142,8 +141,6 @@ def main(job: Job) -> None:
 
         with warnings.catch_warnings(action="ignore"):  # The tests are not on the path yet.
             torch_xla_triton.init(as_cuda=job.as_cuda)
-        # The tests' references assume PyTorch's default, which is not to use TF32.
-        importlib.import_module("torch_xla.backends").set_mat_mul_precision("highest")
     # pytest's own rewriting of asserts would load the tests past `as_cuda`.
     options = ["--assert=plain", "--continue-on-collection-errors", "--tb=native", "--quiet"]
     isolated = ["-c", os.devnull, "--rootdir=.", "--confcutdir=.", "-p", "no:faulthandler"]

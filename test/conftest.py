@@ -44,7 +44,6 @@ def pytest_itemcollected(item):
 def pytest_collection_finish():
     """Keeps the imported modules out of every collection, which would take most of a second."""
     gc.freeze()
-    gc.unfreeze = lambda: None
 
 
 def pytest_runtest_setup(item):
@@ -109,11 +108,9 @@ def fresh_compiler(clean_graph):
 
 @pytest.fixture
 def full_precision():
-    """On a GPU, XLA multiplies float32 matrices in TF32 by default."""
-    before = torch_xla._XLAC._xla_get_mat_mul_precision()
-    torch_xla._XLAC._xla_set_mat_mul_precision("highest")
-    yield
-    torch_xla._XLAC._xla_set_mat_mul_precision(before)
+    """PyTorch's default lets convolutions use TF32."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 @pytest.fixture

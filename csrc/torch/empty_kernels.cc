@@ -1,11 +1,13 @@
 // `torch.empty` and its relatives, whose results are fresh. None touches the lazy graph.
 // See Note [Deferred values] in tensors/storage.py.
+#include <ATen/Dispatch_v2.h>
 #include <ATen/EmptyTensor.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/strides.h>
 
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/layouts.h"
+#include "csrc/torch/modes.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
@@ -38,6 +40,23 @@ bool AreNumbers(const c10::IValue& list) {
                      [](const c10::IValue& item) { return item.isInt(); });
 }
 
+// What deterministic mode puts into new memory.
+c10::Scalar Filler(at::ScalarType type) {
+  if (type == at::kBool) return true;
+  if (!at::isIntegralType(type, /*includeBool=*/false)) return NAN;
+  return AT_DISPATCH_V2(type, "empty",
+                        AT_WRAP([] { return c10::Scalar(std::numeric_limits<scalar_t>::max()); }),
+                        AT_EXPAND(AT_INTEGRAL_TYPES_V2));
+}
+
+void ReturnNew(const OperatorCall& call, Tensor result) {
+  if (MustFillNewMemory()) {
+    c10::impl::ExcludeDispatchKeyGuard unseen(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    result.fill_(Filler(result.scalar_type()));
+  }
+  call.Return(std::move(result));
+}
+
 void Return(const OperatorCall& call, at::IntArrayRef sizes, std::optional<at::MemoryFormat> format,
             Options options) {
   at::detail::check_size_nonnegative(sizes);
@@ -45,7 +64,7 @@ void Return(const OperatorCall& call, at::IntArrayRef sizes, std::optional<at::M
   if (format && format != at::MemoryFormat::Contiguous) {
     strides = at::DimVector(at::detail::empty_meta(sizes, options.type, format).strides());
   }
-  call.Return(Empty(sizes, strides, options.type, options.place));
+  ReturnNew(call, Empty(sizes, strides, options.type, options.place));
 }
 
 // Its arguments are the sizes, perhaps the strides, and the options. Before them may be a tensor.
@@ -67,7 +86,7 @@ void Allocate(const OperatorCall& call, bool has_self, bool has_strides) {
   }
   at::DimVector strides = call[has_self + 1].toDimVector();
   Strided(sizes, strides, options->type);  // Checks them.
-  call.Return(Empty(sizes, strides, options->type, options->place));
+  ReturnNew(call, Empty(sizes, strides, options->type, options->place));
 }
 
 void AllocateLike(const OperatorCall& call) {
@@ -85,7 +104,7 @@ void AllocateLike(const OperatorCall& call) {
   Tensor result = Empty(like.sizes(), PreservedStrides(like), options->type, options->place);
   if (const std::string* cause = UnknownSince(*self))
     ApplyRule(cause, Rule::kLikeInput, like, result);
-  call.Return(std::move(result));
+  ReturnNew(call, std::move(result));
 }
 
 // Functionalization would wrap the result whatever its device, and a wrapper has no memory. These

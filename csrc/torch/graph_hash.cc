@@ -4,14 +4,12 @@
 #include <c10/util/hash.h>
 #include <torch/csrc/lazy/backend/backend_interface.h>
 
-#include <atomic>
-
 #include "csrc/linking/imports.h"
+#include "csrc/torch/modes.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
 
-std::atomic<uint64_t> graph_salt;
 // The kind of node that this thread is about to make, and what its hash has to include.
 thread_local std::optional<std::pair<c10::Symbol, torch::lazy::hash_t>> node_salt;
 
@@ -51,12 +49,11 @@ uint64_t HashOfWiring(const Executor::PostOrderData& graph,
       hash = Append(1, *parameter++);
     hashes[node] = hash;
   }
-  uint64_t hash = graph_salt;
+  // It decides the options of the compilation.
+  uint64_t hash = uint64_t(NoteDeterminism(graph.post_order));
   for (const torch::lazy::Value& result : results) hash = Append(hash, hashes[result.node.get()]);
   return hash;
 }
-
-void SaltGraphHashes(const std::string& salt) { graph_salt = std::hash<std::string>()(salt); }
 
 void SaltNodeHashes(const std::string& kind, const std::optional<std::string>& salt) {
   node_salt.reset();

@@ -13,8 +13,6 @@ using Executor = torch::lazy::LazyGraphExecutor;
 // Says which input each operator reads.
 uint64_t HashOfWiring(const Executor::PostOrderData& graph,
                       const std::vector<torch::lazy::Value>& results);
-// Every later hash depends on `salt`.
-void SaltGraphHashes(const std::string& salt);
 // The hashes of the nodes of this kind that the calling thread makes depend on `salt`, until the
 // next call. It needs `AllowSaltedNodes`, which takes the path of torch_xla's extension.
 void SaltNodeHashes(const std::string& kind, const std::optional<std::string>& salt);

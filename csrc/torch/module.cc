@@ -11,16 +11,23 @@
 
 #include "csrc/torch/addresses.h"
 #include "csrc/torch/answers.h"
+#include "csrc/torch/autocast_kernels.h"
 #include "csrc/torch/executor.h"
 #include "csrc/torch/graph_hash.h"
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/known_values.h"
 #include "csrc/torch/layouts.h"
 #include "csrc/torch/lazy_graph.h"
+#include "csrc/torch/live_objects.h"
+#include "csrc/torch/modes.h"
 #include "csrc/torch/shortcut.h"
 #include "csrc/torch/signature.h"
 #include "csrc/torch/value_labels.h"
 #include "csrc/torch/wrappers.h"
+// Compiled with this file.
+#include "csrc/torch/autocast_kernels.cc"
+#include "csrc/torch/live_objects.cc"
+#include "csrc/torch/modes.cc"
 
 namespace torch_xla_triton::python {
 namespace {
@@ -126,6 +133,28 @@ void BindStorage(py::module_& module) {
   module.def("settle_deferred", SettleDeferred);
 }
 
+void BindModes(py::module_& module) {
+  module.attr("operator_modes") =
+      Builtin<0>("operator_modes", [] { return py::int_(OperatorModes()); });
+  module.def("products_may_use_tf32", ProductsMayUseTf32);
+  module.def("override_tf32", OverrideTf32);
+  module.def("divert_product", DivertProduct);
+  module.def("divert_convolution", DivertConvolution);
+  py::enum_<Determinism>(module, "Determinism")
+      .value("NOTHING", Determinism::kNothing)
+      .value("CONVOLUTIONS", Determinism::kConvolutions)
+      .value("EVERYTHING", Determinism::kEverything);
+  module.def("mark_deterministic_nodes", MarkDeterministicNodes);
+  module.def("determinism_of_last_graph", DeterminismOfLastGraph);
+  py::enum_<Cast>(module, "Cast")
+      .value("NOTHING", Cast::kNothing)
+      .value("TO_LOWER_PRECISION", Cast::kToLowerPrecision)
+      .value("TO_FLOAT32", Cast::kToFloat32)
+      .value("TO_FLOAT32_BY_DEFAULT", Cast::kToFloat32ByDefault)
+      .value("TO_WIDEST", Cast::kToWidest);
+  module.def("cast_under_autocast", CastUnderAutocast);
+}
+
 void BindLayouts(py::module_& module) {
   py::enum_<Rule>(module, "Rule")
       .value("ROW_MAJOR", Rule::kRowMajor)
@@ -167,7 +196,6 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("leave_complex_to_cpu", LeaveComplexToCpu, py::arg("name"), py::arg("only_if_wide"));
   module.def("repair_complex_copies", RepairComplexCopies);
   module.def("complete_graph_hashes", CompleteGraphHashes);
-  module.def("salt_graph_hashes", SaltGraphHashes);
   module.def("salt_node_hashes", SaltNodeHashes);
   module.def("allow_salted_nodes", AllowSaltedNodes);
   module.def("give_cpu_generators", GiveCpuGenerators);
@@ -194,9 +222,11 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("wrap_casts_to_bytes", WrapCastsToBytes);
   module.def("take_scalars", TakeScalars, py::arg("name"), py::arg("shaped_like"));
   module.def("replace_data_ptr", ReplaceDataPtr);
+  module.def("live_objects", LiveObjects);
   module.def("signature_of", SignatureOf);
   module.def("make_shortcut", MakeShortcut);
   py::class_<LazyGraph>(module, "LazyGraph").def(py::init<py::kwargs>()).def("apply", Apply);
   BindStorage(module);
   BindLayouts(module);
+  BindModes(module);
 }

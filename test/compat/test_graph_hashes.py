@@ -33,16 +33,6 @@ def test_the_same_graph_on_other_tensors_compiles_once():
     assert compilations() == before
 
 
-def test_another_precision_is_another_graph(request):
-    x = torch.randn(64, 64)
-    on_xla = x.to("xla")
-    (on_xla @ on_xla).cpu()
-    request.getfixturevalue("full_precision")
-    before = compilations()
-    assert_close(on_xla @ on_xla, x @ x, atol=1e-4, rtol=0)
-    assert compilations() == before + 1
-
-
 @pytest.mark.parametrize(
     ("draw", "mean"),
     [

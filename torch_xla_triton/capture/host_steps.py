@@ -44,6 +44,11 @@ def _settings(optimizer: Any) -> list[str]:
     return [repr(id(value) if getattr(value, "is_xla", False) else value) for value in values]
 
 
+def reads_settings(names: set[str]) -> bool:
+    """Whether code with these names may look at what an optimizer uploads, such as its rate."""
+    return "param_groups" in names and not names.isdisjoint(_UPLOADED)
+
+
 class HostSteps:
     """Those of one call, which is made inside `observing`."""
 
@@ -61,7 +66,7 @@ class HostSteps:
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
-        existing = {id(v): v for v in live_objects((LRScheduler, Optimizer, torch.nn.Module))}
+        existing = {id(v): v for v in live_objects(LRScheduler, Optimizer, torch.nn.Module)}
         counts = {v: _count(v) for v in existing.values() if isinstance(v, LRScheduler)}
         settings = {key: _settings(v) for key, v in existing.items() if isinstance(v, Optimizer)}
         uploads: list[routing.Upload] = []
@@ -126,13 +131,17 @@ class HostSteps:
     def _stepped(self) -> list[Any]:
         return [value for value in self.used.values() if isinstance(value, Optimizer)]
 
-    def followed(self) -> set[Any]:
-        """What this keeps up with, in the form of `Snapshot`'s `skipped`."""
+    def followed(self, names: set[str]) -> set[Any]:
+        """What this keeps up with, in the form of `Snapshot`'s `skipped`.
+
+        `names` are those in the step's code, which may look at a count of steps itself.
+        """
         skipped: set[Any] = set()
         for optimizer, index, upload in self._repeats:
             group = optimizer.param_groups[index]
             skipped.update((id(group), key) for key in _followed_keys(group))
-            skipped.update(map(id, upload.counts))
+            if not {"state", "step"} <= names:
+                skipped.update(map(id, upload.counts))
             skipped.add((id(vars(optimizer)), "_opt_called"))
         return skipped
 

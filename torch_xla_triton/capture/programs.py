@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch_xla_triton.capture import partitioning, result_layouts, strided_steps
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.tracing.nodes import Node
-from torch_xla_triton.xla import graphs, xlac
+from torch_xla_triton.xla import graphs, modes
 
 Values = dict[fx.Node, Any]
 
@@ -214,7 +214,7 @@ class _Segment:
                 values[step] = _evaluate(step, values)
             return
         sizes = (getattr(values[step], "shape", values[step]) for step in self._symbolic)
-        key = xlac.matmul_precision(), *sizes
+        key = modes.of_operators(), *sizes
         known = self._traced.get(key) or self._traced.setdefault(key, self._trace(values))
         node, constants, strides = known
         values.update(

@@ -14,6 +14,7 @@ import torch
 import torch_xla
 from torch.utils import _pytree as pytree
 
+from torch_xla_triton import _tensors
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import graphs, random_state, xlac
 
@@ -169,9 +170,8 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
 
-def live_objects(kind: type | tuple[type, ...]) -> list[Any]:
-    gc.unfreeze()  # Or those from before a `gc.freeze()` would be missed, and go stale.
-    return [_held(value) for value in gc.get_objects() if issubclass(type(value), kind)]
+def live_objects(*kinds: type) -> list[Any]:
+    return list(map(_held, _tensors.live_objects(kinds)))
 
 
 def _held(value: Any) -> Any:

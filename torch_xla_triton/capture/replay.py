@@ -13,7 +13,9 @@ import torch
 import torch_xla
 from torch.utils import _pytree as pytree
 
-from torch_xla_triton.capture.host_steps import HostSteps
+from torch_xla_triton.capture import sources
+from torch_xla_triton.capture.executed import Executed
+from torch_xla_triton.capture.host_steps import HostSteps, reads_settings
 from torch_xla_triton.capture.recording import Expired, Recorder, Recording
 from torch_xla_triton.capture.watching import Snapshot
 from torch_xla_triton.tensors import storage
@@ -31,9 +33,10 @@ def replay(step: Callable[..., Any], state: Iterable[torch.Tensor] = ()) -> Call
 
     `step` is traced until two calls give the same graph. From then on it is not called. It follows
     the XLA tensors that `step` reads and writes, and the settings, step counts and schedulers of
-    SGD, Adam and AdamW. It is traced again when anything else changes that it can reach through its
-    closure, its globals and the modules that it calls, such as `model.eval()`. A step that changes
-    such things itself is traced in every call, with a warning that says why.
+    SGD, Adam and AdamW. It is traced again when anything else changes that it can read: a variable,
+    an attribute of an object, class or module, the environment, or one of PyTorch's settings. A
+    step that changes such things itself, or reads a clock or a file, is traced in every call, with
+    a warning that says why.
 
     Args:
         step: Takes and returns XLA tensors, or containers of them. It must not read on the host a
@@ -76,7 +79,8 @@ class _Entry:
 def _describe(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad
-    return type(leaf), leaf
+    # The snapshot has its state.
+    return type(leaf), leaf if type(leaf).__hash__ else None
 
 
 class _Replayer:
@@ -86,9 +90,9 @@ class _Replayer:
         # By the state that they were recorded in. Gradients that are there or not make several.
         self._entries: dict[Hashable, list[_Entry]] = {}
         # What the step has turned out to use, though no walk from it leads there, and to append to.
-        self._used: dict[int, Any] = {}
+        self._used: dict[str, Any] = {}
         self._logs: dict[int, Any] = {}
-        self._host = HostSteps()
+        self._host, self._executed = HostSteps(), Executed()
         self._last_traced: Snapshot | None = None
         self._failures = 0
 
@@ -122,12 +126,12 @@ class _Replayer:
             raise ValueError("replay: no two of the state and arguments may share memory.")
 
     def _skipped(self) -> set[Any]:
-        return {*self._logs, *self._host.followed()}
+        return {*self._logs, *self._host.followed(self._executed.users_names)}
 
     def _snapshot(self, others: list[Any], detailed: bool = False) -> Snapshot:
         roots = {self._name: self._step, "arguments": others}
-        roots |= {f"{type(value).__name__} {key:x}": value for key, value in self._used.items()}
-        return Snapshot(roots, () if detailed else self._skipped(), detailed)
+        roots |= self._used
+        return Snapshot(roots, () if detailed else self._skipped(), detailed, self._executed)
 
     def _replayed(self, key: Hashable, others: list[Any], given: list[torch.Tensor]) -> Any:
         for entry in self._entries.get((key, self._snapshot(others).facts), ()):
@@ -153,10 +157,10 @@ class _Replayer:
             torch_xla.sync()
             return result
 
-        recorder, host = Recorder(given), HostSteps()
+        recorder, host, executed = Recorder(given), HostSteps(), Executed()
         before = self._snapshot(others, detailed=True)
         try:
-            with recorder.tracing(), host.observing():
+            with recorder.tracing(), host.observing(), executed.observing():
                 result = step()
             returned = [
                 leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)
@@ -167,7 +171,12 @@ class _Replayer:
             recorder.undo()
             raise
 
-        cause = self._learn(before, others, host) or host.obstacle
+        cause = self._learn(before, others, host, executed) or host.obstacle
+        state = self._snapshot(others)
+        if not cause and executed.outside:
+            cause = f"it reads {executed.outside}"
+        if not cause and state.beyond_reach:
+            cause = f"it reads {state.beyond_reach}, which is too large to compare"
         if not cause and recorder.leftovers(returned):
             cause = "it keeps a new tensor that it does not return"
         if not cause and recorder.sets_random_state():
@@ -180,29 +189,32 @@ class _Replayer:
 
         recording = recorder.finish(result, len(given), host.uploads)
         del recorder, result, returned
-        self._keep(
-            (key, self._snapshot(others).facts),
-            _Entry(recording, host, host.settings, set(), False),
-            before,
-        )
+        self._keep((key, state.facts), _Entry(recording, host, host.settings, set(), False), before)
         inputs = [*given, *host.uploads]
         tensors = recording.gather(inputs)
         torch_xla.sync()
         return recording.run(tensors, inputs)
 
-    def _learn(self, before: Snapshot, others: list[Any], host: HostSteps) -> str | None:
+    def _learn(
+        self, before: Snapshot, others: list[Any], host: HostSteps, executed: Executed
+    ) -> str | None:
         """Notes what a traced call has used, and names what it has changed, if anything."""
         after = self._snapshot(others, detailed=True)
-        for key, length in before.lengths.items():
+        for key, (name, length) in before.lengths.items():
             log = before.objects[key]
-            if isinstance(log, list | deque) and len(log) > length and key not in self._logs:
+            has_grown = isinstance(log, list | deque) and len(log) > length
+            if has_grown and all(sources.only_appends(c, name) for c in executed.codes.values()):
                 self._logs[key] = log
         self._host = host
+        self._executed.add(executed.codes.values())
         changed = before.differences(after, self._skipped())
+        after = self._snapshot(others)
         for key, value in host.used.items():
             if key not in after.objects:
-                self._used[key] = value
+                self._used[f"{type(value).__name__} {key:x}"] = value
                 after = self._snapshot(others)
+        for function in executed.functions_besides(after.objects.values()):
+            self._used[f"{function.__name__} {id(function):x}"] = function
         return f"it changes {changed[0]}" if changed else None
 
     def _keep(self, key: Hashable, entry: _Entry, state: Snapshot) -> None:
@@ -220,7 +232,10 @@ class _Replayer:
             self._fail(cause)
         else:
             entry.is_confirmed = True
-            entry.harmless = earlier.harmless | earlier.changed(entry.settings)
+            if not reads_settings(self._executed.users_names):
+                entry.harmless = earlier.harmless | earlier.changed(entry.settings)
+            elif earlier.changed(entry.settings):
+                self._fail("it reads an optimizer's settings, which keep changing")
             if self._logs:
                 warnings.warn(
                     f"replay: '{self._name}' appends to a list, which it will no longer do.",

@@ -1,6 +1,6 @@
-"""`torch.autocast("cuda")` silently leaves XLA tensors in float32.
+"""`torch.autocast("cuda")` silently leaves XLA tensors in float32, and `custom_fwd` ignores them.
 
-Up to torch_xla 2.8 it applied to them on a GPU, and accelerate and Lightning still rely on that.
+Up to torch_xla 2.8 both applied to them on a GPU, and accelerate and Lightning still rely on that.
 """
 
 import functools
@@ -11,20 +11,32 @@ import torch
 
 Function = Callable[..., Any]
 
+_CUSTOM_FWD_CODE = torch.amp.custom_fwd(lambda: None, device_type="cuda").__code__
+
 
 def _set(enabled: bool, dtype: torch.dtype) -> None:
     torch.set_autocast_enabled("xla", enabled)
     torch.set_autocast_dtype("xla", dtype)
 
 
-def without_cuda(init: Function) -> Function:
-    """PyTorch would ask a GPU that it cannot see whether it has bfloat16."""
+def without_checks(init: Function) -> Function:
+    """PyTorch would ask for a GPU that it may not see, and refuse float32 for XLA alone."""
 
     @functools.wraps(init)
-    def wrapper(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cuda" and not torch.cuda.is_available():
-            device_type, dtype = "xla", dtype or torch.get_autocast_dtype("cuda")
-        init(self, device_type, dtype, *args, **kwargs)
+    def wrapper(
+        self: Any,
+        device_type: str,
+        dtype: torch.dtype | None = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,
+    ) -> None:
+        if device_type not in ("cuda", "xla"):
+            return init(self, device_type, dtype, enabled, cache_enabled)
+        init(self, "cpu", None, False, cache_enabled)
+        # With no dtype, a region takes that of the one around it.
+        outer = "xla" if torch.is_autocast_enabled("xla") else device_type
+        self.device, self._enabled = device_type, enabled
+        self.fast_dtype = dtype or torch.get_autocast_dtype(outer)
 
     return wrapper
 
@@ -35,7 +47,7 @@ def enter_for_xla_too(enter: Function) -> Function:
         result = enter(self)
         if self.device == "cuda":
             self._xla_before = torch.is_autocast_enabled("xla"), torch.get_autocast_dtype("xla")
-            _set(torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda"))
+            _set(self._enabled, self.fast_dtype)
         return result
 
     return wrapper
@@ -49,3 +61,49 @@ def exit_for_xla_too(exit: Function) -> Function:
         return exit(self, *exception)
 
     return wrapper
+
+
+def extend_custom_fwd_in_all(base: type) -> None:
+    """For the subclasses of `autograd.Function` that there are, and those that are yet to come.
+
+    A library applies `custom_fwd` when it is imported, which is often before `init()`.
+    """
+    pending = [base]
+    while pending:
+        _extend_custom_fwd(kind := pending.pop())
+        pending += kind.__subclasses__()
+
+    def extend_subclass(kind: type, **options: Any) -> None:
+        super(base, kind).__init_subclass__(**options)  # type: ignore[arg-type]
+        _extend_custom_fwd(kind)
+
+    base.__init_subclass__ = classmethod(extend_subclass)  # type: ignore[assignment, method-assign]
+
+
+def _extend_custom_fwd(kind: type) -> None:
+    """Changes the decorated function in place, since other decorators may lie around it."""
+    function: Any = getattr(kind, "forward", None)
+    while function is not None and getattr(function, "__code__", None) is not _CUSTOM_FWD_CODE:
+        function = getattr(function, "__wrapped__", None)
+    if function is None:
+        return
+    cells = dict(zip(_CUSTOM_FWD_CODE.co_freevars, function.__closure__, strict=True))
+    forward, dtype = cells["fwd"], cells["cast_inputs"]
+    is_untouched = forward.cell_contents is function.__wrapped__
+    if is_untouched and cells["device_type"].cell_contents == "cuda":
+        forward.cell_contents = _for_either_device(forward.cell_contents, dtype.cell_contents)
+        dtype.cell_contents = None
+
+
+def _for_either_device(forward: Function, dtype: torch.dtype | None) -> Function:
+    """`custom_bwd` needs no change: it enters the region that this notes, for "cuda"."""
+    for_cuda = torch.amp.custom_fwd(forward, device_type="cuda", cast_inputs=dtype)
+    # A function that casts its inputs runs with neither device's autocast.
+    inner = forward if dtype is None else for_cuda
+    for_xla = torch.amp.custom_fwd(inner, device_type="xla", cast_inputs=dtype)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        has_cuda = any(isinstance(arg, torch.Tensor) and arg.is_cuda for arg in args)
+        return (for_cuda if has_cuda else for_xla)(*args, **kwargs)
+
+    return either

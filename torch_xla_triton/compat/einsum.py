@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.tensors import layouts, storage
-from torch_xla_triton.xla import xlac
+from torch_xla_triton.xla import modes
 
 Geometry = tuple[torch.Size, tuple[int, ...]]
 
@@ -22,12 +22,21 @@ def _strides(equation: str, operands: tuple[Geometry, ...], path: Any) -> tuple[
     return torch.empty_like(torch.ops.aten.einsum(equation, examples, path=path)).stride()
 
 
+def _has_default_precision(dtype: torch.dtype) -> bool:
+    settings = torch.backends.cuda.matmul
+    if dtype is torch.float16:
+        return settings.allow_fp16_reduced_precision_reduction
+    if dtype is torch.bfloat16:
+        return settings.allow_bf16_reduced_precision_reduction
+    return not modes.products_may_use_tf32()
+
+
 def laid_out(
     kernel: Callable[..., Any], equation: str, operands: Sequence[torch.Tensor], *, path: Any = None
 ) -> torch.Tensor:
     # With one operand, it may be a view.
     is_complex = any(operand.is_complex() for operand in operands)
-    if len(operands) == 1 or is_complex or xlac.matmul_precision() != "default":
+    if len(operands) == 1 or is_complex or not _has_default_precision(operands[0].dtype):
         return torch.ops.aten.einsum.default.decompose(equation, operands, path=path)
     result = kernel(equation, operands, path=path)
     if storage.is_lazy(result):

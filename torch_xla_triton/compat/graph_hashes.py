@@ -1,15 +1,14 @@
 """torch_xla 2.9 gives different graphs one hash, and then runs the one that it compiled first.
 
 The hash covers the operators and their inputs' shapes, but not which input each one reads. So after
-`(a - b) * a`, the graph of `(a - b) * b` gives `(b - a) * b`. Nor does it cover the precision of
-matrix products, the shapes of some random draws, or the factors of a loss scale.
+`(a - b) * a`, the graph of `(a - b) * b` gives `(b - a) * b`. Nor does it cover the shapes of some
+random draws, or the factors of a loss scale.
 
 Some nodes leave arguments out of their own hash, such as the configuration of a custom call. Those
 that PyTorch's operators would make are never made, since the operators have other kernels here.
 Those of torch_xla's own functions are in `INCOMPLETE_NODES`.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +32,6 @@ INCOMPLETE_NODES = {
 def install() -> None:
     _tensors.complete_graph_hashes(xlac.BINDINGS.__file__)
     _tensors.allow_salted_nodes(xlac.BINDINGS.__file__)
-    _tensors.salt_graph_hashes(xlac.matmul_precision())
 
 
 def hash_arguments(binding: Callable[..., Any], kind: str) -> Callable[..., Any]:
@@ -48,15 +46,6 @@ def hash_arguments(binding: Callable[..., Any], kind: str) -> Callable[..., Any]
             return binding(*args, **kwargs)
         finally:
             _tensors.salt_node_hashes(kind, None)
-
-    return wrapper
-
-
-def follow_precision(set_precision: Callable[[str], None]) -> Callable[[str], None]:
-    @functools.wraps(set_precision)
-    def wrapper(precision: str) -> None:
-        set_precision(precision)
-        _tensors.salt_graph_hashes(xlac.matmul_precision())
 
     return wrapper
 

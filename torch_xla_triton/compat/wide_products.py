@@ -9,7 +9,9 @@ from torch_xla_triton.xla import instructions
 from torch_xla_triton.xla.arrays import Array
 
 
-def _product(left: torch.Tensor, right: torch.Tensor, out_dtype: torch.dtype) -> torch.Tensor:
+def _product(
+    left: torch.Tensor, right: torch.Tensor, out_dtype: torch.dtype, is_exact: bool = False
+) -> torch.Tensor:
     fits = left.shape[:-2] == right.shape[:-2] and left.shape[-1:] == right.shape[-2:-1]
     if left.dim() < 2 or not fits or left.dtype != right.dtype:
         raise RuntimeError(
@@ -20,7 +22,7 @@ def _product(left: torch.Tensor, right: torch.Tensor, out_dtype: torch.dtype) ->
         raise RuntimeError(f"a product of {left.dtype} matrices cannot have the dtype {out_dtype}")
     # torch_xla's own product always has the type of its operands.
     result = Array((*left.shape[:-1], right.shape[-1]), out_dtype)
-    return instructions.apply("dot", [left, right], result)
+    return instructions.apply("dot", [left, right], result, is_exact)
 
 
 def _added_product(
@@ -50,7 +52,8 @@ def _scaled_product(
     if not (is_by_row or left_scale.numel() == right_scale.numel() == 1):
         raise NotImplementedError("On XLA, _scaled_mm takes a scale for each tensor or each row.")
     # bfloat16 holds every float8 value. As on CUDA, `scale_result` has no effect.
-    product = _product(left.bfloat16(), right.bfloat16(), torch.float32) * left_scale * right_scale
+    product = _product(left.bfloat16(), right.bfloat16(), torch.float32, not use_fast_accum)
+    product = product * left_scale * right_scale
     return (product if bias is None else product + bias).to(out_dtype or left.dtype)
 
 

@@ -37,14 +37,16 @@ class _Tuning(dict[str, Any]):
         super().__init__(named_args)
         self.has_valid_config = False
         self._originals = {}
-        self.timed = backend.current().on_gpu and all(map(storage.is_on_xla, tensors))
+        # Times differ from run to run, and another config may add in another order.
+        may_time = backend.current().on_gpu and not torch.are_deterministic_algorithms_enabled()
+        self.timed = may_time and all(map(storage.is_on_xla, tensors))
         if self.timed:
             self._originals = {_source_key(t): _source(t).detach().clone() for t in tensors}
             self.timed = xlac.can_compute(list(self._originals.values()))
         if self.timed:
             counters.add("TritonAutotunings")
             xlac.compute(list(self._originals.values()))
-        elif backend.current().on_gpu:
+        elif may_time:
             warnings.warn(
                 f"Triton kernel '{name}' takes its first valid config, because its inputs cannot be"
                 " computed here. To tune it, launch it once beforehand with the same key, outside"

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.library import ceil_div
 from torch_xla_triton.tracing.nodes import as_node
+from torch_xla_triton.xla import modes
 
 
 @triton.jit
@@ -39,6 +40,7 @@ def grouped_rows_kernel(
     GROUPS: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     # Each group has tiles of its own, so a tile's group follows from a running count.
     column_tiles = tl.cdiv(columns, TILE)
@@ -62,7 +64,7 @@ def grouped_rows_kernel(
     for done in range(0, tl.where(group < groups, inner, 0), STEP):
         a = tl.load(left, (row < end) & (step[None, :] < inner - done), 0)
         b = tl.load(right, (column < columns) & (step[:, None] < inner - done), 0)
-        total = tl.dot(a, b, total, input_precision="ieee")
+        total = tl.dot(a, b, total, input_precision=PRECISION)
         left += STEP
         right += STEP if TRANSPOSED else STEP * columns
     tl.store(output + row * columns + column, total, (row < end) & (column < columns))
@@ -80,6 +82,7 @@ def grouped_outer_kernel(
     groups: tl.tensor,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     # One dimension, since a grid's second has at most 65,535 programs.
     right_tiles = tl.cdiv(right_width, TILE)
@@ -93,16 +96,17 @@ def grouped_outer_kernel(
         row = (first + tl.arange(0, STEP))[:, None].to(tl.int64)
         a = tl.load(left + row * left_width + i[None, :], (row < end) & (i < left_width), 0)
         b = tl.load(right + row * right_width + j[None, :], (row < end) & (j < right_width), 0)
-        total = tl.dot(a.T, b, total, input_precision="ieee")
+        total = tl.dot(a.T, b, total, input_precision=PRECISION)
     output += (group.to(tl.int64) * left_width + i[:, None]) * right_width + j[None, :]
     tl.store(output, total, (i < left_width)[:, None] & (j < right_width)[None, :])
 
 
-def _tiling(dtype: torch.dtype) -> dict[str, int]:
+def _tiling(dtype: torch.dtype) -> dict[str, Any]:
     """Both fit the 99 KiB of shared memory that every supported GPU has."""
     if dtype.itemsize == 2:
-        return {"TILE": 128, "STEP": 64, "num_warps": 4, "num_stages": 3}
-    return {"TILE": 64, "STEP": 32, "num_warps": 4, "num_stages": 2}
+        return {"TILE": 128, "STEP": 64, "PRECISION": "ieee", "num_warps": 4, "num_stages": 3}
+    precision = "tf32" if modes.products_may_use_tf32() else "ieee"
+    return {"TILE": 64, "STEP": 32, "PRECISION": precision, "num_warps": 4, "num_stages": 2}
 
 
 def _empty_rows(

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch.backends import cuda
+from torch.nn.attention import SDPBackend
 
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.attention import masking, validation
@@ -22,6 +23,8 @@ def _fused_kernels_enabled() -> tuple[bool, bool, bool]:
 def _may_fuse() -> bool:
     """By `sdpa_kernel`. The host back end's kernels are slow, so there it has to be in force."""
     fused = _fused_kernels_enabled()
+    if cuda.math_sdp_enabled() and torch._C._get_sdp_priority_order()[0] == SDPBackend.MATH.value:
+        return False
     is_default = all(fused) and cuda.math_sdp_enabled()
     return any(fused) and (backend.current().on_gpu or not is_default)
 
@@ -73,6 +76,8 @@ def scaled_dot_product_attention(
         if not (cuda.math_sdp_enabled() or cuda.mem_efficient_sdp_enabled()):
             raise RuntimeError(f"No available kernel for scaled_dot_product_attention: {obstacle}")
 
+    if not (cuda.math_sdp_enabled() or any(_fused_kernels_enabled())):
+        raise RuntimeError("No available kernel for scaled_dot_product_attention: all are disabled")
     counters.add("TritonAttentionFallbacks")
     output = _materialised(query, key, value, attn_mask, dropout_p, is_causal, options)
     return _laid_out(output, query, key, value, attn_mask)

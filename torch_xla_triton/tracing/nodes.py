@@ -24,10 +24,11 @@ import torch
 from torch_xla_triton import _tensors
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.tracing.dispatch import key_set
-from torch_xla_triton.xla import counters, graphs, random_state, xlac
+from torch_xla_triton.xla import counters, graphs, modes, proto, random_state, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
 
 Function = Callable[..., Any]
+Edit = Callable[[Any], None]
 Results = list[torch.Tensor | None]
 
 _MAX_NODES = 4096
@@ -50,11 +51,17 @@ class Node:
         examples: Sequence[torch.Tensor],
         device: torch.device,
         is_random: bool = False,
+        *,
+        edit: Edit | None = None,
     ) -> None:
+        """`edit` may change the HloModuleProto."""
         counters.add("TritonNodeTracings")
         self._device = device
         with _isolated(device):
             module, self.sources, is_absent, self.draws = _trace(name, function, examples, device)
+        if edit is not None:
+            edit(parsed := proto.Module.FromString(module))
+            module = parsed.SerializeToString()
         self._absent = [position for position, absent in enumerate(is_absent) if absent]
         self._count = len(is_absent)
         self.needs_key = any(type(s) is int and s == len(examples) for s in self.sources)
@@ -150,7 +157,7 @@ def outside_tracing(sync: Function) -> Function:
     return wrapper
 
 
-def as_node(function: Function) -> Function:
+def as_node(function: Function, edit: Edit | None = None) -> Function:
     """Makes `function` one node for each signature of its calls on XLA tensors.
 
     Its arguments are tensors, hashable values, and lists or tuples of those. It gives a tensor, or
@@ -166,7 +173,7 @@ def as_node(function: Function) -> Function:
         if not storage.is_on_xla(first) or storage.is_traced(first):
             return function(*args, **kwargs)
 
-        key = function, signature, tuple(kwargs), first.get_device(), xlac.matmul_precision()
+        key = function, signature, tuple(kwargs), first.get_device(), modes.of_operators()
         if (known := _nodes.get(key)) is None:
             is_single = False
 
@@ -179,7 +186,7 @@ def as_node(function: Function) -> Function:
 
             if len(_nodes) >= _MAX_NODES:
                 _nodes.clear()
-            known = _nodes[key] = Node(name, flat, tensors, first.device), is_single
+            known = _nodes[key] = Node(name, flat, tensors, first.device, edit=edit), is_single
         node, is_single = known
         results = node(tensors)
         return results[0] if is_single else tuple(results)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch_xla.core import xla_builder
 
-from torch_xla_triton.xla import proto, xlac
+from torch_xla_triton.xla import precision, proto, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES, Array
 
 
 @functools.lru_cache(maxsize=1024)
-def _computation(opcode: str, operands: tuple[Array, ...], result: Array) -> Any:
+def _computation(opcode: str, operands: tuple[Array, ...], result: Array, is_exact: bool) -> Any:
     *operand_ids, own_id = range(1, len(operands) + 2)
     instruction = proto.Instruction(
         name=f"{opcode}.{own_id}",
@@ -26,16 +26,21 @@ def _computation(opcode: str, operands: tuple[Array, ...], result: Array) -> Any
         instruction.dot_dimensions.right_batch.extend(batch)
         instruction.dot_dimensions.left_summed.append(len(batch) + 1)
         instruction.dot_dimensions.right_summed.append(len(batch))
+    if is_exact:
+        instruction.precision.operands.extend([precision.EXACT] * len(operands))
     name = opcode.replace("-", "_")
     module = proto.module_of(name, [operand.to_proto() for operand in operands], instruction)
     return xlac.computation_from_proto(name, module.SerializeToString())
 
 
-def apply(opcode: str, operands: list[torch.Tensor], result: Array) -> torch.Tensor:
+def apply(
+    opcode: str, operands: list[torch.Tensor], result: Array, is_exact: bool = False
+) -> torch.Tensor:
     """A "dot" multiplies matrices, or batches of them."""
     arrays = tuple(Array(tuple(operand.shape), operand.dtype) for operand in operands)
     types = tuple(ELEMENT_TYPES[operand.dtype].name for operand in operands)
-    return xlac.apply_computation(_computation(opcode, arrays, result), types, operands)[0]
+    computation = _computation(opcode, arrays, result, is_exact)
+    return xlac.apply_computation(computation, types, operands)[0]
 
 
 @functools.lru_cache(maxsize=1024)

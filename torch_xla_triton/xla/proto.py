@@ -42,6 +42,7 @@ _MESSAGES = {
     "Literal": {"shape": (1, "Shape"), "flags": (2, "bool*"), "numbers": (5, "int*")},
     "PaddedSide": {"low": (1, "int"), "high": (2, "int"), "interior": (3, "int")},
     "Padding": {"sides": (1, "PaddedSide*")},
+    "Precision": {"operands": (1, "int*")},
     "Instruction": {
         "name": (1, "string"),
         "opcode": (2, "string"),
@@ -58,6 +59,7 @@ _MESSAGES = {
         "called_computation_ids": (38, "int*"),
         "sharding": (40, "Sharding"),
         "backend_config": (43, "string"),
+        "precision": (51, "Precision"),
         "constrain_layout": (56, "bool"),
         "operand_shapes_with_layout": (57, "Shape*"),
         "custom_call_has_side_effect": (65, "bool"),

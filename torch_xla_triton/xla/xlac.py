@@ -51,6 +51,7 @@ REMOVED_GPU_CUSTOM_CALL = "_xla_gpu_custom_call"
 REGISTER_CUSTOM_CALL_TARGET = "_xla_register_custom_call_target"
 CUSTOM_CALL = "_xla_custom_call"
 REPLACE_VALUE = "_replace_xla_tensor"
+GET_PRECISION = "_xla_get_mat_mul_precision"
 SET_PRECISION = "_xla_set_mat_mul_precision"
 READ_ALL = "_xla_get_cpu_tensors"
 
@@ -61,7 +62,6 @@ element_type = BINDINGS._get_xla_tensor_shape_type
 sharding_of = BINDINGS._get_xla_sharding_spec
 may_execute = BINDINGS._get_allow_execution
 start_runtime = BINDINGS._init_computation_client
-matmul_precision = BINDINGS._xla_get_mat_mul_precision
 
 _user_computation = BINDINGS._xla_user_computation
 _counter_value = BINDINGS._xla_counter_value

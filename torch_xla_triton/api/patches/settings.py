@@ -5,23 +5,30 @@ import sys
 import torch
 import torch_xla
 import torch_xla.amp
+from torch._dynamo.output_graph import OutputGraph
 
+from torch_xla_triton import _tensors
 from torch_xla_triton.api.patches.wrapping import wrap
-from torch_xla_triton.compat import autocast, cuda_autocast, grad_scaler, graph_hashes
-from torch_xla_triton.tracing import dispatch
+from torch_xla_triton.compat import autocast, cuda_autocast, grad_scaler, graph_hashes, precision
+from torch_xla_triton.tracing import dispatch, mode_guards
 from torch_xla_triton.xla import xlac
 
 
 def install() -> None:
-    wrap(xlac.BINDINGS, xlac.SET_PRECISION, graph_hashes.follow_precision)
+    """After every other patch of an operator, since it builds on their kernels."""
+    precision.install()
+    precision.take_over_from_torch_xla()
+    setattr(xlac.BINDINGS, xlac.SET_PRECISION, precision.set_by_name)
+    setattr(xlac.BINDINGS, xlac.GET_PRECISION, precision.name_in_force)
+    _tensors.mark_deterministic_nodes(xlac.BINDINGS.__file__)
+    wrap(OutputGraph, "call_user_compiler", mode_guards.guard_xla_graphs)
 
-    for name in autocast.NOT_CAST:
-        dispatch.register(name, autocast.KEY, torch.library.fallthrough_kernel)
-    for name, kernel in autocast.missing_kernels().items():
-        dispatch.register(name, autocast.KEY, kernel)
-    wrap(torch.autocast, "__init__", cuda_autocast.without_cuda)
+    autocast.install()
+    autocast.stay_out_of({name for name, key in dispatch._ours if key != "AutocastXLA"})
+    wrap(torch.autocast, "__init__", cuda_autocast.without_checks)
     wrap(torch.autocast, "__enter__", cuda_autocast.enter_for_xla_too)
     wrap(torch.autocast, "__exit__", cuda_autocast.exit_for_xla_too)
+    cuda_autocast.extend_custom_fwd_in_all(torch.autograd.Function)
     dispatch.implement("_amp_update_scale", graph_hashes.update_loss_scale)
     vars(torch_xla.amp)["GradScaler"] = grad_scaler.GradScaler
     sys.modules["torch_xla.amp.grad_scaler"] = grad_scaler

@@ -22,10 +22,6 @@ _REPLACED = {
     "torch.is_autocast_enabled": "autocast.is_enabled",
     "torch.get_autocast_dtype": "autocast.dtype",
     "torch.get_autocast_gpu_dtype": "autocast.dtype",
-    "torch.amp.custom_fwd": "autocast.custom_fwd",
-    "torch.amp.custom_bwd": "autocast.custom_bwd",
-    "torch.cuda.amp.custom_fwd": "autocast.custom_fwd",
-    "torch.cuda.amp.custom_bwd": "autocast.custom_bwd",
 }
 # Classes, which must stay themselves wherever they are not called.
 _REPLACED_WHEN_CALLED = {"torch.device": "device", "torch.Generator": "generator"}

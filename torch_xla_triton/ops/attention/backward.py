@@ -1,7 +1,7 @@
 """The backward pass: one kernel for the queries' gradient, then one for the keys' and values'.
 
 Both recompute the softmax from the forward pass's logarithms. Only the gradient of a bias is added
-up with atomics, so the others are the same on every run.
+up with atomics, so the others are the same on every run. In deterministic mode that one is too.
 """
 
 import torch
@@ -160,8 +160,11 @@ def backward(
     query_grad, key_grad, value_grad = map(output.new_empty, (output.shape, ungrouped, ungrouped))
     bias, bias_grad = inputs.bias, None
     if bias is not None and settings.needs_bias_grad:
-        rows = 1 if bias.shape[2] == 1 else padded(call.query_length)
-        bias_grad = log_sums.new_zeros(*bias.shape[:2], rows, padded(call.key_length))
+        shape = *bias.shape[:2], 1 if bias.shape[2] == 1 else padded(call.query_length)
+        if torch.are_deterministic_algorithms_enabled():
+            # Each score gets an element of its own, so that no two atomics meet.
+            shape = len(inputs.query), call.heads_per_batch, padded(call.query_length)
+        bias_grad = log_sums.new_zeros(*shape, padded(call.key_length))
 
     tiling = call.config.query_gradient
     flash_attention_query_gradient[(call.heads * log_sums.shape[2] // tiling.queries,)](
@@ -202,7 +205,8 @@ def backward(
         weights = torch.exp2(exponents if log_rests is None else exponents - log_rests)
         sinks_grad = -(weights * baselines).sum((0, 2)).to(inputs.sinks.dtype)
     if bias is not None and bias_grad is not None:
-        bias_grad = bias_grad[:, :, : bias.shape[2], : bias.shape[3]].to(bias.dtype)
+        bias_grad = bias_grad[:, :, : call.query_length, : bias.shape[3]]
+        bias_grad = bias_grad.sum_to_size(bias.shape).to(bias.dtype)
     return Gradients(
         query_grad[..., : inputs.query.shape[3]],
         sum_groups(key_grad, inputs.key.shape[3]),
