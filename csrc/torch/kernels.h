@@ -42,7 +42,7 @@ enum class Promotion {
   kToCommon,
   // An integer common dtype becomes the default floating-point one.
   kToFloat,
-  // Only if the common dtype is an integer's.
+  // Only if the common dtype is an integer's, or for an operand with no dimensions.
   kOfIntegers,
   // Numbers count towards the common dtype, but stay as they are.
   kOfTensors,

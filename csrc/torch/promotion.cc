@@ -33,11 +33,26 @@ bool IsNumber(const c10::IValue& operand) {
   return !operand.isTensor() || (operand.toTensor().is_cpu() && !operand.toTensor().dim());
 }
 
+// XLA would widen the result to the type of an operand that has no dimensions.
+void NarrowScalars(const OperatorCall& call, const Positions& operands, at::ScalarType type) {
+  for (size_t position : operands) {
+    if (!call[position].isTensor()) continue;
+    const Tensor& tensor = call[position].toTensor();
+    if (tensor.dim() || tensor.scalar_type() == type) continue;
+    // torch_xla converts a Python number in second place. `AddNumbersInFloat32` has 16-bit sums.
+    bool is_converted = position && tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    if (tensor.is_cpu() && (is_converted || at::isReducedFloatingType(type))) continue;
+    Bare bare;
+    call[position] = tensor.to(type);
+  }
+}
+
 void Promote(const OperatorCall& call, const Positions& operands, Promotion promotion) {
   at::ScalarType type = CommonType(call, operands);
   bool is_integer = at::isIntegralType(type, /*includeBool=*/true);
   if (promotion == Promotion::kToFloat && is_integer) type = c10::get_default_dtype_as_scalartype();
-  if (promotion == Promotion::kOfIntegers && !is_integer) return;
+  if (promotion == Promotion::kOfIntegers && !is_integer)
+    return NarrowScalars(call, operands, type);
   for (size_t position : operands) {
     c10::IValue& operand = call[position];
     if (operand.isScalar() && promotion != Promotion::kOfTensors &&

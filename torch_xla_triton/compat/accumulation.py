@@ -25,6 +25,7 @@ OPERATORS = (
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
     *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d"),
     *("embedding_dense_backward", "index_add", "scatter_add", "scatter_reduce.two"),
+    "_embedding_bag_forward_only",
     *("gelu", "gelu_backward", "silu", "softplus", "softplus_backward", "mish"),
     *("elu", "celu", "hardswish", "hardsigmoid", "log2", "log10", "acos"),
     *("leaky_relu", "leaky_relu_backward", "addcdiv", "addcmul", "lerp.Scalar", "lerp.Tensor"),
@@ -77,6 +78,7 @@ def index_put(
 ) -> torch.Tensor:
     """The backward pass of `tensor[indices]` accumulates."""
     indices = indexing.as_positions(tensor, indices)
+    values = indexing.without_leading_ones(values, tensor, indices)
     if not accumulate or tensor.dtype not in _NARROW:
         return kernel(tensor, indices, values, accumulate, *unsafe)
     return tensor.copy_(kernel(tensor.float(), indices, values.float(), True, *unsafe))

@@ -7,6 +7,7 @@
 - `>>` divides, which rounds a negative number the wrong way.
 - `cumsum`, `cumprod` and `trace` keep a narrow integer type, and overflow.
 - An integer power looks at six bits of its exponent.
+- `baddbmm` rounds its factors to 16 bits, and reads a bias that a `beta` of 0 says to ignore.
 - `lerp` with a weight of 1 does not reach its end.
 """
 
@@ -127,7 +128,23 @@ def accumulate(
     dtype = dtype or (torch.int64 if _is_integer(tensor.dtype) else tensor.dtype)
     if tensor.dim() and not tensor.size(dim):  # XLA refuses an empty window.
         return tensor.to(dtype, copy=True)
-    return kernel(tensor.to(dtype), dim)
+    return kernel(tensor.to(dtype), dim, dtype=dtype)
+
+
+def scaled_products(
+    kernel: Function,
+    bias: torch.Tensor,
+    left: torch.Tensor,
+    right: torch.Tensor,
+    beta: float = 1,
+    alpha: float = 1,
+) -> torch.Tensor:
+    """`baddbmm`."""
+    if beta == alpha == 1:
+        return kernel(bias, left, right)
+    product = torch.bmm(left, right)
+    product = product if alpha == 1 else product * alpha
+    return torch.add(product, bias, alpha=beta) if beta else product
 
 
 def trace(matrix: torch.Tensor) -> torch.Tensor:

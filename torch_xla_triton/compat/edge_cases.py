@@ -5,6 +5,7 @@
 - `clamp_min` and `clamp_max` do not broadcast.
 - `isneginf` is true of False.
 - `inv_ex` gives a status for each element, not for each matrix, and always says that it succeeded.
+- `masked_scatter` fails on a source that is larger than its destination.
 - `cdist` does not broadcast its batches.
 - Reflection and replication do not take the negative padding that crops.
 """
@@ -53,6 +54,17 @@ def _convolution(
     return kernel(image, weight, *args)
 
 
+def _masked_scatter(
+    kernel: Function, tensor: torch.Tensor, mask: torch.Tensor, source: torch.Tensor
+) -> torch.Tensor:
+    shape = torch.broadcast_shapes(tensor.shape, mask.shape)
+    if source.numel() > shape.numel():
+        source = torch.slice_copy(torch.view_copy(source, [-1]), 0, 0, shape.numel())
+    if tensor.shape != shape:
+        tensor = torch.expand_copy(tensor, shape)
+    return kernel(tensor, torch.expand_copy(mask, shape), source)
+
+
 def _is_minus_infinity(kernel: Function, tensor: torch.Tensor) -> torch.Tensor:
     return kernel(tensor if tensor.is_floating_point() else tensor.float())
 
@@ -68,6 +80,7 @@ def _inverse(kernel: Function, matrices: torch.Tensor, **options: Any) -> Any:
 WRAPPERS: dict[str, Function] = {
     "roll": _roll,
     "repeat": _repeat,
+    "masked_scatter": _masked_scatter,
     "convolution_overrideable": _convolution,
     "clamp_min.Tensor": lambda _, tensor, limit: torch.maximum(tensor, limit),
     "clamp_max.Tensor": lambda _, tensor, limit: torch.minimum(tensor, limit),

@@ -2,6 +2,8 @@
 
 CUDA stops the program. A graph cannot, so a float that is read from outside a tensor is NaN here,
 and spoils what follows from it.
+
+Its `EnsureRank1` ends the process if an index is one of several results, as that of `sort` is.
 """
 
 import functools
@@ -33,6 +35,31 @@ def as_positions(tensor: torch.Tensor, indices: Indices) -> Indices:
     return positions
 
 
+def without_leading_ones(
+    values: torch.Tensor, tensor: torch.Tensor, indices: Indices
+) -> torch.Tensor:
+    """torch_xla cannot write values that have more dimensions than `tensor[indices]`."""
+    ranks = [index.dim() for index in indices if index is not None]
+    extra = values.dim() - (tensor.dim() - len(ranks) + max(ranks, default=0))
+    return torch.view_copy(values, values.shape[extra:]) if extra > 0 else values
+
+
+def _on_its_own(index: torch.Tensor) -> torch.Tensor:
+    """The same values, as the only result of their node."""
+    return torch.view_copy(index, index.shape)
+
+
+def _with_index(
+    kernel: Function,
+    tensor: torch.Tensor,
+    dim: int,
+    index: torch.Tensor,
+    *args: Any,
+    **options: Any,
+) -> torch.Tensor:
+    return kernel(tensor, dim, _on_its_own(index), *args, **options)
+
+
 def _spoiled(result: torch.Tensor, is_outside: torch.Tensor, first_dim: int) -> torch.Tensor:
     """The dimensions of `is_outside` are those of `result` from `first_dim` on."""
     ones = [1] * (result.dim() - first_dim - is_outside.dim())
@@ -43,7 +70,7 @@ def _spoiled(result: torch.Tensor, is_outside: torch.Tensor, first_dim: int) -> 
 def _embedding(
     kernel: Function, weight: torch.Tensor, indices: torch.Tensor, *args: Any
 ) -> torch.Tensor:
-    rows = kernel(weight, indices, *args)
+    rows = kernel(weight, _on_its_own(indices) if indices.dim() == 1 else indices, *args)
     if not special_values.can_occur_in(rows):
         return rows
     return _spoiled(rows, (indices < 0) | (indices >= len(weight)), 0)
@@ -53,7 +80,7 @@ def _along(
     kernel: Function, tensor: torch.Tensor, dim: int, index: torch.Tensor, **options: Any
 ) -> torch.Tensor:
     """For `gather` and `index_select`, which take no negative indices."""
-    result = kernel(tensor, dim, index, **options)
+    result = _with_index(kernel, tensor, dim, index, **options)
     if not special_values.can_occur_in(result):
         return result
     first_dim = 0 if index.dim() == result.dim() else dim % result.dim()
@@ -86,6 +113,10 @@ WRAPPERS: dict[str, Function] = {
     "embedding": _embedding,
     "gather": _along,
     "index_select": _along,
+    "index_add": _with_index,
+    "index_copy": _with_index,
+    "index_fill_.int_Scalar": _with_index,
+    "index_fill_.int_Tensor": _with_index,
     "index.Tensor": _index,
     "_embedding_bag_forward_only": _embedding_bag,
 }

@@ -28,7 +28,8 @@ _OPERATORS = {
         gt.Tensor ge.Scalar ge.Tensor maximum minimum clamp.Tensor clamp_min.Tensor clamp_max.Tensor
         remainder.Scalar remainder.Tensor fmod.Scalar fmod.Tensor bitwise_and.Tensor
         bitwise_or.Tensor bitwise_xor.Tensor bitwise_left_shift.Tensor bitwise_right_shift.Tensor
-        where.self addcmul addcdiv mse_loss smooth_l1_loss pow.Scalar lerp.Tensor
+        where.self addcmul addcdiv mse_loss smooth_l1_loss pow.Scalar pow.Tensor_Tensor
+        lerp.Tensor
     """,
     Promotion.TO_FLOAT: """
         acos acosh asin asinh atan atanh atan2 cos cosh sin sinh tan tanh erf erfc erfinv exp expm1
@@ -37,7 +38,7 @@ _OPERATORS = {
     # A limit that the dtype cannot hold is an error, as on CUDA.
     Promotion.OF_TENSORS: "clamp",
     # With floats, CUDA keeps a number in float32 until it rounds the result.
-    Promotion.OF_INTEGERS: "add.Tensor sub.Tensor rsub.Scalar rsub.Tensor pow.Tensor_Tensor",
+    Promotion.OF_INTEGERS: "add.Tensor sub.Tensor rsub.Scalar rsub.Tensor",
 }
 # torch_xla rounds their numbers to the tensor's 16 bits, so that 1.003 - 1 is zero.
 _SUMS = "add.Scalar add.Tensor sub.Scalar sub.Tensor rsub.Scalar rsub.Tensor"

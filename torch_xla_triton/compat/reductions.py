@@ -58,4 +58,6 @@ def norm(
 def pairwise_distances(tensor: torch.Tensor, order: float = 2) -> torch.Tensor:
     """`pdist`, which has the same fault."""
     first, second = torch.triu_indices(len(tensor), len(tensor), 1, device="cpu").to(tensor.device)
-    return torch.linalg.vector_norm(tensor[first] - tensor[second], order, 1)
+    differences = tensor[first] - tensor[second]
+    distances = torch.linalg.vector_norm(differences, order, 1)
+    return distances if order else distances.masked_fill(differences.isnan().any(1), torch.nan)

@@ -31,6 +31,8 @@ def resize(name: str, image: torch.Tensor, size: Sequence[int], *options: Any) -
     # CUDA ignores the scale here, except for `nearest` in one or three dimensions.
     if [*image.shape[2:]] == [*size] and ("nearest" not in name or len(size) == 2):
         return image.clone()
+    # A scale that is not positive counts as none.
+    options = tuple(None if type(each) is float and each <= 0 else each for each in options)
     if name in _LINEAR and image.is_floating_point():
         return _linear(image, size, *options)
     return dispatch.decomposition(name)(image, size, *options)
@@ -42,12 +44,12 @@ def _linear(
     """PyTorch's decomposition subtracts neighbours, which makes NaN of two infinities."""
     values = image.to(torch.promote_types(image.dtype, torch.float32))
     for side, count in reversed([*enumerate(size)]):
-        have, scale = image.shape[side + 2], (scales[side] if side < len(scales) else None) or 0
+        have, scale = image.shape[side + 2], scales[side] if side < len(scales) else None
         points = torch.arange(count, device=image.device).to(values.dtype)
         if align_corners:
             points = points * ((have - 1) / max(count - 1, 1))
         else:
-            points = ((points + 0.5) * (1 / scale if scale > 0 else have / count) - 0.5).clamp(
+            points = ((points + 0.5) * (1 / scale if scale else have / count) - 0.5).clamp(
                 min=0
             )
         before = points.long().clamp(max=have - 1)

@@ -30,6 +30,7 @@ OPERATORS = [
     *_POOLS,
     *("max_unpool2d", "max_unpool3d", "masked_scatter", "tril", "triu"),
     *("scatter.src", "scatter.value", "scatter_add", "scatter_reduce.two"),
+    *("_linalg_slogdet", "logdet", "linalg_inv_ex", "_linalg_eigh", "cholesky", "triangular_solve"),
 ]
 
 _MAX_SIGNATURES = 4096
@@ -57,9 +58,11 @@ def on_meta(name: str, *args: Any, **kwargs: Any) -> Any:
 def check(
     name: str, kernel: Callable[..., Any], first: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """An empty result needs no kernel. Nor does the gradient through one, which is zero."""
+    """An empty result needs no kernel. Nor do the gradient through one and the status of one,
+    which are zero.
+    """
     results = on_meta(name, first, *args, **kwargs)
-    if first.numel() and any(each.numel() for each in tree_leaves(results)):
+    if (first if name.endswith("_backward") else tree_leaves(results)[0]).numel():
         return kernel(first, *args, **kwargs)
     return tree_map_only(
         torch.Tensor, lambda like: first.new_zeros(like.shape, dtype=like.dtype), results

@@ -13,6 +13,7 @@ from torch_xla_triton.compat import (
     edge_cases,
     einsum,
     extremes,
+    factorizations,
     fallbacks,
     flex_attention,
     float8,
@@ -20,6 +21,7 @@ from torch_xla_triton.compat import (
     graph_hashes,
     indexing,
     max_pooling,
+    nll_loss,
     normalization,
     packed_sequences,
     promotion,
@@ -33,8 +35,6 @@ from torch_xla_triton.compat import (
     slices,
     special_values,
     strided,
-    svd,
-    unbatched_loss,
 )
 from torch_xla_triton.routing import max_pool
 from torch_xla_triton.tracing import dispatch
@@ -81,13 +81,15 @@ def _repair_operators() -> None:
     dispatch.wrap("linalg_vector_norm", "XLA", reductions.vector_norm)
     for name in ("Scalar", "ScalarOpt_dim", "ScalarOpt_dtype", "ScalarOpt_dim_dtype"):
         dispatch.implement(f"norm.{name}", reductions.norm)
-    dispatch.reroute("nll_loss", unbatched_loss.nll_loss)
+    dispatch.reroute("nll_loss", nll_loss.of_one_sample)
+    for name in ("nll_loss", "nll_loss2d"):
+        dispatch.wrap(f"{name}_forward", "XLA", nll_loss.with_total_weight)
+        dispatch.wrap(f"{name}_backward", "XLA", nll_loss.backward)
     dispatch.reroute("pdist", reductions.pairwise_distances)
     wrap(flex_attention.MODULE, "_validate_device", flex_attention.accept_xla)
     wrap(flex_attention.OPERATORS, "create_fw_bw_graph", flex_attention.trace_on_fakes)
     flex_attention.keep_wrappers()
-    dispatch.wrap("_linalg_svd", "XLA", svd.svd)
-    for name, wrapper in edge_cases.WRAPPERS.items():
+    for name, wrapper in (*factorizations.WRAPPERS.items(), *edge_cases.WRAPPERS.items()):
         dispatch.wrap(name, "XLA", wrapper)
     for name in edge_cases.PADS:
         dispatch.reroute(name, functools.partial(edge_cases.pad_or_crop, name))
@@ -154,6 +156,7 @@ def _repair_arithmetic() -> None:
         dispatch.implement(f"__rshift__.{overload}", torch.bitwise_right_shift)
     for name in ("cumsum", "cumprod"):
         dispatch.wrap(name, "XLA", arithmetic.accumulate)
+    dispatch.wrap("baddbmm", "XLA", arithmetic.scaled_products)
     dispatch.implement("trace", arithmetic.trace)
     dispatch.wrap("arange.start_step", "XLA", ranges.arange)
     dispatch.register("linspace", "XLA", ranges.linspace)
