@@ -85,11 +85,15 @@ ExecutableStore WrapStore(Callback store) {
 }
 
 Rewrite WrapRewrite(Callback rewrite) {
-  return [rewrite](std::string_view program) {
+  return [rewrite](std::string_view program, int64_t room) {
     return rewrite.WithoutSignals([&](py::handle function) {
-      auto [rewritten, options] =
-          function(py::bytes(program)).cast<std::pair<std::optional<std::string>, std::string>>();
-      return Changes{std::move(rewritten), std::move(options)};
+      using Results = std::vector<std::pair<int64_t, int64_t>>;
+      auto [rewritten, options, results] =
+          function(py::bytes(program), room)
+              .cast<std::tuple<std::optional<std::string>, std::string, Results>>();
+      Changes changes{std::move(rewritten), std::move(options)};
+      for (auto [bytes, donor] : results) changes.results.push_back({bytes, donor});
+      return changes;
     });
   };
 }
@@ -104,16 +108,19 @@ void RunWithGilOrFail(const std::function<void()>& body) {
   auto handover = std::make_shared<Handover>();
   handover->task = std::packaged_task<void()>(body);
   std::future<void> done = handover->task.get_future();
-  std::thread([handover] {
+  std::thread worker([handover] {
     py::gil_scoped_acquire gil;
     if (!handover->claimed.test_and_set()) handover->task();
-  }).detach();
+  });
   if (done.wait_for(std::chrono::seconds(30)) == std::future_status::timeout &&
       !handover->claimed.test_and_set()) {
+    worker.detach();
     throw std::runtime_error(
         "the interpreter could not get the GIL. Before the call that waits for this kernel, call "
         "torch_xla.sync() and torch_xla.core.xla_model.wait_device_ops()");
   }
+  // It still uses Python after the task, and the process may end as soon as the graph has.
+  worker.join();
   done.get();
 }
 
@@ -194,6 +201,8 @@ void BindPlugin(py::module_& module) {
              AddLegacyFunction(name, FromCapsule<std::remove_pointer_t<LegacyFunction>>(function));
            });
   module.def("refuse_to_start", RefuseToStart);
+  module.def("leave_plugin_to_parent", LeavePluginToParent);
+  module.attr("SET_EXECUTION_REQUEST") = reinterpret_cast<uintptr_t>(RequestOfThisThread);
   module.def("reset_peak_at_next_query", ResetPeakAtNextQuery);
   module.def("supply_all_to_all", SupplyAllToAll);
 }

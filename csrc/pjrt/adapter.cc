@@ -1,6 +1,8 @@
 #include "csrc/pjrt/adapter.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <iostream>
 #include <string_view>
@@ -23,10 +25,23 @@ struct Adapter {
   std::string refusal = "torch_xla_triton.init() has not been called";
   // The plugin's table is longer than the PJRT_Api of our header.
   std::vector<void*> table;
+  // The plugin's threads do not exist in a forked process, and its locks may be held for ever.
+  bool is_forked = false;
 };
 
 // Never destroyed: torch_xla calls the plugin while the process exits.
 Adapter& adapter = *new Adapter;
+
+thread_local const ExecutionRequest* request = nullptr;
+// Its address is the one error of our own. torch_xla reads an error on the thread that got it.
+thread_local std::string lack_of_memory;
+
+PJRT_Error* OutOfMemory(std::string reason) {
+  lack_of_memory = std::move(reason);
+  return reinterpret_cast<PJRT_Error*>(&lack_of_memory);
+}
+
+bool IsOurs(const PJRT_Error* error) { return static_cast<const void*>(error) == &lack_of_memory; }
 
 PJRT_Error* PlatformName(PJRT_Client_PlatformName_Args* args) {
   args->platform_name = adapter.platform_name.data();
@@ -43,17 +58,30 @@ PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args* args) {
   PJRT_ExecuteOptions* original = args->options;
   std::memcpy(&padded, original, std::min(original->struct_size, sizeof(padded)));
   padded.options.struct_size = sizeof(padded);
+  if (request) {
+    if (auto refusal = RefusalOf(*adapter.plugin, *args, request->kept))
+      return OutOfMemory(*refusal);
+    request->on_admission();
+    padded.options.non_donatable_input_indices = request->kept.data();
+    padded.options.num_non_donatable_input_indices = request->kept.size();
+  }
   args->options = &padded.options;
   PJRT_Error* error = ExecuteKeepingViews(*adapter.plugin, args);
   args->options = original;
-  return error;
+  if (error || !args->device_complete_events) return error;
+  return CountUntilDone(*adapter.plugin, args->device_complete_events[0]);
+}
+
+PJRT_Error* Upload(PJRT_Client_BufferFromHostBuffer_Args* args) {
+  if (auto refusal = RefusalOf(*adapter.plugin, *args)) return OutOfMemory(*refusal);
+  return BufferFromHostBuffer(*adapter.plugin, args);
 }
 
 // The original program gives the same results, so a failure costs only speed.
-Changes ChangesFor(const PJRT_Program& program) {
+Changes ChangesFor(const PJRT_Program& program, int64_t room) {
   if (std::string_view(program.format, program.format_size) != "hlo") return {};
   try {
-    return adapter.rewrite({program.code, program.code_size});
+    return adapter.rewrite({program.code, program.code_size}, room);
   } catch (const std::exception& failure) {
     std::cerr << "torch_xla_triton: could not rewrite a program: " << failure.what() << "\n";
     return {};
@@ -62,7 +90,7 @@ Changes ChangesFor(const PJRT_Program& program) {
 
 PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
   PJRT_Program program = *args->program;
-  Changes changes = ChangesFor(program);
+  Changes changes = ChangesFor(program, LargestAllocation(*adapter.plugin, args->client));
   if (changes.program) {
     program.code = changes.program->data();
     program.code_size = changes.program->size();
@@ -76,11 +104,17 @@ PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
   adapted.compile_options_size = options.size();
   PJRT_Error* error = CompileThroughStore(*adapter.plugin, adapter.store, &adapted);
   args->executable = adapted.executable;
+  if (!error) NoteResults(args->executable, std::move(changes.results));
   return error;
 }
 
 // A fault on the device surfaces in whatever XLA does next, with no word of the kernel.
 void ExplainError(PJRT_Error_Message_Args* args) {
+  if (IsOurs(args->error)) {
+    args->message = lack_of_memory.data();
+    args->message_size = lack_of_memory.size();
+    return;
+  }
   adapter.plugin->PJRT_Error_Message(args);
   std::string_view message(args->message, args->message_size);
   if (message.find("Triton kernel '") != message.npos) return;
@@ -136,12 +170,35 @@ void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string 
   api->PJRT_LoadedExecutable_Execute = Execute;
   api->PJRT_Client_Compile = Compile;
   api->PJRT_Error_Message = ExplainError;
-  api->PJRT_Client_BufferFromHostBuffer = [](auto* args) {
-    return BufferFromHostBuffer(*adapter.plugin, args);
+  api->PJRT_Error_Destroy = [](auto* args) {
+    if (!IsOurs(args->error)) adapter.plugin->PJRT_Error_Destroy(args);
   };
+  api->PJRT_Error_GetCode = [](auto* args) -> PJRT_Error* {
+    args->code = PJRT_Error_Code_RESOURCE_EXHAUSTED;
+    return IsOurs(args->error) ? nullptr : adapter.plugin->PJRT_Error_GetCode(args);
+  };
+  api->PJRT_LoadedExecutable_Destroy = [](auto* args) {
+    ForgetExecutable(args->executable);
+    return adapter.plugin->PJRT_LoadedExecutable_Destroy(args);
+  };
+  api->PJRT_Client_BufferFromHostBuffer = Upload;
   api->PJRT_Device_MemoryStats = [](auto* args) { return MemoryStats(*adapter.plugin, args); };
-  api->PJRT_Buffer_Destroy = [](auto* args) { return DestroyBuffer(*adapter.plugin, args); };
+  api->PJRT_Buffer_Destroy = [](auto* args) {
+    return adapter.is_forked ? nullptr : DestroyBuffer(*adapter.plugin, args);
+  };
   api->PJRT_Buffer_UnsafePointer = [](auto* args) { return UnsafePointer(*adapter.plugin, args); };
+}
+
+void RequestOfThisThread(const ExecutionRequest* given) { request = given; }
+
+void LeavePluginToParent() {
+  adapter.is_forked = true;
+  // Before the destructors of XLA's thread pools, which would wait for their threads.
+  auto end_now = [](int status, void*) {
+    std::fflush(nullptr);
+    std::_Exit(status);
+  };
+  on_exit(end_now, nullptr);
 }
 
 void RefuseToStart(std::string reason) {

@@ -5,7 +5,10 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "csrc/linking/execution_request.h"
+#include "csrc/pjrt/admission.h"
 #include "csrc/pjrt/compile_cache.h"
 #include "pjrt_c_api.h"
 
@@ -16,10 +19,12 @@ struct Changes {
   std::optional<std::string> program;
   // A serialized CompileOptionsProto, for this program alone.
   std::string compile_options;
+  std::vector<ProgramResult> results = {};
 };
 
-// Takes a serialized HloModuleProto.
-using Rewrite = std::function<Changes(std::string_view program)>;
+// Takes a serialized HloModuleProto, and the size of the largest buffer that the device has room
+// for.
+using Rewrite = std::function<Changes(std::string_view program, int64_t room)>;
 
 // Makes GetPjrtApi() serve `plugin` under `platform_name`. torch_xla aborts on the name "cuda".
 // `compile_options`, a serialized CompileOptionsProto, is merged into those of every compilation.
@@ -29,6 +34,11 @@ void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string 
 // Makes GetPjrtApi() serve a plugin that fails to start with `reason`. torch_xla raises that as an
 // exception on every use of the device, whereas an exception from Python makes it abort.
 void RefuseToStart(std::string reason);
+
+SetExecutionRequest RequestOfThisThread;
+
+// For a process that was forked after the plugin had started. It frees no buffer from then on.
+void LeavePluginToParent();
 
 }  // namespace torch_xla_triton
 

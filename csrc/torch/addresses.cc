@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "csrc/torch/storage_notes.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
@@ -17,15 +18,10 @@ std::map<uint64_t, Addresses*>& ranges = *new std::map<uint64_t, Addresses*>;
 // No mapped address has this bit, so code that reads through one faults at once.
 uint64_t next_start = uint64_t{1} << 62;
 
-void Release(void* addresses) { delete static_cast<Addresses*>(addresses); }
-
 Addresses& OwnedBy(c10::StorageImpl& storage) {
-  c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
-  if (pointer.get_deleter() != Release) {
-    auto* addresses = new Addresses(&storage, nullptr, storage.nbytes());
-    pointer = c10::DataPtr(nullptr, addresses, Release, pointer.device());
-  }
-  return *static_cast<Addresses*>(pointer.get_context());
+  std::unique_ptr<Addresses>& addresses = NotesOf(storage).addresses;
+  if (!addresses) addresses = std::make_unique<Addresses>(&storage, nullptr, storage.nbytes());
+  return *addresses;
 }
 
 }  // namespace

@@ -1,30 +1,258 @@
 #include "csrc/torch/executor.h"
 
+#include <c10/util/ScopeExit.h>
+
+#include <future>
+
 #include "csrc/linking/imports.h"
+#include "csrc/torch/exclusive.h"
 #include "csrc/torch/graph_hash.h"
+#include "csrc/torch/ownership.h"
+#include "csrc/torch/pending.h"
+#include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
 
-constexpr char kRunPostOrder[] =
-    "_ZN5torch4lazy17LazyGraphExecutor12RunPostOrderERKSt6vectorINS0_5ValueESaIS3_EEPNS1_"
-    "20SyncTensorCollectionE";
+using Buffers = std::vector<torch::lazy::BackendDataPtr>;
 
-// torch_xla calls this method for each graph, before it looks the collection's hash up.
+constexpr char kNoValue[] =
+    "An XLA tensor has no value: the graph that was to compute it failed while it ran, or it was "
+    "left over from tracing a function. Drop the tensors and the exceptions of that earlier call.";
+
+ExecutorOptions& executor_options = *new ExecutorOptions;
+
+// One graph that this thread is about to start.
+struct Attempt {
+  explicit Attempt(States chosen) : states(std::move(chosen)), outer(std::exchange(current, this)) {
+    for (const auto& state : states) before.push_back({state->ir_value, nullptr, 0});
+  }
+  ~Attempt() { current = outer; }
+
+  // torch_xla trades each pending node for an empty buffer before it even compiles.
+  void PutNodesBack() const {
+    for (size_t i = 0; i < states.size(); ++i) {
+      if (!before[i].node) continue;
+      states[i]->ir_value = before[i].node;
+      states[i]->handle = nullptr;
+    }
+  }
+
+  static inline thread_local Attempt* current = nullptr;
+  const States states;
+  std::vector<Version> before;
+  Attempt* const outer;
+  bool has_traded_nodes = false;
+  // Has no state until the graph is queued. Holds the error if it then did not start.
+  std::future<void> admission;
+};
+
+// What is known of the graph that this thread is preparing.
+thread_local std::vector<int64_t> kept_parameters;
+thread_local Executor::Async* queued = nullptr;
+
+// The next four stand in for functions that torch_xla imports, in the order that it calls them.
+
+// Lists the live values. A sync computes those that it is shown.
+void ForAllDeviceContexts(Arena* arena, const std::function<void(Arena::DeviceContext*)>& visit,
+                          const torch::lazy::BackendDevice* device) {
+  if (!Attempt::current) return arena->ForAllDeviceContexts(visit, device);
+  Arena::DeviceContext shown;
+  for (const auto& state : Attempt::current->states) {
+    if (!device || state->device == *device) shown.tensors_data.emplace(state->unique_id, state);
+  }
+  visit(&shown);
+  // A sync waits for the last execution to be queued, but torch_xla takes the device from a value.
+  if (device && shown.tensors_data.empty()) Executor::Get()->DeviceBarrier(*device);
+}
+
+// Orders a graph's nodes, before the collection's hash is looked up.
 Executor::PostOrderData RunPostOrder(Executor* executor,
                                      const std::vector<torch::lazy::Value>& results,
                                      Executor::SyncTensorCollection* collection) {
+  if (Attempt::current) Attempt::current->has_traded_nodes = true;
   Executor::PostOrderData graph = executor->Executor::RunPostOrder(results, collection);
   collection->hash =
       torch::lazy::HashCombine(collection->hash, torch::lazy::Hash(HashOfWiring(graph, results)));
+  if (!collection->config.force_ltc_data) return graph;
+
+  // Until the last execution has been queued, it still refers to its results.
+  executor->Executor::TensorCollectionBarrier(collection);
+  std::vector<const Version*> ending;
+  if (const Attempt* attempt = Attempt::current) {
+    States traded;
+    for (size_t i = 0; i < attempt->states.size(); ++i) {
+      ending.push_back(&attempt->before[i]);
+      const auto& state = attempt->states[i];
+      if (!state->ir_value && !state->handle) traded.push_back(state);
+    }
+    for (const Version* version : VersionsBehind(traded)) ending.push_back(version);
+  }
+  kept_parameters = StillReadable(graph, results, ending);
   return graph;
+}
+
+// Constructs an execution, whose parameters must have their buffers by now.
+void ConstructAsync(Executor::Async* async, Executor::SyncTensorCollection* collection,
+                    Buffers parameters, Buffers results,
+                    Executor::ComputationCache::TypePtr computation) {
+  for (const auto& parameter : parameters) TORCH_CHECK(parameter->HasValue(), kNoValue);
+  queued = new (async) Executor::Async(collection, std::move(parameters), std::move(results),
+                                       std::move(computation));
+}
+
+// Readies the work of that execution for another thread.
+std::function<void()> Completer(torch::lazy::MultiWait* wait, std::function<void()> work) {
+  Executor::Async* async = std::exchange(queued, nullptr);
+  if (!async) return wait->Completer(std::move(work));
+  auto admission = std::make_shared<std::promise<void>>();
+  bool is_awaited = Attempt::current;
+  if (is_awaited) Attempt::current->admission = admission->get_future();
+  return wait->Completer([=, work = std::move(work), kept = std::exchange(kept_parameters, {})] {
+    bool is_admitted = false;
+    ExecutionRequest request{kept, [&] {
+                               if (!std::exchange(is_admitted, true)) admission->set_value();
+                             }};
+    executor_options.set_request(&request);
+    auto clear = c10::make_scope_exit([] { executor_options.set_request(nullptr); });
+    try {
+      work();
+    } catch (...) {
+      if (is_admitted || !is_awaited) throw;
+      // Otherwise the device's next user would get the error too.
+      for (auto& unlocker : async->unlocker) unlocker.SetStatus(nullptr);
+      admission->set_exception(std::current_exception());
+    }
+  });
+}
+
+// Of a wrapper or a bare value. Null for any other tensor.
+std::shared_ptr<LazyState> StateOf(const Tensor& tensor) {
+  if (!tensor.defined()) return nullptr;
+  if (!tensor.key_set().has(c10::DispatchKey::Functionalize)) return LazyStateOf(tensor);
+  auto& wrapper = *static_cast<Wrapper*>(tensor.unsafeGetTensorImpl());
+  wrapper.sync_();
+  return LazyStateOf(wrapper.value_);
+}
+
+std::string MessageOf(const std::exception& failure) {
+  if (auto* ours = dynamic_cast<const c10::Error*>(&failure)) return ours->msg();
+  auto* pythons = dynamic_cast<const pybind11::error_already_set*>(&failure);
+  if (!pythons) return failure.what();
+  pybind11::gil_scoped_acquire gil;
+  return pybind11::str(pythons->value());
+}
+
+// Gives the error of a graph that did not start.
+std::optional<std::string> Try(States states, const std::function<void()>& start) {
+  Attempt attempt(std::move(states));
+  ThisTracer()->runs_its_own = true;
+  std::exception_ptr failure;
+  try {
+    start();
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  try {
+    if (attempt.admission.valid()) {
+      WithoutGil waiting;
+      attempt.admission.get();
+    } else if (failure && attempt.has_traded_nodes) {
+      std::rethrow_exception(failure);
+    }
+  } catch (const std::exception& refusal) {
+    attempt.PutNodesBack();
+    return MessageOf(refusal);
+  }
+  ForgetComputedWrites();
+  if (failure) std::rethrow_exception(failure);
+  return std::nullopt;
+}
+
+void RunOrRecover(States states, const std::function<void()>& start) {
+  std::optional<std::string> failure = Try(std::move(states), start);
+  if (failure) Raise(*failure, executor_options.recover());
 }
 
 }  // namespace
 
-void CompleteGraphHashes(const std::string& path) {
-  TORCH_CHECK(ReplaceImport(path, kRunPostOrder, reinterpret_cast<void*>(RunPostOrder)),
-              "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
+void InstallExecutor(ExecutorOptions options) {
+  executor_options = std::move(options);
+  auto replace = [](const std::string& path, const std::string& name, auto function) {
+    TORCH_CHECK(ReplaceImport(path, name.c_str(), reinterpret_cast<void*>(function)),
+                "torch_xla_triton needs the official builds of torch 2.9 and torch_xla 2.9.0, "
+                "which ",
+                path, " is not.");
+  };
+  const std::string &path = executor_options.torch_xla,
+                    prefix = "_ZN5torch4lazy17LazyGraphExecutor";
+  replace(path,
+          prefix + "18DeviceContextArena14RegisterTensorESt10shared_ptrINS0_10LazyTensor4DataEE",
+          Register);
+  replace(path, prefix + "18DeviceContextArena16UnregisterTensorEPNS0_10LazyTensor4DataE",
+          Unregister);
+  replace(path,
+          prefix +
+              "18DeviceContextArena20ForAllDeviceContextsERKSt8functionIFvPNS2_"
+              "13DeviceContextEEEPKNS0_13BackendDeviceE",
+          ForAllDeviceContexts);
+  replace(path,
+          prefix + "12RunPostOrderERKSt6vectorINS0_5ValueESaIS3_EEPNS1_20SyncTensorCollectionE",
+          RunPostOrder);
+  replace(path,
+          prefix +
+              "5AsyncC2EPNS1_20SyncTensorCollectionESt6vectorISt10shared_ptrINS0_"
+              "11BackendDataEESaIS8_EESA_S6_INS1_17CachedComputationEE",
+          ConstructAsync);
+  replace(path, "_ZN5torch4lazy9MultiWait9CompleterESt8functionIFvvEE", Completer);
+  replace(executor_options.libtorch,
+          "_ZN2at17functionalization21FunctionalStorageImpl13apply_updatesEv", ApplyUpdates);
+}
+
+void Sync(const std::function<void()>& start) {
+  Exclusive exclusive;
+  executor_options.forget_collectives();
+  DropAllOldValues();
+  RunOrRecover(ForSync(), start);
+}
+
+void Compute(const std::vector<Tensor>& tensors) {
+  Exclusive exclusive;
+  WithoutGil waiting;
+  std::map<torch::lazy::BackendDevice, States> wanted;
+  for (const Tensor& tensor : tensors) {
+    auto state = StateOf(tensor);
+    if (!state) continue;
+    if (IsPending(*state)) {
+      wanted[state->device].push_back(state);
+    } else if (auto buffer = BufferOf(*state); buffer && !buffer->HasValue()) {
+      Executor::Get()->DeviceBarrier(state->device);
+      TORCH_CHECK(buffer->HasValue(), kNoValue);
+    }
+  }
+  if (!wanted.empty()) DropAllOldValues();
+  for (auto& entry : wanted) {
+    States states = std::move(entry.second);
+    if (HasLaunches(states)) {
+      executor_options.forget_collectives();
+      states = WithFollowers(std::move(states));
+    }
+    RunOrRecover(std::move(states), executor_options.sync);
+  }
+}
+
+void RunRecorded(const std::vector<Tensor>& inputs, const std::vector<int64_t>& given_up,
+                 const std::function<void()>& start) {
+  Exclusive exclusive;
+  Compute(inputs);
+  if (auto state = given_up.empty() ? nullptr : StateOf(inputs.at(given_up[0]))) {
+    // Until the last execution has been queued, it still refers to its results.
+    WithoutGil waiting;
+    Executor::Get()->DeviceBarrier(state->device);
+  }
+  DropAllOldValues();
+  kept_parameters = StillReadable(inputs, given_up);
+  if (auto failure = Try({}, start)) Raise(*failure);
 }
 
 }  // namespace torch_xla_triton::tensors

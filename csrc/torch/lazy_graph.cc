@@ -16,6 +16,12 @@ const Tensor& Unpack(py::handle object) {
   return THPVariable_Unpack(object.ptr());
 }
 
+std::vector<Tensor> UnpackAll(py::handle objects) {
+  std::vector<Tensor> tensors;
+  for (py::handle object : objects) tensors.push_back(Unpack(object));
+  return tensors;
+}
+
 tensors::Wrapper& UnpackWrapper(py::handle object) {
   tensors::Wrapper* wrapper = tensors::Followed(Unpack(object));
   if (!wrapper) throw py::type_error("expected an XLA tensor of a fixed size");

@@ -10,6 +10,7 @@ using at::Tensor;
 
 // Raises a TypeError unless `object` is a tensor.
 const Tensor& Unpack(py::handle object);
+std::vector<Tensor> UnpackAll(py::handle objects);
 // The same, unless it is a real XLA tensor.
 tensors::Wrapper& UnpackWrapper(py::handle object);
 // The bare value, brought up to date first.

@@ -12,7 +12,8 @@
 #include "csrc/torch/addresses.h"
 #include "csrc/torch/answers.h"
 #include "csrc/torch/autocast_kernels.h"
-#include "csrc/torch/executor.h"
+#include "csrc/torch/exclusive.h"
+#include "csrc/torch/execution_bindings.h"
 #include "csrc/torch/graph_hash.h"
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/known_values.h"
@@ -24,27 +25,18 @@
 #include "csrc/torch/signature.h"
 #include "csrc/torch/value_labels.h"
 #include "csrc/torch/wrappers.h"
-// Compiled with this file.
-#include "csrc/torch/autocast_kernels.cc"
-#include "csrc/torch/live_objects.cc"
-#include "csrc/torch/modes.cc"
 
 namespace torch_xla_triton::python {
 namespace {
 
 using namespace tensors;
 
-std::vector<Tensor> UnpackAll(py::handle objects) {
-  std::vector<Tensor> tensors;
-  for (py::handle object : objects) tensors.push_back(Unpack(object));
-  return tensors;
-}
-
 PyCFunction torchs_data_ptr;
 
 PyObject* DataPtr(PyObject* self, PyObject* unused) {
   const Wrapper* wrapper = Followed(THPVariable_Unpack(self));
   if (!wrapper) return torchs_data_ptr(self, unused);
+  Exclusive exclusive;
   if (!wrapper->numel()) return PyLong_FromLong(0);
   return PyLong_FromUnsignedLongLong(StartOf(*wrapper) +
                                      wrapper->storage_offset() * wrapper->itemsize());
@@ -102,8 +94,10 @@ py::object ViewAt(py::handle tensor, py::handle type_of, std::vector<int64_t> si
 
 void BindStorage(py::module_& module) {
   auto asks = [&](const char* name, auto question) {
-    module.attr(name) = Builtin<1>(
-        name, [question](py::handle tensor) { return py::cast(question(UnpackWrapper(tensor))); });
+    module.attr(name) = Builtin<1>(name, [question](py::handle tensor) {
+      Exclusive exclusive;
+      return py::cast(question(UnpackWrapper(tensor)));
+    });
   };
   module.attr("is_lazy") =
       Builtin<1>("is_lazy", [](py::handle tensor) { return py::bool_(Followed(Unpack(tensor))); });
@@ -115,22 +109,24 @@ void BindStorage(py::module_& module) {
     const std::string* name = UnknownSince(wrapper);
     return name ? std::optional(*name) : std::nullopt;
   });
-  module.def("memory_of", [](py::handle tensor) { return Wrap(MemoryOf(UnpackWrapper(tensor))); });
-  module.def("base_of", [](py::handle tensor) {
+  DefineLocked(module, "memory_of",
+               [](py::handle tensor) { return Wrap(MemoryOf(UnpackWrapper(tensor))); });
+  DefineLocked(module, "base_of", [](py::handle tensor) {
     const Wrapper& wrapper = UnpackWrapper(tensor);
     ViewPtr first = SharedViewOf(wrapper);
     while (first && first->parent) first = first->parent;
     return Wrap(Alias(wrapper, IsLikeBase(first.get()) ? first : nullptr));
   });
-  module.def("memory_at", [](uint64_t address) { return Wrap(Addresses::MemoryAt(address)); });
-  module.def("storage_address", [](uintptr_t storage) {
+  DefineLocked(module, "memory_at",
+               [](uint64_t address) { return Wrap(Addresses::MemoryAt(address)); });
+  DefineLocked(module, "storage_address", [](uintptr_t storage) {
     return StartOf(*reinterpret_cast<c10::StorageImpl*>(storage));
   });
-  module.def("view_at", ViewAt);
-  module.def("value_of", [](py::handle tensor) { return Wrap(ValueOf(tensor)); });
-  module.def("write_all", WriteAll);
-  module.def("drop_old_values", [](py::handle tensor) { DropOldValues(Unpack(tensor)); });
-  module.def("settle_deferred", SettleDeferred);
+  DefineLocked(module, "view_at", ViewAt);
+  DefineLocked(module, "value_of", [](py::handle tensor) { return Wrap(ValueOf(tensor)); });
+  DefineLocked(module, "write_all", WriteAll);
+  DefineLocked(module, "drop_old_values", [](py::handle tensor) { DropOldValues(Unpack(tensor)); });
+  DefineLocked(module, "settle_deferred", SettleDeferred);
 }
 
 void BindModes(py::module_& module) {
@@ -172,11 +168,13 @@ void BindLayouts(py::module_& module) {
                                std::vector<size_t> inputs) {
     FollowRule(name, c10::parseDispatchKey(key), rule, std::move(inputs));
   });
-  module.def("apply_rule", [](std::string name, Rule rule, py::handle inputs, py::handle results) {
-    static auto& names = *new std::set<std::string>;
-    ApplyRule(&*names.insert(std::move(name)).first, rule, UnpackAll(inputs), UnpackAll(results));
-  });
-  module.def("try_to_lay_out", [](py::handle result, std::vector<int64_t> strides) {
+  DefineLocked(module, "apply_rule",
+               [](std::string name, Rule rule, py::handle inputs, py::handle results) {
+                 static auto& names = *new std::set<std::string>;
+                 ApplyRule(&*names.insert(std::move(name)).first, rule, UnpackAll(inputs),
+                           UnpackAll(results));
+               });
+  DefineLocked(module, "try_to_lay_out", [](py::handle result, std::vector<int64_t> strides) {
     Wrapper& wrapper = UnpackWrapper(result);
     bool is_dense = Strided(wrapper.sizes(), strides, at::kByte).is_non_overlapping_and_dense();
     if (is_dense) LayOut(wrapper, strides);
@@ -195,7 +193,6 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("install_empty_kernels", InstallEmptyKernels);
   module.def("leave_complex_to_cpu", LeaveComplexToCpu, py::arg("name"), py::arg("only_if_wide"));
   module.def("repair_complex_copies", RepairComplexCopies);
-  module.def("complete_graph_hashes", CompleteGraphHashes);
   module.def("salt_node_hashes", SaltNodeHashes);
   module.def("allow_salted_nodes", AllowSaltedNodes);
   module.def("give_cpu_generators", GiveCpuGenerators);
@@ -206,7 +203,7 @@ PYBIND11_MODULE(_tensors, module) {
       .value("ARITHMETIC", Step::kArithmetic);
   module.def("follow_on_host", FollowOnHost);
   module.def("answer_from_known_values", AnswerFromKnownValues);
-  module.def("keep_labels_across", KeepLabelsAcross);
+  DefineLocked(module, "keep_labels_across", KeepLabelsAcross);
   module.def("show_to_modes", [](const std::string& name, const std::string& key) {
     ShowToModes(name, c10::parseDispatchKey(key));
   });
@@ -225,8 +222,11 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("live_objects", LiveObjects);
   module.def("signature_of", SignatureOf);
   module.def("make_shortcut", MakeShortcut);
-  py::class_<LazyGraph>(module, "LazyGraph").def(py::init<py::kwargs>()).def("apply", Apply);
+  py::class_<LazyGraph>(module, "LazyGraph")
+      .def(py::init<py::kwargs>())
+      .def("apply", Apply, py::call_guard<Exclusive>());
   BindStorage(module);
   BindLayouts(module);
   BindModes(module);
+  BindExecution(module);
 }

@@ -5,6 +5,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/expand_copy.h>
 
+#include "csrc/torch/executor.h"
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/known_values.h"
 #include "csrc/torch/wrappers.h"
@@ -52,9 +53,34 @@ void BroadcastToHost(const OperatorCall& call) {
   call.PassOn();
 }
 
+// torch_xla would compute the source by itself, and by none of the rules of `Compute`.
+template <size_t kSource, size_t kDestination>
+void ComputeIfLeaving(const OperatorCall& call) {
+  const Tensor& source = call[kSource].toTensor();
+  const c10::IValue& destination = call[kDestination];
+  auto place = destination.isTensor() ? destination.toTensor().device()
+                                      : destination.toOptional<c10::Device>();
+  bool stays = !place || *place == source.device() || *place == c10::Device(c10::kXLA);
+  if (!stays) Compute({source});
+  call.PassOn();
+}
+
 }  // namespace
 
 void InstallReadKernels() {
+  Override("_to_copy", c10::DispatchKey::XLA, ComputeIfLeaving<0, 3>);
+  Override("copy", c10::DispatchKey::XLA, ComputeIfLeaving<1, 0>);
+  Override("copy_", c10::DispatchKey::XLA, ComputeIfLeaving<1, 0>);
+  Override("_copy_from", c10::DispatchKey::XLA, ComputeIfLeaving<0, 1>);
+  Override("_copy_from_and_resize", c10::DispatchKey::XLA, ComputeIfLeaving<0, 1>);
+  Override("_local_scalar_dense", c10::DispatchKey::XLA, [](const OperatorCall& call) {
+    Compute({call[0].toTensor()});
+    call.PassOn();
+  });
+  Override("_to_cpu", c10::DispatchKey::XLA, [](const OperatorCall& call) {
+    Compute(call[0].toTensorVector());
+    call.PassOn();
+  });
   Override("copy_", c10::DispatchKey::XLA, BroadcastToHost<1, 0>);
   // Once torch starts CUDA, compat/cuda_copies.py replaces `copy_`, and calls this one.
   Override("_copy_from", c10::DispatchKey::XLA, BroadcastToHost<0, 1>);

@@ -1,5 +1,6 @@
 #include "csrc/torch/shortcut.h"
 
+#include "csrc/torch/exclusive.h"
 #include "csrc/torch/fingerprint.h"
 #include "csrc/torch/wrappers.h"
 
@@ -68,6 +69,7 @@ struct Repeat {
   }
 
   bool Launch(py::handle shortcut, py::handle grid, const Summary& summary) const {
+    tensors::Exclusive exclusive;
     py::handle written = Item(shortcut, kWritten);
     size_t outputs = py::len(written);
     py::tuple key(outputs + 1);

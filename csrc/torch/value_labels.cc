@@ -1,29 +1,16 @@
 #include "csrc/torch/value_labels.h"
 
 #include <torch/csrc/lazy/backend/backend_interface.h>
-#include <torch/csrc/lazy/core/tensor.h>
 
-#include <cstring>
 #include <mutex>
 #include <thread>
 #include <unordered_set>
 
+#include "csrc/torch/lazy_state.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
-
-using LazyState = torch::lazy::LazyTensor::Data;
-
-std::shared_ptr<LazyState> LazyStateOf(const Tensor& value) {
-  // How torch_xla 2.9's class starts. It has no header, and exports no accessor.
-  struct XlaImpl : c10::TensorImpl {
-    torch::lazy::LazyTensorPtr tensor;
-  };
-  const c10::TensorImpl& impl = *value.unsafeGetTensorImpl();
-  if (std::strcmp(typeid(impl).name(), "N9torch_xla13XLATensorImplE")) return nullptr;
-  return static_cast<const XlaImpl&>(impl).tensor->data();
-}
 
 // A lazy node's output, or a buffer. Neither ever changes its contents.
 struct Contents {

@@ -16,6 +16,7 @@
 #include <numeric>
 
 #include "csrc/torch/addresses.h"
+#include "csrc/torch/exclusive.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -185,6 +186,8 @@ const std::string* UnknownSince(const Wrapper& wrapper) {
 
 Wrapper* Followed(const Tensor& tensor) {
   if (!tensor.defined() || !tensor.key_set().has(c10::DispatchKey::Functionalize)) return nullptr;
+  if (!tensor.key_set().has(c10::DispatchKey::XLA)) return nullptr;
+  Exclusive exclusive;
   auto* wrapper = static_cast<Wrapper*>(tensor.unsafeGetTensorImpl());
   if (!IsRealXla(wrapper->value_)) return nullptr;
   static const bool may_be_dynamic = std::getenv("XLA_EXPERIMENTAL");

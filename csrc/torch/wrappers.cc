@@ -8,6 +8,8 @@
 #include <mutex>
 
 #include "csrc/torch/answers.h"
+#include "csrc/torch/history.h"
+#include "csrc/torch/pending.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -61,6 +63,30 @@ struct Deferred final : Answering {
   static inline std::mutex& mutex = *new std::mutex;
   static inline std::list<Deferred*>& recent = *new std::list<Deferred*>;
   std::optional<std::list<Deferred*>::iterator> place;
+  const TracerPtr maker = ThisTracer();
+};
+
+// Lists a wrapper that shares its storage, for as long as the wrapper lives.
+struct AliasMark final : c10::BackendMeta {
+  explicit AliasMark(Wrapper* wrapper) {
+    std::lock_guard lock(mutex);
+    place = all.insert(all.end(), wrapper);
+  }
+
+  ~AliasMark() override {
+    std::lock_guard lock(mutex);
+    all.erase(place);
+  }
+
+  // A copy of the wrapper gets a mark of its own.
+  c10::intrusive_ptr<BackendMeta> clone(const c10::intrusive_ptr<BackendMeta>&) const override {
+    return {};
+  }
+
+  // Never destroyed, since tensors outlive static objects.
+  static inline std::mutex& mutex = *new std::mutex;
+  static inline std::list<Wrapper*>& all = *new std::list<Wrapper*>;
+  std::list<Wrapper*>::iterator place;
 };
 
 void SetView(Wrapper& wrapper, ViewPtr view) {
@@ -134,8 +160,30 @@ Tensor Alias(const Wrapper& source, ViewPtr view) {
   alias->version_counter_ = const_cast<Wrapper&>(source).is_inference()
                                 ? c10::VariableVersion(c10::VariableVersion::DISABLED)
                                 : c10::VariableVersion(0);
+  NoteAliases(source, *alias);
   if (undeferred_depth) alias->sync_();
   return Tensor(std::move(alias));
+}
+
+void NoteAliases(const Wrapper& source, Wrapper& alias) {
+  for (Wrapper* wrapper : {const_cast<Wrapper*>(&source), &alias}) {
+    if (!wrapper->get_backend_meta())
+      wrapper->set_backend_meta(c10::make_intrusive<AliasMark>(wrapper));
+  }
+}
+
+std::vector<Tensor> AllAliases() {
+  std::vector<Tensor> alive;
+  std::lock_guard lock(AliasMark::mutex);
+  alive.reserve(AliasMark::all.size());
+  for (Wrapper* wrapper : AliasMark::all) {
+    if (auto held = Revive(wrapper)) alive.emplace_back(std::move(held));
+  }
+  return alive;
+}
+
+void DropAllOldValues() {
+  for (const Tensor& alias : AllAliases()) DropOldValue(alias);
 }
 
 void Become(Wrapper& wrapper, ViewPtr view) {
@@ -205,7 +253,7 @@ void LayOut(Wrapper& result, at::IntArrayRef strides, const std::string* unknown
 
 const Tensor& CurrentBase(const Wrapper& wrapper) {
   FunctionalStorageImpl& storage = StorageOf(wrapper);
-  if (!storage.updates_.empty()) storage.apply_updates();
+  if (!storage.updates_.empty()) ApplyUpdates(&storage);
   return storage.base_;
 }
 
@@ -214,7 +262,7 @@ void ReplaceBase(Wrapper& wrapper, const Tensor& given, bool in_place) {
   Tensor value = As(given, storage.base_.scalar_type());
   if (in_place && !IsFresh(wrapper)) ReuseBuffer(CurrentBase(wrapper), value);
   storage.updates_.clear();
-  storage.base_ = value;
+  NoteWrite(storage, std::exchange(storage.base_, value));
   ++storage.generation_;
   if (IsLikeBase(ViewOf(wrapper))) SetValue(wrapper, value, storage.generation_);
 }
@@ -236,11 +284,12 @@ void SettleDeferred() {
   {
     std::lock_guard lock(Deferred::mutex);
     alive.reserve(Deferred::recent.size());
-    for (Deferred* deferred : Deferred::recent) {
+    Deferred::recent.remove_if([&](Deferred* deferred) {
+      if (!IsSyncedHere(*deferred->maker)) return false;
       deferred->place.reset();
       if (auto held = Revive(deferred)) alive.emplace_back(std::move(held));
-    }
-    Deferred::recent.clear();
+      return true;
+    });
   }
   for (const Tensor& tensor : alive) {
     auto& wrapper = *static_cast<Wrapper*>(tensor.unsafeGetTensorImpl());

@@ -33,6 +33,13 @@ void Write(Wrapper& wrapper, const Tensor& value, bool in_place);
 // An alias keeps its old value until it is next used, and a sync would compute that too. This drops
 // those of `alias` and of the tensor that it was taken from.
 void DropOldValues(const Tensor& alias);
+// The same for every alias. An old value would also keep its buffer from being reused.
+void DropAllOldValues();
+
+// For two wrappers that have come to share a storage.
+void NoteAliases(const Wrapper& source, Wrapper& alias);
+// The live wrappers that were noted so.
+std::vector<Tensor> AllAliases();
 
 // Readies the deferred values for a sync, which computes only those that exist.
 void SettleDeferred();

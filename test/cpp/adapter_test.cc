@@ -15,7 +15,7 @@ namespace {
 
 PJRT_Api plugin;
 
-Changes Unchanged(std::string_view) { return {}; }
+Changes Unchanged(std::string_view, int64_t) { return {}; }
 
 const PJRT_Api& Adapt(const PJRT_Api& api = plugin, ExecutableStore store = {}) {
   AdaptPlugin(api, "gpu", "", std::move(store), Unchanged);
@@ -46,7 +46,7 @@ TEST(RefusesToStartWithTheSameReasonEveryTime) {
   RefuseToStart("no GPU can be seen");
   CHECK(StartingError() == "no GPU can be seen");
   CHECK(StartingError() == "no GPU can be seen");
-  CHECK(Adapt().PJRT_Error_Destroy == plugin.PJRT_Error_Destroy);
+  CHECK(Adapt().PJRT_Client_AddressableDevices == plugin.PJRT_Client_AddressableDevices);
 }
 
 TEST(RenamesThePlatform) {
@@ -151,7 +151,7 @@ TEST(AddsItsOwnCompileOptions) {
   ExecutableStore store;
   store.key = [](auto, auto) { return std::nullopt; };
   AdaptPlugin(plugin, "gpu", " and ours", store,
-              [](auto) { return Changes{std::nullopt, " and its own"}; });
+              [](auto, auto) { return Changes{std::nullopt, " and its own"}; });
   PJRT_Program program{0, nullptr, nullptr, 0, "hlo", 3};
   PJRT_Client_Compile_Args args{0, nullptr, nullptr, &program, "theirs", 6, nullptr};
   CHECK_THROWS("theirs and ours and its own",
@@ -174,14 +174,15 @@ std::string CompiledProgram(std::string_view format, Rewrite rewrite) {
 }
 
 TEST(RewritesHloWhereItCan) {
-  auto extend = [](std::string_view program) {
+  auto extend = [](std::string_view program, int64_t) {
     return Changes{std::string(program) + ", rewritten", ""};
   };
   CHECK(CompiledProgram("hlo", extend) == "original, rewritten");
   CHECK(CompiledProgram("mlir", extend) == "original");
   CHECK(CompiledProgram("hlo", Unchanged) == "original");
-  CHECK(CompiledProgram("hlo", [](auto) -> Changes { throw std::runtime_error("planned"); }) ==
-        "original");
+  CHECK(CompiledProgram("hlo", [](auto, auto) -> Changes {
+          throw std::runtime_error("planned");
+        }) == "original");
 }
 
 TEST(OffersAProfilerOfTheSizeThatTorchXlaWants) {

@@ -20,6 +20,7 @@ inline PJRT_Api MakeApi() {
     args->message = args->error->message.data();
     args->message_size = args->error->message.size();
   };
+  api.PJRT_Client_AddressableDevices = [](auto*) -> PJRT_Error* { return nullptr; };
   return api;
 }
 

@@ -19,8 +19,6 @@ from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import graphs, random_state, xlac
 
 _LARGEST_COMPARED = 64
-# The attribute of a storage that has the id of the last value that a recording gave it.
-_REPLAYED_VALUE = "_xla_replayed_value"
 
 
 class Expired(Exception):
@@ -60,6 +58,8 @@ class Recording:
     types: list[Any]
     # Each parameter: a position in `places`, a constant, or None for the random root.
     inputs: list[int | torch.Tensor | None]
+    # The parameters whose buffers the graph may reuse.
+    given_up: list[int]
     # The step's return value, flattened, with None for each of the first results.
     leaves: list[tuple[Any] | None]
     structure: pytree.TreeSpec
@@ -87,24 +87,6 @@ class Recording:
                 raise Expired
         return tensors
 
-    def protect_sharers(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Running destroys the buffers that it updates, and torch_xla lets some copies share one.
-
-        So a tensor gets a new buffer if anything else has written it, or a copy has claimed it.
-        """
-        updated = [tensors[position] for position in self.updated]
-        claims = set(graphs.buffer_claims(updated))
-        shared = [
-            tensor
-            for tensor in updated
-            if (own := graphs.tensor_id(tensor)) not in claims
-            or getattr(tensor.untyped_storage(), _REPLAYED_VALUE, None) != own
-        ]
-        for tensor in shared:
-            storage.overwrite(tensor, copy_of(tensor))
-        if shared:
-            torch_xla.sync()
-
     def run(self, tensors: Sequence[torch.Tensor], given: Sequence[torch.Tensor]) -> Any:
         """Changes nothing if it raises Expired."""
         is_random = self.draws or self._takes_root
@@ -115,7 +97,7 @@ class Recording:
                     root if source is None else tensors[source] if type(source) is int else source
                     for source in self.inputs
                 ]
-                values = graphs.run(self.hash, inputs)
+                values = graphs.run(self.hash, inputs, self.given_up)
         except RuntimeError as error:
             if graphs.DROPPED_GRAPH in str(error):
                 raise Expired from error
@@ -128,7 +110,6 @@ class Recording:
             place.find(given).grad = next(results) if has_grad else None
         for position, result in zip(self.updated, results, strict=True):
             storage.overwrite(tensors[position], result)
-            setattr(tensors[position].untyped_storage(), _REPLAYED_VALUE, graphs.tensor_id(result))
         return pytree.tree_unflatten(leaves, self.structure)
 
     @functools.cached_property
@@ -337,8 +318,8 @@ class Recorder:
         strides = [result.stride() for result in results]
         written = self._written()
         results += [copy_of(self._bases[key][1]) for key in written]
-        # Donating a buffer destroys it. torch_xla caches the buffers of scalars and hands one to
-        # every tensor of that value, and an argument may be a new tensor in each call.
+        # These would mostly be copied rather than reused: torch_xla hands one buffer to all scalars
+        # of a value, and an argument may be a new tensor in each call.
         donated = [
             self._before[key].copy
             for key in written
@@ -347,6 +328,8 @@ class Recorder:
         for position, upload in enumerate(uploads, given_count):
             self._by_handle[_handle(upload)] = Place(position), upload
 
+        parameters = graphs.inputs_of(results)
+        donors = set(map(_handle, [*donated, *consumed]))
         used: dict[tuple[int, str], tuple[int, Place, torch.Tensor]] = {}
 
         def number(place: Place, tensor: torch.Tensor) -> int:
@@ -358,7 +341,7 @@ class Recorder:
             known = self._by_handle.get(_handle(parameter))
             return parameter if known is None else number(*known)
 
-        inputs = list(map(source, graphs.inputs_of(results)))
+        inputs = list(map(source, parameters))
         updated = [number(*self._bases[key]) for key in written]
         read = {id(tensor.untyped_storage()) for _, _, tensor in used.values()}
         recording = Recording(
@@ -366,6 +349,7 @@ class Recorder:
             places=[place for _, place, _ in used.values()],
             types=[place.describe(tensor, self._given) for _, place, tensor in used.values()],
             inputs=inputs,
+            given_up=[i for i, tensor in enumerate(parameters) if _handle(tensor) in donors],
             leaves=[None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in leaves],
             structure=structure,
             had_grads=[

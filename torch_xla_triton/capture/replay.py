@@ -140,7 +140,6 @@ class _Replayer:
                     inputs = [*given, *entry.host.next_uploads()]
                     tensors = entry.recording.gather(inputs)
                     torch_xla.sync()
-                    entry.recording.protect_sharers(tensors)
                     result = entry.recording.run(tensors, inputs)
                     entry.host.advance()
                     counters.add("TritonReplays")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.xla import xlac
+from torch_xla_triton.xla.locking import exclusive
 
 Function = Callable[..., Any]
 
@@ -19,6 +20,7 @@ def wait_first_in_a_process_group(binding: Function) -> Function:
 
 
 def wait_without_the_gil(binding: Function) -> Function:
+    @exclusive  # Or another thread could start a graph in between.
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         xlac.wait_for_device()
         result = binding(*args, **kwargs)

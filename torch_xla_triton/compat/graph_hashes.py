@@ -30,7 +30,6 @@ INCOMPLETE_NODES = {
 
 
 def install() -> None:
-    _tensors.complete_graph_hashes(xlac.BINDINGS.__file__)
     _tensors.allow_salted_nodes(xlac.BINDINGS.__file__)
 
 

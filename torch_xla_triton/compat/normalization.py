@@ -11,6 +11,7 @@ import torch
 
 from torch_xla_triton.ops.batch_norm import train_in_one_pass
 from torch_xla_triton.ops.row_major import in_rows
+from torch_xla_triton.tensors import storage
 from torch_xla_triton.tracing import dispatch
 from torch_xla_triton.tracing.nodes import as_node
 
@@ -56,3 +57,14 @@ def batch_norm(
         mean.copy_(new_mean)
         variance.copy_(new_variance)
     return tuple(results)
+
+
+def write_statistics(kernel: Callable[..., Any], *args: Any) -> tuple[torch.Tensor, ...]:
+    """`native_batch_norm` does not declare its writes, so functionalization would miss them."""
+    statistics, training = list(args[3:5]), args[5]
+    if not (training and all(each is not None and storage.is_lazy(each) for each in statistics)):
+        return kernel(*args)
+    copies = [each.clone() for each in statistics]
+    results = kernel(*args[:3], *copies, *args[5:])
+    storage.update_all(statistics, copies)
+    return results

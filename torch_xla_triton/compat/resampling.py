@@ -49,9 +49,7 @@ def _linear(
         if align_corners:
             points = points * ((have - 1) / max(count - 1, 1))
         else:
-            points = ((points + 0.5) * (1 / scale if scale else have / count) - 0.5).clamp(
-                min=0
-            )
+            points = ((points + 0.5) * (1 / scale if scale else have / count) - 0.5).clamp(min=0)
         before = points.long().clamp(max=have - 1)
         after = (before + 1).clamp(max=have - 1)
         share = (points - before).view(-1, *[1] * (len(size) - side - 1))

@@ -1,7 +1,7 @@
-"""torch_xla 2.9's `copy_` shares its source's buffer, so updating one can destroy the other.
+"""torch_xla 2.9's `copy` writes its destination, and shares its source's buffer.
 
-It gives a buffer to the next graph once its tensor has been updated in place. Only the result of
-`clone` is marked to get a buffer of its own at the next sync.
+Sharing is safe (see Note [Ownership]), but two tensors with one buffer are one parameter of the
+next graph, which would then differ from later ones. A `clone` gets its own buffer at the next sync.
 """
 
 from collections.abc import Callable

@@ -11,7 +11,6 @@ nothing pending needs the old one.
 """
 
 import operator
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +20,10 @@ import torch_xla
 from torch_xla_triton.runtime import memory
 from torch_xla_triton.tensors import geometry, storage
 from torch_xla_triton.xla import graphs, xlac
+from torch_xla_triton.xla.locking import exclusive
 
 Function = Callable[..., Any]
 
-_lock = threading.RLock()
 _shares: dict[torch.UntypedStorage, "_Share"] = {}
 
 
@@ -76,7 +75,7 @@ def meet_at_sync(step_marker: Function) -> Function:
         devices = {lender.device for lender in memory.lenders()}
         if not (devices or _shares):
             return step_marker(*args, **kwargs)
-        with _lock:
+        with exclusive:
             for device in devices:
                 memory.wait_for_stream(device)
             for share in _shares.values():
@@ -93,7 +92,7 @@ def meet_at_sync(step_marker: Function) -> Function:
 
 def lend(tensor: torch.Tensor) -> torch.Tensor:
     """An ordinary tensor with the memory of an XLA tensor."""
-    with _lock, torch.inference_mode(False), torch.no_grad():
+    with exclusive, torch.inference_mode(False), torch.no_grad():
         _forget_unused()
         share = _shares.get(tensor.untyped_storage())
         if share is None:
@@ -126,7 +125,7 @@ def borrow(ordinary: torch.Tensor, device: torch.device) -> torch.Tensor:
     """An XLA tensor with the memory of an ordinary tensor."""
     memory.wait_for_stream(ordinary.device)
     block, offset = _aligned_block(ordinary)
-    with _lock, torch.inference_mode(False):
+    with exclusive, torch.inference_mode(False):
         _forget_unused()
         base = torch.empty(block.shape, dtype=block.dtype, device=device)
         if block is ordinary:

@@ -69,7 +69,7 @@ class Launcher:
 
         # The written tensors, and so all their views, take the call's results as their values.
         buffers.write_back(plan.outputs, results)
-        if not plan.outputs:
+        if kernel.access.has_effects:
             effects.keep_until_computed(results[0])
         elif fingerprint:
             shortcut.remember(target, fingerprint, len(grid), launch, buffers, site, plan)

@@ -12,19 +12,18 @@ to a copy of the kernel that loads it from there (see kernel/ptx.py). A loop the
 or three graphs, and then no more.
 """
 
-import threading
 import warnings
 from collections import OrderedDict
 
 from torch_xla_triton.kernel.compiled import Binary, Kernel
 from torch_xla_triton.launch import explain, plan
 from torch_xla_triton.launch.request import Launch
+from torch_xla_triton.xla.locking import exclusive
 
 Path = tuple[int, ...]
 
 _MAX_SITES = 16384
 _sites: OrderedDict[tuple[str, plan.Outline], "Site"] = OrderedDict()
-_lock = threading.RLock()
 
 
 def aligned_variant(
@@ -67,7 +66,7 @@ class Site:
 
     def plan_for(self, launch: Launch) -> plan.Plan:
         kernel, scalars = launch.kernel, launch.scalars
-        with _lock:
+        with exclusive:
             self._observe(kernel, scalars)
             if kernel not in self.plans:
                 try:
@@ -100,7 +99,7 @@ class Site:
 
 def site_of(launch: Launch, outline: plan.Outline) -> Site:
     key = launch.kernel.family, outline
-    with _lock:
+    with exclusive:
         site = _sites.get(key)
         if site is None:
             site = _sites[key] = Site(outline, launch.scalars)

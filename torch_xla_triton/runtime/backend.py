@@ -7,7 +7,7 @@ from typing import Protocol
 from torch_xla_triton import _C
 from torch_xla_triton.kernel.compiled import Binary
 from torch_xla_triton.runtime import cache, discovery, libraries, options
-from torch_xla_triton.xla import rewrite, xlac
+from torch_xla_triton.xla import memory_needs, proto, rewrite, xlac
 
 
 class Interpreter(Protocol):
@@ -101,8 +101,13 @@ def _adopt(backend: Backend, machine: str, one_at_a_time: bool = False) -> None:
     environment = f"{backend.file.package} {backend.file.version} {machine}"
     may_batch = not _is_blocking()
 
-    def changes(program: bytes) -> tuple[bytes | None, bytes]:
-        return rewrite.rewrite(program, may_batch), options.for_program(backend.name, program)
+    def changes(program: bytes, room: int) -> tuple[bytes | None, bytes, list[tuple[int, int]]]:
+        rewritten = rewrite.rewrite(program, may_batch)
+        module = proto.Module.FromString(rewritten or program)
+        flags = options.for_program(backend.name, program)
+        if backend.on_gpu and memory_needs.for_tuning(module) > room:
+            flags += options.without_tuning()
+        return rewritten, flags, memory_needs.results(module)
 
     backend.plugin.adapt(
         backend.name,

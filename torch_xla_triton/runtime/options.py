@@ -4,7 +4,7 @@ import os
 from typing import Any, NamedTuple
 
 from torch_xla_triton import _C
-from torch_xla_triton.xla import proto, softmax
+from torch_xla_triton.xla import modes, proto, softmax
 
 # XLA_FLAGS can override these.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -96,10 +96,20 @@ def for_program(backend: str, program: bytes) -> bytes:
     XLA can compile each normalization to a single Triton kernel. That speeds up a large softmax,
     but is slow to compile: a chain of normalizations, as in Sinkhorn's iteration, takes minutes.
     """
-    name = "xla_disable_hlo_passes"
-    if backend != "gpu" or name in os.environ.get("XLA_FLAGS", "") or softmax.has_large(program):
+    if backend != "gpu":
         return b""
-    return _serialized({name: {"text": "triton-softmax-rewriter"}})
+    flags: dict[str, dict[str, Any]] = {}
+    name = "xla_disable_hlo_passes"
+    if name not in os.environ.get("XLA_FLAGS", "") and not softmax.has_large(program):
+        flags[name] = {"text": "triton-softmax-rewriter"}
+    if modes.must_be_deterministic(program):
+        flags["xla_gpu_deterministic_ops"] = {"flag": True}
+    return _serialized(flags)
+
+
+def without_tuning() -> bytes:
+    """For a program whose trials would not fit in memory. XLA waits ten seconds on each of them."""
+    return _serialized({"xla_gpu_autotune_level": {"number": 0}})
 
 
 def _serialized(flags: dict[str, dict[str, Any]]) -> bytes:

@@ -1,9 +1,10 @@
 """Gives PyTorch's operators other kernels, through its dispatcher."""
 
+import contextlib
 import functools
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,6 +34,20 @@ def decomposition(name: str) -> Function:
 def key_set(*names: str) -> Any:
     keys = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)) for name in names)
     return functools.reduce(operator.or_, keys)
+
+
+@contextlib.contextmanager
+def as_in_a_new_thread() -> Iterator[None]:
+    """No autocast, mode or gradient, and functionalization on, even inside an operator's kernel."""
+    included = key_set("BackendSelect", "ADInplaceOrView")
+    excluded = key_set("AutocastCPU", "AutocastCUDA", "AutocastXLA")
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._ForceDispatchKeyGuard(included, excluded),
+        torch._C.DisableTorchFunction(),
+    ):
+        yield
 
 
 def has_kernel(name: str, key: str) -> bool:

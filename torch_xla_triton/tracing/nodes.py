@@ -14,7 +14,6 @@ numbers become constants, so a number that changes must come in a tensor.
 import contextlib
 import functools
 import gc
-import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -23,20 +22,16 @@ import torch
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.tensors import storage
-from torch_xla_triton.tracing.dispatch import key_set
+from torch_xla_triton.tracing import dispatch
 from torch_xla_triton.xla import counters, graphs, modes, proto, random_state, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
+from torch_xla_triton.xla.locking import exclusive
 
 Function = Callable[..., Any]
 Edit = Callable[[Any], None]
 Results = list[torch.Tensor | None]
 
 _MAX_NODES = 4096
-# The dispatcher's state in a new thread: no autocast, no mode, and functionalization on.
-_INCLUDED = key_set("BackendSelect", "ADInplaceOrView")
-_EXCLUDED = key_set("AutocastCPU", "AutocastCUDA", "AutocastXLA")
-# A sync computes every live tensor, and so must not happen while placeholders are alive.
-_placeholders_alive = threading.RLock()
 # Those of `as_node`, each with whether its function gives one tensor rather than a sequence.
 _nodes: dict[Hashable, tuple["Node", bool]] = {}
 
@@ -95,11 +90,8 @@ def _type_name(tensor: torch.Tensor) -> str:
 def _isolated(device: torch.device) -> Iterator[None]:
     """Traces the same whoever calls, and leaves no tensor alive that depends on a placeholder."""
     with (
-        _placeholders_alive,
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
-        torch._C.DisableTorchFunction(),
+        exclusive,
+        dispatch.as_in_a_new_thread(),
         graphs.default_device(device),
         graphs.numbers_as_constants(),
         graphs.tracing_only(),
@@ -145,16 +137,6 @@ def _in_its_own_type(value: torch.Tensor) -> torch.Tensor:
     """A node's results take their dtypes from their XLA types. See `xlac.convert`."""
     name = _type_name(value)
     return value if xlac.element_type(value) == name else xlac.convert(value, name)
-
-
-def outside_tracing(sync: Function) -> Function:
-    """Wraps torch_xla's syncs, which another thread may call while a node is traced."""
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with _placeholders_alive:
-            return sync(*args, **kwargs)
-
-    return wrapper
 
 
 def as_node(function: Function, edit: Edit | None = None) -> Function:

@@ -1,14 +1,18 @@
 """Lowering or compiling pending tensors into a graph that can run again on other inputs."""
 
 import contextlib
+import functools
 import gc
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch_xla
 from torch_xla.core import xla_builder
 
+from torch_xla_triton import _tensors
+from torch_xla_triton.xla.locking import exclusive
 from torch_xla_triton.xla.xlac import BINDINGS
 
 # In the error that `tracing_only` causes.
@@ -26,8 +30,10 @@ def hash_of(results: Sequence[torch.Tensor]) -> bytes:
     return BINDINGS._get_graph_hash(results)  # Looked up late: the host back end wraps it.
 
 
-def run(graph: bytes, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return BINDINGS._run_cached_graph(graph, inputs)
+def run(graph: bytes, inputs: Sequence[Any], given_up: Sequence[int] = ()) -> list[torch.Tensor]:
+    """The inputs at the positions `given_up` are not read again. See Note [Ownership]."""
+    start = functools.partial(BINDINGS._run_cached_graph, graph, inputs)
+    return _tensors.run_recorded(inputs, given_up, start)
 
 
 def inputs_of(results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -35,11 +41,7 @@ def inputs_of(results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return BINDINGS._get_tensors_xla_device_data_node(results)[1]
 
 
-def buffer_claims(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """For each computed tensor, the `tensor_id` of the last one that a sync saw use its buffer."""
-    return BINDINGS._get_tensors_xla_device_data_node(tensors, tensors)[0]
-
-
+@exclusive
 def compile_graph(results: Sequence[torch.Tensor], donated: Sequence[torch.Tensor]) -> bytes:
     """The hash by which `run` finds it."""
     was_enabled = BINDINGS._xla_get_enable_alias_with_buffer_donor_config()
@@ -64,14 +66,14 @@ def pending_shapes() -> list[str]:
 
 @contextlib.contextmanager
 def tracing_only() -> Iterator[None]:
-    """Makes whatever would cut the graph raise."""
-    was_allowed = BINDINGS._get_allow_execution()
-    BINDINGS._set_allow_execution(False)
-    try:
-        with torch_xla.experimental.eager_mode_context(False):
+    """Makes whatever would cut the graph raise. Other threads wait meanwhile."""
+    with exclusive, torch_xla.experimental.eager_mode_context(False):
+        was_allowed = BINDINGS._get_allow_execution()
+        BINDINGS._set_allow_execution(False)
+        try:
             yield
-    finally:
-        BINDINGS._set_allow_execution(was_allowed)
+        finally:
+            BINDINGS._set_allow_execution(was_allowed)
 
 
 def placeholder(shape: Sequence[int], type_name: str) -> torch.Tensor:

@@ -24,6 +24,7 @@ from torch_xla.core import xla_builder
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.xla import xlac
+from torch_xla_triton.xla.locking import exclusive
 
 # SplitMix64's increment. It is odd, so a state comes back only after 2^64 draws.
 STRIDE = 0x9E3779B97F4A7C15
@@ -51,12 +52,11 @@ class Stream:
         self.initial_seed = self.state
         # Whether it was given a state other than one that `save` gave under the same root.
         self.was_seeded = False
-        self._lock = threading.RLock()
         self.forget_root()
         self.root = root
 
     def forget_root(self) -> None:
-        with self._lock:
+        with exclusive:
             self.root, self._root_state = None, self.state
             # Draws since the root, and the most that there have been.
             self.count = self._furthest = 0
@@ -64,7 +64,7 @@ class Stream:
 
     def take(self, draws: int = 1) -> torch.Tensor:
         """The key of the first of that many draws."""
-        with self._lock:
+        with exclusive:
             if self.root is None:
                 self.root = upload(self._root_state, self.device)
             key, earlier = self.root, self.count
@@ -78,19 +78,19 @@ class Stream:
 
     def skip(self, draws: int) -> int:
         """Gives the state before them."""
-        with self._lock:
+        with exclusive:
             before, self.state = self.state, (self.state + draws * STRIDE) % _STATES
             self.count += draws
             self._furthest = max(self._furthest, self.count)
             return before
 
     def save(self) -> int:
-        with self._lock:
+        with exclusive:
             self._saved_counts[self.state] = self.count
             return self.state
 
     def restore(self, state: int) -> None:
-        with self._lock:
+        with exclusive:
             self.state = state % _STATES
             if self.state in self._saved_counts:
                 self.count = self._saved_counts[self.state]
@@ -99,7 +99,7 @@ class Stream:
                 self.was_seeded = True
 
     def seed(self, seed: int) -> None:
-        with self._lock:
+        with exclusive:
             self.state = self.initial_seed = seed % _STATES
             self.forget_root()
             self.was_seeded = True
@@ -111,7 +111,7 @@ class _DeviceStream(Stream):
     _graphs_run = 0
 
     def take(self, draws: int = 1) -> torch.Tensor:
-        with self._lock:
+        with exclusive:
             if (graphs_run := xlac.graphs_run()) != self._graphs_run:
                 self._graphs_run = graphs_run
                 self.forget_root()

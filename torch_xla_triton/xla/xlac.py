@@ -40,6 +40,8 @@ IN_PLACE_COLLECTIVES = {
     "_xla_reduce_scatter_coalesced_out": 1,
 }
 SYNCS = ("_xla_step_marker", "_xla_sync_live_tensors")
+# Each computes its first argument.
+READS = ("_xla_sync_multi", "_xla_get_cpu_tensors", "_unsafe_buffer_pointer", "_get_local_shards")
 # What goes through all the values that are alive.
 SWEEPS = (*SYNCS, "_clear_pending_irs")
 GET_SEED, SET_SEED = "_xla_get_rng_seed", "_xla_set_rng_seed"
@@ -131,9 +133,8 @@ def behind_barrier(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return copies
 
 
-def compute(tensors: Sequence[torch.Tensor]) -> None:
-    """Runs what `tensors` depend on. No buffer is donated, and other tensors stay pending."""
-    BINDINGS._xla_sync_multi(tensors, devices=[], wait=True, sync_xla_data=False)
+# Runs what the tensors depend on. See Note [What runs].
+compute = _tensors.compute
 
 
 def can_compute(tensors: Sequence[torch.Tensor]) -> bool:

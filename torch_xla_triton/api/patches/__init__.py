@@ -16,6 +16,7 @@ import torch_xla.utils.dlpack
 from torch_xla_triton.api import legacy
 from torch_xla_triton.api.patches import (
     compiling,
+    execution,
     operators,
     our_operations,
     randomness,
@@ -40,14 +41,16 @@ from torch_xla_triton.compat import (
     parameters,
     sharing,
 )
-from torch_xla_triton.runtime import cache
+from torch_xla_triton.runtime import cache, threads
 from torch_xla_triton.tensors import addresses, known_values, layouts, storage
-from torch_xla_triton.tracing import dispatch, nodes, scan
+from torch_xla_triton.tracing import dispatch, scan
 from torch_xla_triton.xla import counters, xlac
 
 
 def install(on_host: bool) -> None:
     """An operator's last kernel is called first, so the order matters."""
+    threads.guard_bindings()
+    execution.install()
     _give_tensors_memory()
     compiling.install()
     _patch_torch_xla()
@@ -55,7 +58,6 @@ def install(on_host: bool) -> None:
     our_operations.install()
     operators.install()
     _repair_training()
-    settings.install()
     randomness.install(on_host)
     _repair_complex_numbers()
     storing.install()
@@ -63,8 +65,10 @@ def install(on_host: bool) -> None:
     _exchange_with_cuda_tensors(on_host)
     written_for_cuda.install()
     known_values.install()
+    settings.install()
     if on_host:
         _make_room_for_the_interpreter()
+    threads.guard_operators()
 
 
 def _give_tensors_memory() -> None:
@@ -84,8 +88,6 @@ def _patch_torch_xla() -> None:
     graph_hashes.install()
     for name in xlac.METRICS_READERS:
         wrap(xlac.BINDINGS, name, counters.report_first)
-    for name in xlac.SYNCS:
-        wrap(xlac.BINDINGS, name, nodes.outside_tracing)
 
     cache.take_over_from_torch_xla()
     torch_xla.runtime.initialize_cache = cache.use_folder

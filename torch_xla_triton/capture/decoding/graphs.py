@@ -78,7 +78,6 @@ class Graph:
             self._tensors[position] = given[argument]
         if is_first:
             torch_xla.sync()
-            recording.protect_sharers(self._tensors)
         return recording.run(self._tensors, given)
 
     def _record(

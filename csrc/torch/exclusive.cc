@@ -1,0 +1,151 @@
+#include "csrc/torch/exclusive.h"
+
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/Exceptions.h>
+
+#include <mutex>
+
+#include "csrc/linking/imports.h"
+#include "csrc/torch/kernels.h"
+
+namespace torch_xla_triton::tensors {
+namespace {
+
+constexpr char kForked[] =
+    "XLA tensors cannot be used in a process that was forked after XLA had started. Keep a "
+    "DataLoader's data set on the CPU and move each batch with .to('xla'), or use num_workers=0. "
+    "Start other processes with multiprocessing's 'spawn' method.";
+
+// Never destroyed, since tensors outlive static objects.
+std::mutex& the_lock = *new std::mutex;
+thread_local int lock_depth = 0;
+thread_local bool has_used_xla = false;
+bool is_forked = false;
+
+bool IsAboutMemory(std::string_view failure) {
+  for (const char* sign : {"XLA out of memory", "RESOURCE_EXHAUSTED", "Out of memory"}) {
+    if (failure.find(sign) != failure.npos) return true;
+  }
+  return false;
+}
+
+template <typename Kernel>
+void RunGuarded(Kernel kernel) {
+  TORCH_CHECK(!is_forked, kForked);
+  Exclusive exclusive;
+  try {
+    kernel();
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const python_error&) {
+    throw;
+  } catch (const pybind11::error_already_set&) {
+    throw;
+  } catch (const std::exception& failure) {
+    // As when an upload does not fit.
+    if (IsAboutMemory(failure.what())) Raise(failure.what());
+    throw;
+  }
+}
+
+void GuardCall(const OperatorCall& call) {
+  if (!call.keys.has_backend(c10::BackendComponent::XLABit)) return call.PassOn();
+  RunGuarded([&] { call.PassOn(); });
+}
+
+c10::KernelFunction& functionalizing = *new c10::KernelFunction;
+
+void GuardFallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                   torch::jit::Stack* stack) {
+  auto pass_on = [&] { functionalizing.callBoxed(op, keys, stack); };
+  keys.has_backend(c10::BackendComponent::XLABit) ? RunGuarded(pass_on) : pass_on();
+}
+
+bool HasNoTensors(const c10::FunctionSchema& schema) {
+  return std::none_of(schema.arguments().begin(), schema.arguments().end(), [](const auto& each) {
+    return each.type()->kind() == c10::TypeKind::TensorType;
+  });
+}
+
+// No calling convention of Python's has more arguments, and on x86-64 all four are in registers.
+using Entry = PyObject* (*)(PyObject*, void*, void*, void*);
+
+// By the `self` that each is called with. Only used with the GIL.
+auto& guarded_functions = *new ska::flat_hash_map<PyObject*, Entry>;
+
+PyObject* GuardEntry(PyObject* self, void* first, void* second, void* third) {
+  if (is_forked) return PyErr_Format(PyExc_RuntimeError, kForked);
+  Exclusive exclusive;
+  return guarded_functions.at(self)(self, first, second, third);
+}
+
+// Python ends a thread that asks for the GIL during shutdown. That unwinds C++ frames, and aborts.
+[[noreturn]] void EndThread(void* result) {
+  while (has_used_xla) pause();
+  pthread_exit(result);
+}
+
+}  // namespace
+
+void Exclusive::Acquire() {
+  has_used_xla = true;
+  if (lock_depth++ || is_forked || the_lock.try_lock()) return;
+  // The thread that has the lock may need the GIL before it lets go.
+  WithoutGil waiting;
+  the_lock.lock();
+}
+
+void Exclusive::Release() {
+  if (!--lock_depth && !is_forked) the_lock.unlock();
+}
+
+void GuardOperators() {
+  // Each XLA tensor is a wrapper, so all operators pass functionalization, except those that make
+  // a tensor from nothing. Composite ones only call others.
+  constexpr auto kKey = c10::DispatchKey::Functionalize;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (!op || name.getNamespace() != "aten") continue;
+    std::string short_name = c10::toString(name).substr(std::strlen("aten::"));
+    if (op->hasKernelForDispatchKey(kKey)) Override(short_name, kKey, GuardCall);
+    if (op->hasKernelForDispatchKey(c10::DispatchKey::XLA) && HasNoTensors(op->schema()))
+      Override(short_name, c10::DispatchKey::XLA, GuardCall);
+  }
+  functionalizing =
+      dispatcher.backendFallbackKernels_[c10::getDispatchTableIndexForDispatchKey(kKey)].kernel;
+  dispatcher.deregisterFallback_(kKey);
+  // Never destroyed, since that would take the kernel away.
+  new c10::RegistrationHandleRAII(dispatcher.registerFallback(
+      kKey, c10::KernelFunction::makeFromBoxedFunction<GuardFallback>(), __FILE__));
+}
+
+void GuardFunction(pybind11::handle function) {
+  if (!PyCFunction_Check(function.ptr())) throw pybind11::type_error("expected a built-in");
+  auto& builtin = *reinterpret_cast<PyCFunctionObject*>(function.ptr());
+  auto entry = reinterpret_cast<Entry>(reinterpret_cast<void*>(builtin.m_ml->ml_meth));
+  guarded_functions[builtin.m_self] = entry;
+  builtin.m_ml->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(GuardEntry));
+}
+
+void RefuseOperators() { is_forked = true; }
+
+void StopOtherThreads() {
+  Exclusive::Acquire();
+  Dl_info python;
+  dladdr(reinterpret_cast<void*>(Py_IsInitialized), &python);
+  // The empty path is the program itself, where Python is not a library.
+  bool is_library = dlopen(python.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  ReplaceImport(is_library ? python.dli_fname : "", "pthread_exit",
+                reinterpret_cast<void*>(EndThread));
+}
+
+void Raise(std::string failure, const std::string& advice) {
+  // torch_xla adds its own words in front, and its stack behind.
+  if (size_t ours = failure.find("XLA out of memory"); ours != failure.npos)
+    failure = failure.substr(ours, failure.find('\n', ours) - ours);
+  TORCH_CHECK_WITH(OutOfMemoryError, !IsAboutMemory(failure), failure, advice);
+  throw std::runtime_error(failure + advice);
+}
+
+}  // namespace torch_xla_triton::tensors

@@ -1,0 +1,72 @@
+#include "csrc/torch/execution_bindings.h"
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+
+#include "csrc/torch/exclusive.h"
+#include "csrc/torch/executor.h"
+#include "csrc/torch/history.h"
+#include "csrc/torch/lazy_graph.h"
+#include "csrc/torch/pending.h"
+
+namespace torch_xla_triton::python {
+namespace {
+
+py::list TakeWritesAsTuples() {
+  py::list writes;
+  for (const tensors::WrittenStorage& write : tensors::TakeWrites()) {
+    py::list versions;
+    for (const auto& [time, value] : write.versions)
+      versions.append(py::make_tuple(time, Wrap(value)));
+    writes.append(py::make_tuple(Wrap(write.base), versions, write.starts_plain));
+  }
+  return writes;
+}
+
+}  // namespace
+
+void BindExecution(py::module_& module) {
+  using namespace tensors;
+  module.def(
+      "install_executor", [](std::string torch_xla, std::string libtorch, uintptr_t set_request,
+                             std::function<void()> sync, std::function<void()> forget_collectives,
+                             std::function<std::string()> recover) {
+        InstallExecutor({torch_xla, libtorch, reinterpret_cast<SetExecutionRequest*>(set_request),
+                         sync, forget_collectives, recover});
+      });
+  module.attr("sync") = Builtin<1>("sync", [](py::handle start) {
+    Sync([&] { Call(start); });
+    return py::none();
+  });
+  module.attr("compute") = Builtin<1>("compute", [](py::handle tensors) {
+    Compute(UnpackAll(tensors));
+    return py::none();
+  });
+  module.attr("run_recorded") =
+      Builtin<3>("run_recorded", [](py::handle inputs, py::handle given_up, py::handle start) {
+        py::object results;
+        RunRecorded(UnpackAll(inputs), given_up.cast<std::vector<int64_t>>(),
+                    [&] { results = Call(start); });
+        return results;
+      });
+
+  module.def("now", Now);
+  module.def("last_settled", LastSettled);
+  module.def("start_of_forward", [](py::handle result) { return StartOfForward(Unpack(result)); });
+  DefineLocked(module, "take_writes", TakeWritesAsTuples);
+  DefineLocked(module, "set_pending_aside", SetPendingAside);
+  DefineLocked(module, "is_set_aside", [](py::handle tensor) {
+    const Wrapper* wrapper = Followed(Unpack(tensor));
+    auto state = wrapper ? LazyStateOf(StorageOf(*wrapper).base_) : nullptr;
+    return state && IsPending(*state) && IsSetAside(*state);
+  });
+
+  module.def("acquire_lock", Exclusive::Acquire);
+  module.def("release_lock", Exclusive::Release);
+  module.def("guard_operators", GuardOperators);
+  module.def("guard_function", GuardFunction);
+  module.def("refuse_operators", RefuseOperators);
+  module.def("stop_other_threads", StopOtherThreads);
+}
+
+}  // namespace torch_xla_triton::python

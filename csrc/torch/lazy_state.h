@@ -1,0 +1,47 @@
+// What torch_xla keeps behind a bare value: a pending node, or a buffer.
+#pragma once
+
+#include <torch/csrc/lazy/backend/backend_interface.h>
+#include <torch/csrc/lazy/core/lazy_graph_executor.h>
+
+#include <cstring>
+
+#include "csrc/torch/view.h"
+
+namespace torch_xla_triton::tensors {
+
+using Executor = torch::lazy::LazyGraphExecutor;
+using LazyState = torch::lazy::LazyTensor::Data;
+using States = std::vector<std::shared_ptr<LazyState>>;
+using torch::lazy::Node;
+
+// Null unless `value` is one of torch_xla's own.
+inline const torch::lazy::LazyTensor* LazyTensorOf(const Tensor& value) {
+  // How torch_xla 2.9's class starts. It has no header, and exports no accessor.
+  struct XlaImpl : c10::TensorImpl {
+    torch::lazy::LazyTensorPtr tensor;
+  };
+  const c10::TensorImpl& impl = *value.unsafeGetTensorImpl();
+  if (std::strcmp(typeid(impl).name(), "N9torch_xla13XLATensorImplE")) return nullptr;
+  return static_cast<const XlaImpl&>(impl).tensor.get();
+}
+
+inline std::shared_ptr<LazyState> LazyStateOf(const Tensor& value) {
+  const torch::lazy::LazyTensor* tensor = LazyTensorOf(value);
+  return tensor ? tensor->data() : nullptr;
+}
+
+// Null unless `node` is an input of its graph.
+inline torch::lazy::BackendDataPtr BufferOf(const Node* node) {
+  if (!node->operands_.empty()) return nullptr;
+  return torch::lazy::getBackend()->GetComputationDataFromNode(node);
+}
+
+inline torch::lazy::BackendDataPtr BufferOf(const LazyState& state) {
+  return state.handle || !state.ir_value ? state.handle : BufferOf(state.ir_value.node.get());
+}
+
+// Whether a graph has to run before it can be read.
+inline bool IsPending(const LazyState& state) { return state.ir_value && !BufferOf(state); }
+
+}  // namespace torch_xla_triton::tensors

@@ -1,0 +1,213 @@
+"""A graph that cannot start raises once, and the program can go on."""
+
+import copy
+
+import pytest
+import torch
+import torch_xla
+from accelerate import find_executable_batch_size
+
+import torch_xla_triton
+from torch_xla_triton.xla import xlac
+
+# Rows of a square matrix of floats that takes 4 TiB.
+TOO_MANY = 1 << 20
+
+pytestmark = pytest.mark.usefixtures("clean_graph")
+
+
+class Pairs(torch.nn.Module):
+    """Needs memory for every pair of examples."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+
+    def forward(self, x):
+        hidden = self.layers(x)
+        return ((hidden @ hidden.t()).tanh() @ x).square().mean()
+
+
+def too_large(x):
+    column = x.reshape(-1)[:1] * torch.randn(TOO_MANY, 4).to("xla")
+    return ((column @ column.t()).tanh() @ column).sum()
+
+
+def state_of(model, optimizer):
+    state = model.state_dict(), optimizer.state_dict()["state"]
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.cpu().clone(), state)
+
+
+def train(model, optimizer, x, ending="sync"):
+    loss = model(x)
+    loss.backward()
+    if ending == "read before the update":
+        loss.item()
+    optimizer.step()
+    if ending == "read":
+        loss.item()
+    torch_xla.sync()
+    optimizer.zero_grad()
+
+
+OPTIMIZERS = {
+    "AdamW": lambda parameters: torch.optim.AdamW(parameters, 0.01, eps=1e-3),
+    "SGD": lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9),
+    "NAdam": lambda parameters: torch.optim.NAdam(parameters, 0.01, eps=1e-3, weight_decay=0.1),
+}
+
+
+@pytest.mark.parametrize(
+    ("optimizer_name", "ending", "earlier_steps"),
+    [
+        ("AdamW", "sync", 0),
+        ("AdamW", "sync", 2),
+        ("AdamW", "read", 1),
+        ("AdamW", "read before the update", 1),
+        ("SGD", "sync", 0),
+        ("NAdam", "sync", 1),
+    ],
+)
+def test_a_step_that_does_not_fit_is_undone(optimizer_name, ending, earlier_steps):
+    on_cpu, batches = Pairs(), torch.randn(earlier_steps + 2, 8, 4)
+    model = copy.deepcopy(on_cpu).to("xla")
+    reference, optimizer = (OPTIMIZERS[optimizer_name](m.parameters()) for m in (on_cpu, model))
+    for index, batch in enumerate(batches):
+        if index == earlier_steps:
+            before = state_of(model, optimizer)
+            with pytest.raises(torch.OutOfMemoryError, match=r"needs [\d.]+ GiB, and .* is free"):
+                train(model, optimizer, torch.randn(TOO_MANY, 4).to("xla"), ending)
+            torch.testing.assert_close(state_of(model, optimizer), before, rtol=0, atol=0)
+        train(on_cpu, reference, batch)
+        train(model, optimizer, batch.to("xla"), ending)
+    torch.testing.assert_close(
+        state_of(model, optimizer), state_of(on_cpu, reference), rtol=1e-3, atol=1e-4
+    )
+
+
+def test_what_came_before_the_step_stays():
+    on_cpu, x = Pairs(), torch.randn(8, 4)
+    model = copy.deepcopy(on_cpu).to("xla")
+    optimizers = [OPTIMIZERS["AdamW"](each.parameters()) for each in (on_cpu, model)]
+    # None of this is synced: a change of the weights, and then a whole step that fits.
+    for each, optimizer in zip((on_cpu, model), optimizers, strict=True):
+        weight = each.layers[0].weight
+        weight.data.add_(weight.data @ weight.data)
+        each(x.to(weight.device)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with pytest.raises(torch.OutOfMemoryError):
+        train(model, optimizers[1], torch.randn(TOO_MANY, 4).to("xla"))
+    torch.testing.assert_close(
+        state_of(model, optimizers[1]), state_of(on_cpu, optimizers[0]), rtol=1e-3, atol=1e-4
+    )
+
+
+def test_writes_stay_up_to_the_one_that_does_not_fit():
+    values = torch.randn(3, 8)
+    first, failing, last = (row.to("xla") for row in values)
+    view, unrelated = first[2:], last * 2
+    first.mul_(3)
+    result = too_large(first)
+    result += 1
+    failing += result
+    first.add_(1)
+    last.add_(1)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch_xla.sync()
+    torch_xla.sync()
+
+    found = [each.cpu() for each in (first, view, failing, last, unrelated)]
+    expected = [values[0] * 3, values[0, 2:] * 3, values[1], values[2], values[2] * 2]
+    torch.testing.assert_close(found, expected)
+    with pytest.raises(torch.OutOfMemoryError):
+        result.item()
+
+
+@pytest.mark.parametrize("wrapper", [torch.compile, torch_xla_triton.replay])
+def test_accelerate_finds_a_batch_that_fits(wrapper):
+    on_cpu, x = Pairs(), torch.randn(TOO_MANY, 4)
+    model = copy.deepcopy(on_cpu).to("xla")
+    reference, optimizer = (OPTIMIZERS["AdamW"](each.parameters()) for each in (on_cpu, model))
+    forward = wrapper(model) if wrapper is torch.compile else model
+
+    def step(batch):
+        forward(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    run = step if wrapper is torch.compile else wrapper(step)
+    sizes = iter([TOO_MANY // 2, 8])
+
+    @find_executable_batch_size(starting_batch_size=TOO_MANY, reduce_batch_size_fn=sizes.__next__)
+    def fit(size):
+        run(x[:size].to("xla"))
+        torch_xla.sync()
+        return size
+
+    assert fit() == 8
+    train(on_cpu, reference, x[:8])
+    torch.testing.assert_close(
+        state_of(model, optimizer), state_of(on_cpu, reference), rtol=1e-3, atol=1e-4
+    )
+
+
+def test_a_graph_that_does_not_compile_loses_nothing():
+    values = torch.randn(8)
+    weight, earlier = values.to("xla"), values.to("xla")
+    earlier.mul_(2)
+    [broken] = xlac.BINDINGS._xla_custom_call(
+        [weight], "no_such_target", [[8]], [torch.float32], False, "", 4, {}
+    )
+    weight.sub_(broken)
+    with pytest.raises(RuntimeError, match="no_such_target"):
+        torch_xla.sync()
+    weight.add_(1)
+    torch_xla.sync()
+    torch.testing.assert_close([weight.cpu(), earlier.cpu()], [values + 1, values * 2])
+
+
+def test_a_tensor_that_tracing_left_behind_is_an_error():
+    values = torch.randn(8)
+    weight = values.to("xla")
+    weight.mul_(2)
+    leftover = torch_xla_triton.xla.graphs.placeholder([8], "f32")
+    derived = leftover + 1
+    with pytest.raises(RuntimeError, match="has no value"):
+        torch_xla.sync()
+    torch_xla.sync()
+    for tensor in (leftover, derived):
+        with pytest.raises(RuntimeError, match="has no value"):
+            tensor.cpu()
+    torch.testing.assert_close(weight.cpu(), values * 2)
+
+
+@pytest.mark.gpu
+def test_a_small_pool(run_program):
+    run_program(
+        """
+        import pytest, torch, torch_xla, torch_xla_triton
+        torch_xla_triton.init()
+        limit = torch_xla.core.xla_model.get_memory_info()["bytes_limit"]
+        values = torch.randn(1024, 1024)
+        weight = values.to("xla")
+
+        with pytest.raises(torch.OutOfMemoryError, match="A tensor needs"):
+            torch.ones(limit + (1 << 20), dtype=torch.uint8).to("xla")
+        # Half of the pool is free, but in blocks of a sixteenth.
+        parts = [torch.ones(limit // 16, dtype=torch.uint8).to("xla") for _ in range(15)]
+        del parts[1::2]
+        rows = limit // 5 // 4096
+        weight.sub_((torch.ones(rows, 1024, device="xla").cumsum(0) @ weight).tanh().mean(0))
+        with pytest.raises(torch.OutOfMemoryError, match="largest free block"):
+            torch_xla.sync()
+        assert torch.equal(weight.cpu(), values)
+
+        del parts
+        weight.sub_((torch.ones(rows, 1024, device="xla").cumsum(0) @ weight).tanh().mean(0))
+        torch_xla.sync()
+        assert not torch.equal(weight.cpu(), values)
+        """,
+        PJRT_ALLOCATOR_PREALLOCATE="true",
+        PJRT_ALLOCATOR_FRACTION=0.02,
+    )
