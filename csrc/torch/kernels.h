@@ -33,6 +33,7 @@ void Override(const std::string& name, c10::DispatchKey key,
               std::function<void(const OperatorCall&)> kernel);
 
 void InstallViewKernels();
+void InstallResizingKernels();
 void InstallEmptyKernels();
 void InstallReadKernels();
 // From then on, an operator's calls on XLA go from `key` to the user's dispatch mode, if any.

@@ -23,6 +23,7 @@
 #include "csrc/torch/pending.cc"
 #include "csrc/torch/promotion.cc"
 #include "csrc/torch/read_kernels.cc"
+#include "csrc/torch/resizing_kernels.cc"
 #include "csrc/torch/scalar_kernels.cc"
 #include "csrc/torch/shortcut.cc"
 #include "csrc/torch/signature.cc"

@@ -259,24 +259,6 @@ void CopyUnlessSame(const OperatorCall& call, Wrapper& self) {
   is_same ? call.Return(call[0]) : call.PassOn();
 }
 
-void Resize(const OperatorCall& call, Wrapper& self) {
-  at::DimVector sizes = call[1].toDimVector();
-  auto format = call[2].toOptional<at::MemoryFormat>();
-  Tensor before = GeometryOf(self);
-  if (!format && before.sizes() == at::IntArrayRef(sizes)) return call.Return(call[0]);
-  Tensor after = at::detail::empty_meta(sizes, before.scalar_type(), format);
-  if (after.nbytes() + before.storage_offset() * before.itemsize() <=
-      MemoryGeometryOf(self).nbytes()) {
-    after.unsafeGetTensorImpl()->set_storage_offset(before.storage_offset());
-    Become(self, FromMemory(self, after));
-    return call.Return(call[0]);
-  }
-  self.sync_();
-  if (IsLikeBase(ViewOf(self)) && self.storage_.use_count() == 1) self.view_metas_.clear();
-  call.PassOn();
-  LayOut(self, after.strides());
-}
-
 }  // namespace
 
 void InstallViewKernels() {
@@ -335,8 +317,8 @@ void InstallViewKernels() {
   OnWrappers("squeeze_.dims", Becoming("aten::squeeze", "dims", Reshape));
   OnWrappers("unsqueeze_", Becoming("aten::unsqueeze", "", Reshape));
   OnWrappers("as_strided_", Becoming("aten::as_strided", "", Anywhere));
-  OnWrappers("resize_", Resize);
   OnWrappers("copy_", CopyUnlessSame);
+  InstallResizingKernels();
 
   // torch_xla 2.9's kernel takes the values of the views that it ends with, without deriving them.
   Override("convolution_backward", c10::DispatchKey::XLA, [](const OperatorCall& call) {
