@@ -61,7 +61,7 @@ class _Needs:
         # A traced tensor starts at version 0. `x.data` counts its writes apart from `x`.
         written = {value.untyped_storage() for value in _tensors_of(graph.nodes) if value._version}
         written |= {value.untyped_storage() for value in inputs.values() if traced.writer_of(value)}
-        strided = {value.untyped_storage() for value in _tensors_of(_calls(graph, "as_strided"))}
+        strided = _storages_of_calls(graph, "as_strided")
 
         self._written = [i for i, value in inputs.items() if value.untyped_storage() in written]
         self._whole = [
@@ -69,13 +69,7 @@ class _Needs:
             for position, value in inputs.items()
             if traced.use_of(value) or value.untyped_storage() in strided
         ]
-        # AOTAutograd would take such a view's strides and offset from the input's new value.
-        given = {id(value) for value in inputs.values()}
-        changed = {inputs[position].untyped_storage() for position in self._written}
-        self._are_impossible = bool(_tensors_of(_calls(graph, "set_"))) or any(
-            value.untyped_storage() in changed and id(value) not in given and free_symbols(value)
-            for value in _tensors_of(graph.output_node().all_input_nodes)
-        )
+        self._are_impossible = _is_misread_by_aot(graph, list(inputs.values()), written)
 
     def __bool__(self) -> bool:
         return bool(self._written or self._whole or self._are_impossible)
@@ -99,11 +93,29 @@ def _tensors_of(nodes: Iterable[fx.Node]) -> list[torch.Tensor]:
     return [value for value in values if storage.is_traced(value) and value.is_xla]
 
 
-def _calls(graph: fx.Graph, name: str) -> list[fx.Node]:
-    """Those of a method, a function or an operator whose name starts so."""
-    return [
+def _storages_of_calls(graph: fx.Graph, name: str) -> set[torch.UntypedStorage]:
+    """Those of the results of each method, function or operator whose name starts so."""
+    calls = [
         node
         for node in graph.nodes
         if node.op in ("call_function", "call_method")
         and getattr(node.target, "__name__", str(node.target)).startswith(name)
     ]
+    return {value.untyped_storage() for value in _tensors_of(calls)}
+
+
+def _is_misread_by_aot(
+    graph: fx.Graph, inputs: list[torch.Tensor], written: set[torch.UntypedStorage]
+) -> bool:
+    """Whether AOTAutograd would turn the graph's writes into ones that do something else."""
+    # It cannot give an XLA tensor another storage, and zeroes what a written `unfold` leaves out.
+    if _storages_of_calls(graph, "set_") or written & _storages_of_calls(graph, "unfold"):
+        return True
+    # With dynamic sizes, a returned view of a written input gets its offset from the new value.
+    changed = written & {value.untyped_storage() for value in inputs}
+    return any(
+        result.untyped_storage() in changed
+        and free_symbols(result)
+        and not any(result is value for value in inputs)
+        for result in _tensors_of(graph.output_node().all_input_nodes)
+    )
