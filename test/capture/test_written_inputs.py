@@ -117,3 +117,26 @@ def test_openxla_inside_replay():
     on_xla = xla(x)
     for _ in range(4):
         assert_close(step(on_xla), x.mul_(2) + 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [vocabulary.returns_views, vocabulary.returns_aliases, vocabulary.returns_what_it_writes],
+)
+def test_the_results_of_a_replay_keep_their_aliases(function):
+    step, before = torch_xla_triton.replay(function), counter("TritonReplays")
+    for _ in range(3):
+        compare(function, step, (3, 4), ARGUMENTS["separate"])
+    assert counter("TritonReplays") == before + 1
+
+
+def test_a_replay_returns_views_of_its_state_and_of_any_batch():
+    total, data = torch.zeros(4, device="xla"), torch.randn(4, 4)
+    step = torch_xla_triton.replay(lambda row: (total.add_(row)[1:], row[2:]))
+    on_xla, before = xla(data), counter("TritonReplays")
+    results = [step(row) for row in on_xla]
+    assert counter("TritonReplays") == before + 2
+    on_xla.neg_()
+    for (part, end), row in zip(results, data, strict=True):
+        assert_close(part, data.sum(0)[1:])
+        assert_close(end, -row[2:])

@@ -52,7 +52,7 @@ class Run:
     def execute(self, source, position=None):
         """Whether it ran to its end."""
         try:
-            exec(compile(source, f"<{source}>", "exec"), self.variables)
+            exec(compile(source, f"<{source!r}>", "exec"), self.variables)
         except Exception as error:
             self.note(error, position, source)
             return False

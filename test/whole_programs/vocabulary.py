@@ -175,6 +175,7 @@ ONLY_READ = [computes, returns_inputs, returns_views, returns_copies, returns_al
 WRITING = [writes, writes_both, writes_a_row, writes_through_data, swaps, returns_what_it_writes]
 WRITING += [breaks_the_graph, launches]
 REPLAYED = [computes, writes, writes_both, writes_a_row, swaps, launches, returns_copies]
+REPLAYED += [returns_inputs, returns_views, returns_aliases, returns_what_it_writes]
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import gc
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,8 +15,13 @@ import torch_xla
 from torch.utils import _pytree as pytree
 
 from torch_xla_triton import _tensors
+from torch_xla_triton.capture import shared_results
+from torch_xla_triton.capture.shared_results import View
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import graphs, random_state, xlac
+
+# None is the graph's next result, and a tuple holds a Python value.
+Leaf = View | tuple[Any] | None
 
 _LARGEST_COMPARED = 64
 
@@ -60,8 +65,10 @@ class Recording:
     inputs: list[int | torch.Tensor | None]
     # The parameters whose buffers the graph may reuse.
     given_up: list[int]
-    # The step's return value, flattened, with None for each of the first results.
-    leaves: list[tuple[Any] | None]
+    # The step's return value, flattened.
+    leaves: list[Leaf]
+    # The first results are the memories that several returned tensors share.
+    memory_count: int
     structure: pytree.TreeSpec
     # The tensors that a backward pass reaches, each with whether it had a gradient to add to.
     had_grads: list[tuple[Place, bool]]
@@ -69,7 +76,7 @@ class Recording:
     grads: list[tuple[Place, bool]]
     # The positions in `places` of the tensors that the last results are the new values of.
     updated: list[int]
-    # Of the returned tensors and the gradients.
+    # Of those memories, the other returned tensors and the gradients.
     strides: list[tuple[int, ...]]
     # How far each run moves the random state on.
     draws: int
@@ -105,7 +112,14 @@ class Recording:
         results = itertools.chain(
             map(layouts.like, values, self.strides), values[len(self.strides) :]
         )
-        leaves = [next(results) if leaf is None else leaf[0] for leaf in self.leaves]
+        memories = list(itertools.islice(results, self.memory_count))
+
+        def value_of(leaf: Leaf) -> Any:
+            if isinstance(leaf, View):
+                return leaf.take(tensors, memories)
+            return next(results) if leaf is None else leaf[0]
+
+        leaves = list(map(value_of, self.leaves))
         for place, has_grad in self.grads:
             place.find(given).grad = next(results) if has_grad else None
         for position, result in zip(self.updated, results, strict=True):
@@ -211,9 +225,11 @@ class Recorder:
         found += [(Place(weakref.ref(tensor)), tensor) for tensor in alive]
 
         self._bases: dict[int, tuple[Place, torch.Tensor]] = {}
+        self._owners: dict[int, tuple[Place, torch.Tensor]] = {}
         for place, tensor in found:
             storage.unwrap(tensor)
             if (key := id(tensor.untyped_storage())) not in self._bases:
+                self._owners[key] = place, tensor
                 is_base = storage.is_like_base(tensor) or place.part == "grad"
                 base = (
                     (place, tensor)
@@ -299,24 +315,54 @@ class Recorder:
         ]
         return [t for t, is_pending in zip(new, xlac.are_pending(new), strict=True) if is_pending]
 
+    def _find_views(
+        self, returned: list[Any], leaves: list[Leaf], number: Callable[[Place, torch.Tensor], int]
+    ) -> list[torch.Tensor]:
+        """Puts a View in `leaves` for each result that is one. Gives the new memories of those."""
+        new = {}
+        for position, result in enumerate(returned):
+            if not shared_results.can_be_view(result):
+                continue
+            if (old := self._owners.get(id(result.untyped_storage()))) is None:
+                new[position] = result
+            elif shared_results.can_be_view(old[1]):
+                leaves[position] = View.of(result, old[1], number(*old), is_new=False)
+        memories = shared_results.memories_of(list(new.values()))
+        for position, result in new.items():
+            if (key := id(result.untyped_storage())) in memories:
+                source = list(memories).index(key)
+                leaves[position] = View.of(result, memories[key], source, is_new=True)
+        return list(memories.values())
+
     def finish(
         self,
         result: Any,
         given_count: int,
         uploads: Sequence[torch.Tensor],
         consumed: Sequence[torch.Tensor] = (),
+        keeps_aliases: bool = False,
     ) -> Recording:
         """Compiles what the step did, and undoes it.
 
         Later calls give `uploads` after their own tensors. Running destroys those in the place of
-        `consumed`.
+        `consumed`. Without `keeps_aliases`, every returned tensor is a copy.
         """
-        leaves, structure = pytree.tree_flatten(result)
-        results = [copy_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        used: dict[tuple[int, str], tuple[int, Place, torch.Tensor]] = {}
+
+        def number(place: Place, tensor: torch.Tensor) -> int:
+            return used.setdefault(place.identity, (len(used), place, tensor))[0]
+
+        returned, structure = pytree.tree_flatten(result)
+        leaves: list[Leaf] = [None if isinstance(r, torch.Tensor) else (r,) for r in returned]
+        memories = self._find_views(returned, leaves, number) if keeps_aliases else []
+        copied = [each for each, leaf in zip(returned, leaves, strict=True) if leaf is None]
+        written = self._written()
+        if not (memories or copied or written):  # A graph needs a result.
+            memories = [each for each in returned if isinstance(each, torch.Tensor)][:1]
+        results = list(map(copy_of, [*memories, *copied]))
         replaced = [(place, t.grad) for place, t, grad in self._grads if t.grad is not grad]
         results += [copy_of(grad) for _, grad in replaced if grad is not None]
         strides = [result.stride() for result in results]
-        written = self._written()
         results += [copy_of(self._bases[key][1]) for key in written]
         # These would mostly be copied rather than reused: torch_xla hands one buffer to all scalars
         # of a value, and an argument may be a new tensor in each call.
@@ -330,10 +376,6 @@ class Recorder:
 
         parameters = graphs.inputs_of(results)
         donors = set(map(_handle, [*donated, *consumed]))
-        used: dict[tuple[int, str], tuple[int, Place, torch.Tensor]] = {}
-
-        def number(place: Place, tensor: torch.Tensor) -> int:
-            return used.setdefault(place.identity, (len(used), place, tensor))[0]
 
         def source(parameter: torch.Tensor) -> int | torch.Tensor | None:
             if self._random.root is not None and _handle(parameter) == _handle(self._random.root):
@@ -350,7 +392,8 @@ class Recorder:
             types=[place.describe(tensor, self._given) for _, place, tensor in used.values()],
             inputs=inputs,
             given_up=[i for i, tensor in enumerate(parameters) if _handle(tensor) in donors],
-            leaves=[None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in leaves],
+            leaves=leaves,
+            memory_count=len(memories),
             structure=structure,
             had_grads=[
                 (place, grad is not None)

@@ -186,7 +186,7 @@ class _Replayer:
             self._fail(cause)
             return result
 
-        recording = recorder.finish(result, len(given), host.uploads)
+        recording = recorder.finish(result, len(given), host.uploads, keeps_aliases=True)
         del recorder, result, returned
         self._keep((key, state.facts), _Entry(recording, host, host.settings, set(), False), before)
         inputs = [*given, *host.uploads]

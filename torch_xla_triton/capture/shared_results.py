@@ -1,0 +1,52 @@
+"""A recorded step's results that share memory with an older tensor, or with each other."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from torch_xla_triton.tensors import geometry, layouts, storage
+
+
+class View(NamedTuple):
+    """A result that is taken from another tensor after each run, and not computed."""
+
+    # That tensor's position among the old ones that the step uses, or among its new memories.
+    source: int
+    is_new: bool
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    # In bytes, from that tensor's start, which for an argument differs between calls.
+    distance: int
+
+    @classmethod
+    def of(cls, result: torch.Tensor, owner: torch.Tensor, source: int, is_new: bool) -> "View":
+        distance = _start(result) - _start(owner)
+        return cls(source, is_new, result.dtype, result.shape, result.stride(), distance)
+
+    def take(self, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> torch.Tensor:
+        owner = (new if self.is_new else old)[self.source]
+        offset = (_start(owner) + self.distance) // self.dtype.itemsize
+        return geometry.view_at(owner, self.dtype, self.shape, self.strides, offset)
+
+
+def _start(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
+
+
+def can_be_view(result: object) -> bool:
+    return (
+        isinstance(result, torch.Tensor)
+        and storage.is_in_base(result)
+        and not layouts.unknown_since(result)
+    )
+
+
+def memories_of(results: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Those that several of `results` share, by the id of their storage."""
+    keys = [id(result.untyped_storage()) for result in results]
+    counts = Counter(keys)
+    pairs = zip(keys, results, strict=True)
+    return {key: storage.memory_of(result) for key, result in pairs if counts[key] > 1}
