@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import os
 import sys
+import time
 import warnings
 
 import torch_xla_triton
@@ -47,7 +48,9 @@ def main():
             print(f"{checking.listing(program)}\n# {failure}", flush=True)
             if (failures := failures + 1) == options.failures:
                 break
-    print(f"{seed + 1 - options.first - failures} passed, {failures} failed")
+    print(
+        f"{seed + 1 - options.first - failures} passed, {failures} failed, in {time.process_time():.0f} s of CPU"
+    )
     return failures > 0
 
 

@@ -160,7 +160,7 @@ MODEL_CHANGES = [
     "{m}.first.bias.requires_grad_(False)",
     "{m}.first.weight.data[0].mul_(0.5)",
     "utils.clip_grad_norm_({m}.parameters(), 0.1)",
-    "utils.vector_to_parameters(utils.parameters_to_vector({m}.parameters()) / 2, {m}.parameters())",
+    "utils.vector_to_parameters(data({n}, (28,)).to(device) / 8, {m}.parameters())",
     "{o}.param_groups[0]['lr'] /= 2",
 ]
 OPTIMIZERS = [
@@ -182,6 +182,8 @@ class Writer:
         self.thread = 0
         # While two threads run: the one that may use each memory, or 0 if both may read it.
         self.owners = {}
+        # The first thread's variables, which the second may not wait for.
+        self.hidden = set()
 
     def add(self, source):
         if is_valid := self.run.execute(source):
@@ -197,7 +199,7 @@ class Writer:
 
     def pick(self, kind, condition=lambda value: True):
         """Raises IndexError if there is none, which ends the step."""
-        variables = self.run.own().items()
+        variables = [pair for pair in self.run.own().items() if pair[0] not in self.hidden]
         return self.rng.choice([n for n, value in variables if n[0] == kind and condition(value)])
 
     def tensor(self, condition=lambda tensor: True, written=False):
@@ -409,9 +411,11 @@ class Writer:
             self.owners.setdefault(tensor.untyped_storage(), self.rng.randrange(3))
             if name[0] != "t" or tensor.requires_grad:
                 self.owners[tensor.untyped_storage()] = 1
+        before = self.run.own().keys()
         for self.thread, steps in enumerate((FIRST_THREAD, SECOND_THREAD), 1):
+            self.hidden = self.run.own().keys() - before
             self.take(steps, self.rng.randint(3, 6))
-        self.thread, self.owners = 0, {}
+        self.thread, self.owners, self.hidden = 0, {}, set()
         self.add("pass  # Both threads end.")
 
     def take(self, steps, count):
