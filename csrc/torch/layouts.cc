@@ -218,6 +218,8 @@ class Follower {
   static Tensors MetaResults(const OperatorCall& call) {
     torch::jit::Stack stack;
     for (size_t i = 0; i < call.size(); ++i) stack.push_back(AsMeta(call[i]));
+    // A boxed call drops its arguments before it takes several `out=` results from among them.
+    const torch::jit::Stack arguments = stack;
     Tensors results;
     try {
       Bare bare;

@@ -5,6 +5,8 @@ import torch
 import torch_xla
 from kernels import assert_close, compilations
 
+from torch_xla_triton.xla import graphs, xlac
+
 pytestmark = pytest.mark.usefixtures("clean_graph")
 
 ALIKE = [
@@ -60,3 +62,38 @@ def test_loss_scales_that_grow_by_different_factors():
 
     for factor in 2.0, 3.0, 1e38:
         assert list(history("xla", factor)) == list(history("cpu", factor))
+
+
+def test_operators_whose_nodes_left_an_argument_out():
+    x = torch.tensor([-1.0, -2.0])
+    for alpha in 2.0, 0.5:
+        assert_close(torch.celu(x.to("xla"), alpha), torch.celu(x, alpha))
+    whole = torch.tensor([2**24 + 1, 3])
+    for dtype in torch.float32, torch.float64:
+        parts = torch.empty(0, dtype=dtype), whole
+        assert torch.equal(torch.cat([part.to("xla") for part in parts]).cpu(), torch.cat(parts))
+
+
+@pytest.mark.parametrize(
+    ("binding", "arguments", "changes"),
+    [
+        (
+            "_xla_custom_call",
+            ["target", [[2]], [torch.float32], False, "", 1, {}],
+            {1: [[3]], 2: [torch.int32], 3: True, 4: "other", 5: 2, 6: {"name": "value"}},
+        ),
+        ("_xla_quantize_tensor", [[0.5, 2], [0, 0], -128, 127, "torch.int8", 0], {5: 1}),
+        ("_xla_all_gather", [0, 1, [], False, 1, True], {4: 2, 5: False}),
+    ],
+)
+def test_each_argument_of_torch_xlas_own_nodes_is_in_the_hash(binding, arguments, changes):
+    def hash_with(change):
+        given = [change.get(position, each) for position, each in enumerate(arguments)]
+        result = getattr(xlac.BINDINGS, binding)([x] if "call" in binding else x, *given)
+        xlac.BINDINGS._set_all_reduce_token("xla:0", None)
+        return graphs.hash_of(result if "call" in binding else [result])
+
+    x = torch.randn(2, 2).to("xla")
+    hashes = [hash_with({}), *(hash_with({position: new}) for position, new in changes.items())]
+    assert len(set(hashes)) == len(hashes)
+    assert hash_with({}) == hashes[0]

@@ -8,31 +8,80 @@ LEFT_OUT = "jiterator* sparse* to_sparse *attention*"
 
 
 class Known(NamedTuple):
-    """Each of the first four is a list of patterns, with spaces between them."""
+    """All but the reason are lists of patterns, in which ? can stand for a space."""
 
-    operators: str
-    inputs: str
-    faults: str
-    # In these, ? stands for a space.
-    details: str
     reason: str
+    operators: str
+    inputs: str = "*"
+    faults: str = "value gradient NaN*"
+    details: str = "*"
 
 
 KNOWN = [
     Known(
+        "The results are random, or not initialized.",
         "*empty* resize_ resize_as_ rand* bernoulli cauchy exponential geometric log_normal"
         " multinomial normal* uniform *dropout* *rrelu *_lowrank *fractional_max_pool*",
-        "*",
-        "value gradient sign* NaN*",
-        "*",
-        "The results are random, or not initialized.",
+        faults="value gradient NaN* sign*",
     ),
     Known(
-        "topk kthvalue sort argsort *median* mode",
-        "*",
-        "value gradient",
-        "*value?1?has* *gradient?0?has*",
-        "Of equal values, any may be chosen.",
+        "Of equal values, any may be chosen, and `sorted=False` allows any order.",
+        "topk kthvalue sort *median* mode",
+        details="*value?1?has* *gradient?0?has* *sorted=False* *aten.topk*",
+    ),
+    Known("Likewise.", "argsort", details="*stable=False*"),
+    Known(
+        "Of several values for one position, any may be written.",
+        "*max_unpool?d",
+        "special extreme round tensors",
+    ),
+    Known(
+        "0.0 and -0.0 are equal, so either is their maximum. PyTorch's own kernels disagree.",
+        "max*.binary min*.binary maximum minimum clamp* *relu *relu6 *hardtanh *softshrink",
+        faults="sign*",
+    ),
+    Known(
+        "A cast of a float that the integer cannot hold is undefined.",
+        "byte char short int long",
+        "special extreme",
+    ),
+    Known(
+        "Which of NaN and infinity comes out of infinite terms depends on their order.",
+        "*_mean* *norm* cov corrcoef *prod *_loss lerp *interpolate* *upsample* cdist *div*",
+        "special extreme round",
+        "NaN*",
+    ),
+    Known(
+        "A function has no slope at a NaN or an infinity, and the CPU and CUDA disagree on it.",
+        "*hardswish *hardshrink *softshrink *hardtanh logit *prod *pdist",
+        "special",
+        "gradient NaN*",
+    ),
+    Known(
+        "An infinite weight times the zeros of padding or dilation is NaN, in some algorithms.",
+        "*conv*",
+        "special",
+    ),
+    Known(
+        "The result for a matrix that is singular or not finite is undefined.",
+        "linalg.* *svd* *cholesky* lu* *qr* *inverse *det triangular_solve norm.nuc *matrix_exp",
+        "special extreme round",
+    ),
+    Known(
+        "A point that is not finite, or is on the border, has no one value or slope.",
+        "*grid_sample*",
+        "special extreme round",
+    ),
+    Known(
+        "The CPU's kernel skips a NaN.",
+        "*.multi_margin_loss *.multilabel_margin_loss",
+        "special",
+    ),
+    Known(
+        "XLA follows CUDA, which keeps the running statistics, and rounds at other steps.",
+        "*native_batch_norm* linspace*",
+        faults="shape value",
+        details="*False*the?value?is* *dtype=torch.int*",
     ),
 ]
 
@@ -47,4 +96,4 @@ def is_left_out(name):
 
 def explains(finding):
     texts = finding.operator, finding.inputs, finding.fault, finding.detail
-    return any(all(map(_matches, texts, known)) for known in KNOWN)
+    return any(all(map(_matches, texts, known[1:])) for known in KNOWN)

@@ -54,7 +54,7 @@ def on_cpu(outcomes):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.cpu().resolve_conj(), outcomes)
 
 
-def _are_close(ours, theirs, call, slack=0):
+def _are_close(ours, theirs, call, part, slack=0):
     """`slack` is a further error that each element may have."""
     if not (ours.is_floating_point() or ours.is_complex()):
         return ours == theirs
@@ -62,21 +62,22 @@ def _are_close(ours, theirs, call, slack=0):
     relative, of_largest = max(TOLERANCES.get(dtype, (0, 0)) for dtype in dtypes)
     ours, theirs = (each.to(ours.dtype).to(torch.complex128) for each in (ours, theirs))
     sizes = theirs.abs().nan_to_num(0, 0)
-    largest = 1e-3 if call.is_elementwise or not sizes.numel() else max(sizes.max().item(), 0.1)
+    is_by_itself = (call.is_elementwise and part == "value") or not sizes.numel()
+    largest = 1e-3 if is_by_itself else max(sizes.max().item(), 0.1)
     are_close = torch.isclose(ours, theirs, relative, of_largest * largest, equal_nan=True)
     return are_close | ((ours - theirs).abs() <= slack)
 
 
 def _are_right(ours, theirs, call, part, number):
     """As the CPU's result, or as near to the exact one. CUDA's counts too, where there is one."""
-    are_right = _are_close(ours, theirs, call)
+    are_right = _are_close(ours, theirs, call, part)
     for device, dtypes in ("cpu", _WIDER), *[("cuda", None)] * torch.cuda.is_available():
         others = [] if are_right.all() else on_cpu(outcome(call, device, dtypes)).get(part, [])
         if number < len(others) and (other := others[number]).shape == ours.shape:
             errors = (other - theirs).abs().nan_to_num(0, 0) if ours.is_floating_point() else None
             if errors is not None and not call.is_elementwise:
                 errors = errors.max()
-            are_right |= _are_close(ours, other, call, 0 if errors is None else 4 * errors)
+            are_right |= _are_close(ours, other, call, part, 0 if errors is None else 4 * errors)
     return are_right
 
 

@@ -78,7 +78,6 @@ def index_put(
 ) -> torch.Tensor:
     """The backward pass of `tensor[indices]` accumulates."""
     indices = indexing.as_positions(tensor, indices)
-    values = indexing.without_leading_ones(values, tensor, indices)
     if not accumulate or tensor.dtype not in _NARROW:
         return kernel(tensor, indices, values, accumulate, *unsafe)
     return tensor.copy_(kernel(tensor.float(), indices, values.float(), True, *unsafe))

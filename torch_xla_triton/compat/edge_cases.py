@@ -20,6 +20,22 @@ from torch_xla_triton.tracing import dispatch
 Function = Callable[..., Any]
 
 PADS = [f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)]
+# Each overload of `matrix_rank`, and the one with `out=`.
+RANKS = {
+    f"linalg_matrix_rank.{plain}": f"linalg_matrix_rank.{with_out}"
+    for plain, with_out in [
+        ("default", "out"),
+        ("tol_tensor", "out_tol_tensor"),
+        ("atol_rtol_float", "atol_rtol_float_out"),
+        ("atol_rtol_tensor", "atol_rtol_tensor_out"),
+    ]
+}
+
+
+def rank_into(overload: str, *args: Any, out: torch.Tensor, **options: Any) -> torch.Tensor:
+    """For a functionalized tensor, PyTorch's own kernel leaves `out` as it was."""
+    ranks = dispatch.find(overload)(*args, **options)
+    return out.resize_(ranks.shape).copy_(ranks)
 
 
 def pad_or_crop(name: str, tensor: torch.Tensor, padding: Sequence[int]) -> Any:

@@ -38,8 +38,9 @@ def laid_out(
     is_complex = any(operand.is_complex() for operand in operands)
     if len(operands) == 1 or is_complex or not _has_default_precision(operands[0].dtype):
         return torch.ops.aten.einsum.default.decompose(equation, operands, path=path)
-    result = kernel(equation, operands, path=path)
-    if storage.is_lazy(result):
-        geometries = tuple((operand.shape, operand.stride()) for operand in operands)
-        return layouts.like(result, _strides(equation, geometries, path and tuple(path)))
-    return result
+    if not any(map(storage.is_lazy, operands)):
+        return kernel(equation, operands, path=path)
+    # This also checks the equation, which would otherwise end the process if it did not fit.
+    geometries = tuple((operand.shape, operand.stride()) for operand in operands)
+    strides = _strides(equation, geometries, path and tuple(path))
+    return layouts.like(kernel(equation, operands, path=path), strides)

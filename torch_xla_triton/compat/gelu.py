@@ -2,6 +2,8 @@
 
 `gelu(approximate="tanh")` adds 1 to it, so for a negative input only those places are left, and
 they show even in bfloat16. Here it has a `tanh` that is about as exact as CUDA's.
+
+In some plugins, `erf` stops short of -1, so that the exact `gelu` of -1e9 would be -89.
 """
 
 import math
@@ -17,6 +19,8 @@ _SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 # A least-squares fit of (tanh(x) - x) / x**3 in x**2, highest power first, for x up to `_SMALL`.
 _SERIES = (-0.005893897284, 0.020794579679, -0.053783282732, 0.133319151910, -0.333332975067)
 _SMALL = 0.6
+# Below this, erf(x / sqrt(2)) rounds to -1 in float32.
+_FAR = -5.5
 
 
 def _tanh(x: torch.Tensor) -> torch.Tensor:
@@ -43,15 +47,21 @@ def _tanh_gelu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return grad * (0.5 * (1 + gate) + 0.5 * x * (1 - gate * gate) * inner_slope)
 
 
-def _for_float32(ours: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+@as_node
+def _erf_gelu(x: torch.Tensor) -> torch.Tensor:
+    return x * 0.5 * ((x * math.sqrt(0.5)).erf() + 1).masked_fill(x < _FAR, 0)
+
+
+def _for_float32(**ours: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """Narrower floats arrive as float32: see accumulation.py. XLA's float64 `tanh` is exact."""
 
     def wrapper(kernel: Any, *tensors: torch.Tensor, approximate: str = "none") -> torch.Tensor:
-        if approximate == "tanh" and all(x.dtype is torch.float32 for x in tensors):
-            return storage.unwrap(ours(*tensors))
+        if approximate in ours and all(x.dtype is torch.float32 for x in tensors):
+            return storage.unwrap(ours[approximate](*tensors))
         return kernel(*tensors, approximate=approximate)
 
     return wrapper
 
 
-forward, backward = _for_float32(_tanh_gelu), _for_float32(_tanh_gelu_backward)
+forward = _for_float32(none=_erf_gelu, tanh=_tanh_gelu)
+backward = _for_float32(tanh=_tanh_gelu_backward)

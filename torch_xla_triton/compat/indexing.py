@@ -35,15 +35,6 @@ def as_positions(tensor: torch.Tensor, indices: Indices) -> Indices:
     return positions
 
 
-def without_leading_ones(
-    values: torch.Tensor, tensor: torch.Tensor, indices: Indices
-) -> torch.Tensor:
-    """torch_xla cannot write values that have more dimensions than `tensor[indices]`."""
-    ranks = [index.dim() for index in indices if index is not None]
-    extra = values.dim() - (tensor.dim() - len(ranks) + max(ranks, default=0))
-    return torch.view_copy(values, values.shape[extra:]) if extra > 0 else values
-
-
 def _on_its_own(index: torch.Tensor) -> torch.Tensor:
     """The same values, as the only result of their node."""
     return torch.view_copy(index, index.shape)

@@ -3,8 +3,6 @@
 A window of minus infinity has position 2**32 - 1, and a NaN loses to what follows it. Positions are
 held as 32 unsigned bits, and where windows overlap they are found one at a time. The gradient
 ignores the dilation, and `torch.func` refuses it. `max_unpool` turns minus infinity into zero.
-
-Here the maximum is taken along one side after the other, and carries its position with it.
 """
 
 import math
@@ -13,21 +11,56 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from torch_xla_triton.compat import shape_checks
 from torch_xla_triton.tracing import dispatch
 from torch_xla_triton.tracing.nodes import as_node
+from torch_xla_triton.xla import bits, windows, xlac
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Sizes = Sequence[int]
+
+_FITS_IN_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32)
+_MAX_INT32 = torch.iinfo(torch.int32).max
 
 
 def _positions(start: int, end: int, step: int = 1) -> torch.Tensor:
     return torch.arange(start, end, step, device="cpu")
 
 
-def _maxima(image: torch.Tensor, tables: Sequence[torch.Tensor]) -> Pair:
-    """Each side has a table on the CPU, whose rows are the positions that one window covers."""
+def _flip_negatives(float_bits: torch.Tensor) -> torch.Tensor:
+    """Makes integers that are in the order of the floats, or undoes that."""
+    return torch.where(float_bits < 0, float_bits ^ _MAX_INT32, float_bits)
+
+
+def _sliding_maxima(
+    image: torch.Tensor, counts: Sizes, window: Sizes, stride: Sizes, padding: Sizes
+) -> Pair:
+    """In one pass: each element becomes an int64, with its value above its position."""
+    sides = image.shape[-len(counts) :]
+    places = xlac.iota(sides, image)
+    values = image.float().masked_fill(image == 0, 0)
+    ranks = _flip_negatives(bits.reinterpret(values, torch.int32))
+    # The last NaN wins, or else the first of the largest.
+    ranks = ranks.masked_fill(image.isnan(), _MAX_INT32)
+    keys = ranks.long() << 32 | torch.where(image.isnan(), places, _MAX_INT32 - places)
+    borders: list[int] = []
+    for size, count, width, step, border in zip(
+        sides, counts, window, stride, padding, strict=True
+    ):
+        borders[:0] = border, max(0, (count - 1) * step + width - size - border)
+    keys = windows.maxima(pad(keys, borders, value=windows.LOWEST), tuple(window), tuple(stride))
+    ranks, places = (keys >> 32).int(), keys & _MAX_INT32
+    values = bits.reinterpret(_flip_negatives(ranks), torch.float32)
+    return values.to(image.dtype), torch.where(values.isnan(), places, _MAX_INT32 - places)
+
+
+def _listed_maxima(image: torch.Tensor, tables: Sequence[torch.Tensor]) -> Pair:
+    """For any windows, along one side after the other.
+
+    Each side has a table on the CPU, whose rows are the positions that one window covers.
+    """
     sides = image.shape[-len(tables) :]
     values, places, stride = image, image.new_zeros(image.shape, dtype=torch.int32), 1
     for dim in range(-1, -len(tables) - 1, -1):
@@ -37,7 +70,6 @@ def _maxima(image: torch.Tensor, tables: Sequence[torch.Tensor]) -> Pair:
             values, places = values.index_select(dim, covered), places.index_select(dim, covered)
         places = places + covered.view(-1, *[1] * (-dim - 1)) * stride
         values, places = (each.unflatten(dim, table.shape) for each in (values, places))
-        # The last NaN wins, or else the first of the largest.
         is_largest = values == values.amax(dim, keepdim=True)
         ranks = torch.where(values.isnan(), ~places, places.where(is_largest, math.prod(sides)))
         values, winner = values.amax(dim), ranks.amin(dim)
@@ -60,6 +92,8 @@ def _pool(
 ) -> Pair:
     settings = _for_each_side(rank, window, stride or window, padding, dilation)
     pooled = shape_checks.on_meta(f"max_pool{rank}d_with_indices", image, *settings, ceil_mode)[0]
+    if set(dilation) == {1} and image.dtype in _FITS_IN_FLOAT32:
+        return _sliding_maxima(image, pooled.shape[-rank:], *settings[:3])
     tables = []
     sides = zip(image.shape[-rank:], pooled.shape[-rank:], *settings, strict=True)
     for size, count, width, step, border, gap in sides:
@@ -68,7 +102,7 @@ def _pool(
         # In place of padding, a window takes its first element again.
         first = torch.where(starts < 0, starts % gap, starts).clamp(max=size - 1)
         tables.append(torch.where((table < 0) | (table >= size), first, table))
-    return _maxima(image, tables)
+    return _listed_maxima(image, tables)
 
 
 def _adaptive_pool(image: torch.Tensor, counts: Sizes) -> Pair:
@@ -77,7 +111,7 @@ def _adaptive_pool(image: torch.Tensor, counts: Sizes) -> Pair:
         numbers = _positions(0, count)[:, None]
         starts, lasts = numbers * size // count, ((numbers + 1) * size - 1) // count
         tables.append(lasts.minimum(starts + _positions(0, int((lasts - starts).max()) + 1)))
-    return _maxima(image, tables)
+    return _listed_maxima(image, tables)
 
 
 def _pool_backward(rank: int, grad: torch.Tensor, image: torch.Tensor, *rest: Any) -> torch.Tensor:

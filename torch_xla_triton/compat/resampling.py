@@ -2,11 +2,12 @@
 
 Its interpolation ignores a scale that does not give a whole size, and the gradient of every kind
 runs on the CPU. So do adaptive pooling to a size that does not divide, and `grid_sample`. The
-gradient of `pixel_shuffle` fails. PyTorch's decompositions are right, and autograd can follow them.
+gradient of `pixel_shuffle` fails. Here they are written with other operators, which autograd follows.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from torch.nn import functional
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.tracing import dispatch
 
-DECOMPOSED = ("grid_sampler_2d", "pixel_shuffle", "pixel_unshuffle")
+DECOMPOSED = ("pixel_shuffle", "pixel_unshuffle")
+_ZEROS = 0  # Of the kinds of padding that `grid_sample` has.
 _LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 RESIZES = (
     *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),
@@ -31,31 +33,76 @@ def resize(name: str, image: torch.Tensor, size: Sequence[int], *options: Any) -
     # CUDA ignores the scale here, except for `nearest` in one or three dimensions.
     if [*image.shape[2:]] == [*size] and ("nearest" not in name or len(size) == 2):
         return image.clone()
-    # A scale that is not positive counts as none.
-    options = tuple(None if type(each) is float and each <= 0 else each for each in options)
+    if "nearest" in name:
+        return _nearest(image, size, 0.5 if "exact" in name else 0, options)
     if name in _LINEAR and image.is_floating_point():
-        return _linear(image, size, *options)
+        return _linear(image, size, options[0], options[1:])
     return dispatch.decomposition(name)(image, size, *options)
 
 
+def _sides(
+    image: torch.Tensor, size: Sequence[int], scales: Sequence[float | None], dtype: torch.dtype
+) -> Iterator[tuple[int, torch.Tensor, float]]:
+    """For each side, its length, the positions in the result, and the step from one to the next."""
+    for side, (have, count) in enumerate(zip(image.shape[2:], size, strict=True)):
+        scale = (scales[side] if side < len(scales) else None) or 0
+        points = torch.arange(count, device=image.device).to(dtype)
+        step = 1 / scale if scale > 0 else have / count
+        yield have, points.view(-1, *[1] * (len(size) - side - 1)), step
+
+
+def _nearest(
+    image: torch.Tensor, size: Sequence[int], offset: float, scales: Sequence[float | None]
+) -> torch.Tensor:
+    """PyTorch's decomposition can read past the end."""
+    indices = [
+        ((points + offset) * step).long().clamp(max=have - 1)
+        for have, points, step in _sides(image, size, scales, torch.float32)
+    ]
+    return torch.ops.aten._unsafe_index(image, [None, None, *indices])
+
+
 def _linear(
-    image: torch.Tensor, size: Sequence[int], align_corners: bool, *scales: float | None
+    image: torch.Tensor, size: Sequence[int], align_corners: bool, scales: Sequence[float | None]
 ) -> torch.Tensor:
     """PyTorch's decomposition subtracts neighbours, which makes NaN of two infinities."""
-    values = image.to(torch.promote_types(image.dtype, torch.float32))
-    for side, count in reversed([*enumerate(size)]):
-        have, scale = image.shape[side + 2], scales[side] if side < len(scales) else None
-        points = torch.arange(count, device=image.device).to(values.dtype)
+    wide = image.to(torch.promote_types(image.dtype, torch.float32))
+    neighbours, shares = [], []
+    for have, points, step in _sides(image, size, scales, wide.dtype):
         if align_corners:
-            points = points * ((have - 1) / max(count - 1, 1))
+            points = points * ((have - 1) / max(points.shape[0] - 1, 1))
         else:
-            points = ((points + 0.5) * (1 / scale if scale else have / count) - 0.5).clamp(min=0)
+            points = ((points + 0.5) * step - 0.5).clamp(min=0)
         before = points.long().clamp(max=have - 1)
-        after = (before + 1).clamp(max=have - 1)
-        share = (points - before).view(-1, *[1] * (len(size) - side - 1))
-        near, far = (values.index_select(side + 2, index) for index in (before, after))
-        values = near * (1 - share) + far * share
-    return values.to(image.dtype)
+        neighbours.append((before, (before + 1).clamp(max=have - 1)))
+        shares.append((points - before).clamp(max=1))
+    values = [
+        torch.ops.aten._unsafe_index(wide, [None, None, *corner])
+        for corner in itertools.product(*neighbours)
+    ]
+    for share in reversed(shares):
+        pairs = zip(values[::2], values[1::2], strict=True)
+        values = [near * (1 - share) + far * share for near, far in pairs]
+    return values[0].to(image.dtype)
+
+
+def sample(
+    image: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, align_corners: bool
+) -> torch.Tensor:
+    """For a point outside, PyTorch's decomposition takes 0 times the first pixel. If that is a NaN
+    or an infinity, it is sampled by itself here.
+    """
+
+    def decomposed(values: torch.Tensor) -> torch.Tensor:
+        return dispatch.decomposition("grid_sampler_2d")(values, grid, mode, padding, align_corners)
+
+    if padding != _ZEROS or image.dim() != 4 or not image.numel():
+        return decomposed(image)
+    rows, columns = (torch.arange(side, device=image.device) for side in image.shape[2:])
+    is_first, first = rows[:, None] + columns == 0, image[:, :, :1, :1].detach()
+    finite = decomposed(image.masked_fill(is_first & ~first.isfinite(), 0))
+    weights = decomposed(is_first.to(image.dtype).expand(image.shape[0], 1, -1, -1)).detach()
+    return finite + torch.where((weights == 0) | first.isfinite(), 0, weights * first)
 
 
 def also_with_out(function: Callable[..., Any], kernel: Callable[..., Any], *args: Any) -> Any:

@@ -28,7 +28,7 @@ _POOLS = [
 ]
 OPERATORS = [
     *_POOLS,
-    *("max_unpool2d", "max_unpool3d", "masked_scatter", "tril", "triu"),
+    *("max_unpool2d", "max_unpool3d", "masked_scatter", "tril", "triu", "split_with_sizes_copy"),
     *("scatter.src", "scatter.value", "scatter_add", "scatter_reduce.two"),
     *("_linalg_slogdet", "logdet", "linalg_inv_ex", "_linalg_eigh", "cholesky", "triangular_solve"),
 ]
@@ -47,7 +47,10 @@ def on_meta(name: str, *args: Any, **kwargs: Any) -> Any:
     is_traced = storage.is_traced(tensors[0])
     if is_traced or (results := _results.get(signature)) is None:
         args, kwargs = tree_map_only(torch.Tensor, _as_meta, (args, kwargs))
-        results = dispatch.find(name)(*args, **kwargs)
+        try:
+            results = dispatch.find(name)(*args, **kwargs)
+        except AssertionError as error:
+            raise RuntimeError(*error.args) from None
         if len(_results) >= _MAX_SIGNATURES:
             _results.clear()
         if not is_traced:
@@ -58,11 +61,10 @@ def on_meta(name: str, *args: Any, **kwargs: Any) -> Any:
 def check(
     name: str, kernel: Callable[..., Any], first: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """An empty result needs no kernel. Nor do the gradient through one and the status of one,
-    which are zero.
-    """
+    """Empty results need no kernel. Nor does the gradient through one, which is zero."""
     results = on_meta(name, first, *args, **kwargs)
-    if (first if name.endswith("_backward") else tree_leaves(results)[0]).numel():
+    deciding = [first] if name.endswith("_backward") else tree_leaves(results)
+    if any(tensor.numel() for tensor in deciding):
         return kernel(first, *args, **kwargs)
     return tree_map_only(
         torch.Tensor, lambda like: first.new_zeros(like.shape, dtype=like.dtype), results

@@ -1,12 +1,13 @@
 """What the adapter changes in a program before XLA compiles it."""
 
-from torch_xla_triton.xla import batching, chunks, donation, precision, proto, slice_writes
+from torch_xla_triton.xla import batching, chunks, donation, masks, precision, proto, slice_writes
 
 
 def rewrite(program: bytes, may_batch: bool) -> bytes | None:
     """`program` is an HloModuleProto. None leaves it as it is."""
     module = proto.Module.FromString(program)
     is_changed = b"dot" in program and precision.make_products_exact(module)
+    is_changed |= masks.convert_through_bytes(module)
     # A batch would lose its launches' shardings, and a result may be sharded unlike its donor.
     for computation in module.computations:
         if any(instruction.HasField("sharding") for instruction in computation.instructions):

@@ -93,6 +93,8 @@ def _repair_operators() -> None:
         dispatch.wrap(name, "XLA", wrapper)
     for name in edge_cases.PADS:
         dispatch.reroute(name, functools.partial(edge_cases.pad_or_crop, name))
+    for overload, with_out in edge_cases.RANKS.items():
+        dispatch.reroute(with_out, functools.partial(edge_cases.rank_into, overload))
     dispatch.wrap("gelu", "XLA", gelu.forward)
     dispatch.wrap("gelu_backward", "XLA", gelu.backward)
     for name in ("lerp.Scalar", "lerp.Tensor"):
@@ -127,6 +129,7 @@ def _repair_resampling() -> None:
         **{name: dispatch.decomposition(name) for name in resampling.DECOMPOSED},
         **{name: functools.partial(resampling.resize, name) for name in resampling.RESIZES},
         **{f"avg_pool{rank}d": functools.partial(resampling.average, rank) for rank in (2, 3)},
+        "grid_sampler_2d": resampling.sample,
     }.items():
         dispatch.reroute(name, function)
         if dispatch.has_kernel(name, "XLA"):

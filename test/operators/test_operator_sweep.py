@@ -1,0 +1,28 @@
+"""Runs operator_sweep.py: a seeded sample by default, and all of it with --sweeps."""
+
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+PARTS = 24
+pytestmark = pytest.mark.subprocess
+
+
+def sweep(*arguments):
+    script = pathlib.Path(__file__).with_name("operator_sweep.py")
+    process = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout + process.stderr[-4000:]
+    assert process.stdout.endswith(" operators, 0 faults\n")
+
+
+def test_a_sample_of_operators():
+    sweep("--operators=8", "--samples=2", "--seed=1")
+
+
+@pytest.mark.sweep
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_operator(part):
+    sweep(f"--part={part}/{PARTS}")
