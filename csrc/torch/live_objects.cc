@@ -7,7 +7,11 @@ namespace {
 py::list AllObjects() {
   py::module_ gc = py::module_::import("gc");
   py::list unfrozen = gc.attr("get_objects")();
-  if (gc.attr("get_freeze_count")().cast<size_t>() == 0) return unfrozen;
+  // This is older than any freeze. `gc.get_freeze_count` would take as long as all the rest.
+  py::object oldest = gc.attr("__dict__");
+  for (py::handle object : unfrozen) {
+    if (object.is(oldest)) return unfrozen;
+  }
   // Thawing and freezing act on everything, but an object that is tracked anew is not frozen.
   py::object thaw = gc.attr("unfreeze"), list = gc.attr("get_objects"), freeze = gc.attr("freeze");
   bool was_enabled = PyGC_Disable();

@@ -17,7 +17,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from kernels import assert_equal, counter, xla
+from kernels import assert_close, assert_equal, counter, xla
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_xla_triton import replay
@@ -137,16 +137,16 @@ def behind_the_dispatcher():
     return lambda: torch.ops.replay_test.beta(), lambda: (box.__setitem__(0, 3), library)
 
 
-def sweep(make):
-    return pytest.param(make, marks=pytest.mark.sweep)
+def sweep(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        *(module_attribute, inherited_class_attribute, slot, replaced_method, environment),
-        *(key_of_a_dictionary, local_import, behind_the_dispatcher, epoch_of_a_scheduler),
-        lambda: item_of([0] * 5000),
+        *(module_attribute, inherited_class_attribute, slot, environment, behind_the_dispatcher),
+        *map(sweep, (replaced_method, key_of_a_dictionary, local_import, epoch_of_a_scheduler)),
+        sweep(lambda: item_of([0] * 5000)),
         *map(sweep, (type_of_a_number, complex_number, tensor_behind_numpy, attribute_of_a_tensor)),
         *map(sweep, (context_variable, weakly_held)),
         sweep(lambda: attribute_of(types.ModuleType("config"), "beta" + str(1))),
@@ -169,19 +169,37 @@ def test_it_follows(make):
         factor == 2 and change()
 
 
-def test_a_global_of_an_installed_package(tmp_path, monkeypatch):
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("wrap", [lambda function: function, torch.compile])
+def test_a_global_of_an_installed_package(wrap, tmp_path, monkeypatch):
     folder = tmp_path / "site-packages"
     folder.mkdir()
     (folder / "scaling_library.py").write_text(
         "_factor, unused = 2, 0\ndef _get(): return _factor\ndef scale(x): return x * _get()\n"
     )
     monkeypatch.syspath_prepend(folder)
+    monkeypatch.delitem(sys.modules, "scaling_library", raising=False)
     library = importlib.import_module("scaling_library")
-    step, before = replay(library.scale), counter("TritonReplays")
+    step, before = replay(wrap(library.scale)), counter("TritonReplays")
     for library._factor in 2, 2, 2, 3, 2:
         library.unused += 1
         assert step(xla([5.0])).item() == 5 * library._factor
     assert counter("TritonReplays") == before + 2
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_module_is_compiled_once():
+    graphs, linear, x = set(), torch.nn.Linear(3, 3).requires_grad_(False), torch.randn(3)
+    expected = linear(x).masked_fill(x > 0, torch.nan)
+    model = torch.compile(linear.to("xla"), backend=lambda graph, _: graphs.add(graph) or graph)
+    step, before = (
+        replay(lambda x: model(x).masked_fill(x > 0, torch.nan)),
+        counter("TritonReplays"),
+    )
+    for _ in range(4):
+        assert_close(step(x.to("xla")), expected, equal_nan=True)
+    assert len(graphs) == 1
+    assert counter("TritonReplays") > before
 
 
 def test_an_argument_that_cannot_be_hashed():
@@ -233,12 +251,12 @@ def large_table():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (cycling, "changes .*factors"),
-        (drawing, "changes .*generator"),
+        sweep(cycling, "changes .*factors"),
+        sweep(drawing, "changes .*generator"),
         (looking_at_its_log, "changes .*log"),
-        (large_table, "reads table, which is too large"),
+        sweep(large_table, "reads table, which is too large"),
         (lambda: lambda: 2 + (time.time() < 0), "reads the clock"),
-        (lambda: lambda: 2 + os.path.exists(__file__), "reads a file"),
+        sweep(lambda: lambda: 2 + os.path.exists(__file__), "reads a file"),
     ],
 )
 def test_it_refuses(make, cause, monkeypatch):

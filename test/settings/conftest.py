@@ -3,7 +3,10 @@ import itertools
 import pytest
 import torch
 
-from torch_xla_triton.xla import modes, proto, rewrite
+from torch_xla_triton.runtime import options
+from torch_xla_triton.xla import proto, rewrite
+
+SIZES = itertools.count(17)
 
 
 @pytest.fixture(autouse=True)
@@ -24,9 +27,8 @@ def compiled(monkeypatch):
 
     def record(program, *args):
         changed = change(program, *args)
-        programs.append(
-            (proto.Module.FromString(changed or program), modes.must_be_deterministic(program))
-        )
+        is_deterministic = b"xla_gpu_deterministic_ops" in options.for_program("gpu", program)
+        programs.append((proto.Module.FromString(changed or program), is_deterministic))
         return changed
 
     monkeypatch.setattr(rewrite, "rewrite", record)
@@ -34,6 +36,6 @@ def compiled(monkeypatch):
 
 
 @pytest.fixture
-def size(sizes=itertools.count(17)):
+def size():
     """One that gives graphs which no other test has compiled."""
-    return next(sizes)
+    return next(SIZES)

@@ -25,7 +25,7 @@ def test_the_same_operators_are_cast():
     )
     only_cudas = {name for name in on_cuda if "cudnn" in name or "_thnn_fused" in name}
     assert on_cuda - on_xla == only_cudas | {"_scaled_dot_product_flash_attention"}
-    assert on_xla - on_cuda - {name for name, _ in dispatch._ours} <= set(autocast._NOT_CAST)
+    assert on_xla - on_cuda - dispatch.overridden() <= set(autocast._NOT_CAST)
     assert on_cuda.isdisjoint(autocast._NOT_CAST)
 
 
@@ -176,6 +176,7 @@ def test_custom_bwd_has_the_forward_passs_autocast(device_type):
     assert_close(x.grad, ones @ values.T + values.T @ ones, atol=1e-5, rtol=0)
 
 
+@pytest.mark.sweep
 def test_what_was_set_up_before_init(run_program):
     source = """
         import torch_xla_triton, torch, torch_xla, torch_xla.backends

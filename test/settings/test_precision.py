@@ -1,4 +1,4 @@
-"""The precision of a product or a convolution is the one that PyTorch's settings had at its call."""
+"""The precision of a product or a convolution follows PyTorch's settings at its call."""
 
 import contextlib
 

@@ -4,14 +4,17 @@ import contextlib
 import functools
 import io
 import sys
+import threading
 import types
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
+from torch._dynamo import callback_handler
+from torch._dynamo.utils import ExactWeakKeyDictionary, orig_code_map
 from torch.optim.lr_scheduler import LRScheduler
 
-from torch_xla_triton import _tensors
 from torch_xla_triton.capture import sources
 from torch_xla_triton.capture.sources import Origin
 from torch_xla_triton.tracing.dynamo import leave_uncompiled
@@ -19,8 +22,9 @@ from torch_xla_triton.tracing.dynamo import leave_uncompiled
 # What runs under these files does not decide what the step computes.
 _ASIDE = (
     *("<frozen importlib", "/logging/", "/warnings.py", "/traceback.py", "/tqdm/"),
-    *("/triton/compiler/", "/_dynamo/convert_frame.py", "/torch_xla_triton/host/"),
+    *("/triton/compiler/", "/torch_xla_triton/host/"),
 )
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _REPLAY = "torch_xla_triton.capture.replay"
 # A frame names only its code, and a decorator's wrapper shares that with hundreds of functions.
 _MAX_ALIKE = 8
@@ -35,8 +39,28 @@ _OUTSIDE = {
 }
 
 
+# By the code of a frame that Dynamo has compiled, the other code that has gone into its graphs.
+_inlined = ExactWeakKeyDictionary()
+
+
+def remember_inlined(call_user_compiler: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the method with which Dynamo hands a graph to its back end."""
+
+    @functools.wraps(call_user_compiler)
+    def wrapper(self: Any, *args: Any) -> Any:
+        root = self.root_tx.f_code
+        inlined = (code for code in self.tracing_context.traced_code if code is not root)
+        _inlined[root] = {*_inlined.get(root, ()), *inlined}
+        return call_user_compiler(self, *args)
+
+    return wrapper
+
+
 class Executed:
     """What one call has run, or several. No framework's code is part of it."""
+
+    # `observing` takes all the objects of these types that exist.
+    KINDS = (types.FunctionType, LRScheduler, torch.nn.Module)
 
     def __init__(self) -> None:
         # By id, which is faster to hash.
@@ -46,22 +70,26 @@ class Executed:
         self.users_names: set[str] = set()
         # The functions that have one of these codes, and were there before the call.
         self._functions: list[types.FunctionType] = []
+        # By id, the modules that were called, and were there before the call.
+        self.modules: dict[int, torch.nn.Module] = {}
         # What it has read that cannot be compared, if anything.
         self.outside: str | None = None
 
     def add(self, codes: Iterable[types.CodeType]) -> None:
         for code in codes:
-            self.codes[id(code)] = code
-            self.names |= sources.names_in(code)
-            if sources.origin_of_file(code.co_filename) is Origin.USER:
+            if (origin := sources.origin_of_file(code.co_filename)) is not Origin.FRAMEWORK:
+                self.codes[id(code)] = code
+                self.names |= sources.names_in(code)
+            if origin is Origin.USER:
                 self.users_names |= sources.names_in(code)
 
     @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
-        existing = _tensors.live_objects((types.FunctionType, LRScheduler))
+    def observing(self, existing: list[Any]) -> Iterator[None]:
         functions = [each for each in existing if type(each) is types.FunctionType]
+        others = [each for each in existing if type(each) is not types.FunctionType]
+        modules = set(map(id, others))
         # `replay` runs a scheduler's Python in every call.
-        steps = (type(each).step for each in existing if type(each) is not types.FunctionType)
+        steps = (type(each).step for each in others if isinstance(each, LRScheduler))
         repeated = {id(getattr(step, "__code__", None)) for step in steps}
         seen: dict[int, types.CodeType] = {}
 
@@ -71,8 +99,15 @@ class Executed:
 
         @leave_uncompiled
         def note(frame: types.FrameType, event: str, called: Any) -> None:
-            if event == "call" and id(code := frame.f_code) not in seen:
-                if sources.origin_of_file(code.co_filename) is Origin.FRAMEWORK:
+            if event == "call" and (code := frame.f_code) is _MODULE_CALL:
+                # A global hook would tell too, but makes Dynamo compile again.
+                if id(module := frame.f_locals["self"]) in modules:
+                    self.modules[id(module)] = module
+            elif event == "call" and id(code) not in seen:
+                if (source := orig_code_map.get(code)) is not None:
+                    seen[id(code)] = code
+                    self.add([source, *_inlined.get(source, ())])
+                elif sources.origin_of_file(code.co_filename) is Origin.FRAMEWORK:
                     seen[id(code)] = code
                 elif counts(frame):
                     seen[id(code)] = code
@@ -86,11 +121,24 @@ class Executed:
         install, before = (
             (sys.settrace, sys.gettrace()) if sys.getprofile() else (sys.setprofile, None)
         )
-        install(note)
-        try:
+        thread = threading.get_ident()
+
+        def switch(hook: Any, _: Any) -> None:
+            if threading.get_ident() == thread:
+                install(hook)
+
+        # Dynamo would take more than twice as long to compile.
+        pause, resume = functools.partial(switch, before), functools.partial(switch, note)
+        with contextlib.ExitStack() as stack:
+            for callbacks, callback in (
+                (callback_handler.start_callbacks, pause),
+                (callback_handler.end_callbacks, resume),
+            ):
+                callbacks.append(callback)
+                stack.callback(_remove, callbacks, callback)
+            stack.callback(install, before)
+            install(note)
             yield
-        finally:
-            install(before)
         self._functions = [each for each in functions if id(each.__code__) in self.codes]
 
     def functions_besides(self, known: Iterable[Any]) -> list[types.FunctionType]:
@@ -104,6 +152,12 @@ class Executed:
             if counts[id(function.__code__)] <= _MAX_ALIKE:
                 found.append(function)
         return found
+
+
+def _remove(callbacks: list[Any], callback: Any) -> None:
+    """`torch.compiler.reset()` may have done so."""
+    if callback in callbacks:
+        callbacks.remove(callback)
 
 
 @functools.lru_cache(maxsize=8192)

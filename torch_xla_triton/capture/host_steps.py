@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch_xla.debug.metrics as metrics
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from torch_xla_triton.capture.recording import live_objects
 from torch_xla_triton.routing import optimizers as routing
 
 # The settings that reach the device in an optimizer's upload.
@@ -52,8 +50,11 @@ def reads_settings(names: set[str]) -> bool:
 class HostSteps:
     """Those of one call, which is made inside `observing`."""
 
+    # `observing` takes all the objects of these types that exist.
+    KINDS = (LRScheduler, Optimizer)
+
     def __init__(self) -> None:
-        # The modules that were called and the optimizers that stepped, by id.
+        # The optimizers that stepped, by id.
         self.used: dict[int, Any] = {}
         # Why the call cannot be repeated without its Python, if there is a reason.
         self.obstacle: str | None = None
@@ -65,8 +66,8 @@ class HostSteps:
         self._schedulers: list[LRScheduler] = []
 
     @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
-        existing = {id(v): v for v in live_objects(LRScheduler, Optimizer, torch.nn.Module)}
+    def observing(self, objects: list[Any]) -> Iterator[None]:
+        existing = {id(v): v for v in objects if issubclass(type(v), self.KINDS)}
         counts = {v: _count(v) for v in existing.values() if isinstance(v, LRScheduler)}
         settings = {key: _settings(v) for key, v in existing.items() if isinstance(v, Optimizer)}
         uploads: list[routing.Upload] = []
@@ -79,16 +80,9 @@ class HostSteps:
             ):
                 self.obstacle = "it changes an optimizer's settings before it steps"
 
-        def note_module(module: torch.nn.Module, _: Any) -> None:
-            if not torch.compiler.is_compiling() and id(module) in existing:
-                self.used[id(module)] = module
-
         token = routing.uploads.set(uploads)
         try:
-            with (
-                register_optimizer_step_pre_hook(note_optimizer),
-                register_module_forward_pre_hook(note_module),
-            ):
+            with register_optimizer_step_pre_hook(note_optimizer):
                 yield
         finally:
             routing.uploads.reset(token)
@@ -129,7 +123,7 @@ class HostSteps:
                 self.obstacle = "it changes an optimizer's settings"
 
     def _stepped(self) -> list[Any]:
-        return [value for value in self.used.values() if isinstance(value, Optimizer)]
+        return list(self.used.values())
 
     def followed(self, names: set[str]) -> set[Any]:
         """What this keeps up with, in the form of `Snapshot`'s `skipped`.

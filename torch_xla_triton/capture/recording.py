@@ -158,7 +158,10 @@ def _same_input(first: int | torch.Tensor | None, second: int | torch.Tensor | N
     if len(set(graphs.buffer_handles([first, second]))) == 1:
         return True
     # Python numbers are uploaded anew by each trace.
-    return first.numel() <= _LARGEST_COMPARED and torch.equal(first.cpu(), second.cpu())
+    if first.numel() > _LARGEST_COMPARED:
+        return False
+    # By their bytes, since one may be a NaN.
+    return torch.equal(*(each.cpu().flatten().view(torch.uint8) for each in (first, second)))
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -296,7 +299,7 @@ class Recorder:
         for _, tensor, grad in self._grads:
             tensor.grad = grad
         # An alias keeps the step's value until it is next used, and a sync would compute that.
-        for tensor in live_objects(torch.Tensor):
+        for tensor in live_objects(torch.Tensor) if written else ():
             if storage.is_lazy(tensor) and id(tensor.untyped_storage()) in written:
                 storage.unwrap(tensor)
 
@@ -308,9 +311,11 @@ class Recorder:
         known |= set(self._bases)
         for old in self._before.values():
             known |= {id(old.itself.untyped_storage()), id(old.copy.untyped_storage())}
+        # What is new is not frozen.
+        tensors = (_held(each) for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
         new = [
             tensor
-            for tensor in live_objects(torch.Tensor)
+            for tensor in tensors
             if storage.is_lazy(tensor) and id(tensor.untyped_storage()) not in known
         ]
         return [t for t, is_pending in zip(new, xlac.are_pending(new), strict=True) if is_pending]

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from torch_xla_triton.capture import sources
 from torch_xla_triton.capture.executed import Executed
 from torch_xla_triton.capture.host_steps import HostSteps, reads_settings
-from torch_xla_triton.capture.recording import Expired, Recorder, Recording
+from torch_xla_triton.capture.recording import Expired, Recorder, Recording, live_objects
 from torch_xla_triton.capture.watching import Snapshot
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import counters, graphs
@@ -53,8 +53,9 @@ def replay(step: Callable[..., Any], state: Iterable[torch.Tensor] = ()) -> Call
         raise NotImplementedError("replay does not work under SPMD.")
     replayer = _Replayer(step, list({id(tensor): tensor for tensor in state}.values()))
 
+    # Given a compiled function's attributes, `disable` would wrap that function in place of this.
     @torch.compiler.disable
-    @functools.wraps(step)
+    @functools.wraps(step, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         return replayer.call(args, kwargs)
 
@@ -159,7 +160,8 @@ class _Replayer:
         recorder, host, executed = Recorder(given), HostSteps(), Executed()
         before = self._snapshot(others, detailed=True)
         try:
-            with recorder.tracing(), host.observing(), executed.observing():
+            existing = live_objects(*HostSteps.KINDS, *Executed.KINDS)
+            with recorder.tracing(), host.observing(existing), executed.observing(existing):
                 result = step()
             returned = [
                 leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)
@@ -208,7 +210,7 @@ class _Replayer:
         self._executed.add(executed.codes.values())
         changed = before.differences(after, self._skipped())
         after = self._snapshot(others)
-        for key, value in host.used.items():
+        for key, value in (executed.modules | host.used).items():
             if key not in after.objects:
                 self._used[f"{type(value).__name__} {key:x}"] = value
                 after = self._snapshot(others)

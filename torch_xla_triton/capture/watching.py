@@ -187,6 +187,8 @@ class Snapshot:
             flat = (*value, *value.values()) if is_dict else tuple(value)
             if set(map(type, flat)) <= facts.PLAIN:
                 return self._note(flat, path)
+        if kind is set and not self._is_read(name) and all(isinstance(i, type) for i in value):
+            return self._note(frozenset(value), path)  # A library's register of classes.
         # A subclass's own `items` could run anything.
         plain = OrderedDict if isinstance(value, OrderedDict) else dict
         items = list(plain.items(value) if is_dict else enumerate(value))

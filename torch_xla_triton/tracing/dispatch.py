@@ -63,6 +63,11 @@ def register(name: str, key: str, kernel: Function, with_keyset: bool = False) -
         )
 
 
+def overridden() -> set[str]:
+    """The names of the operators that have a kernel of ours in Python, other than for autocast."""
+    return {name for name, key in _ours if key != "AutocastXLA"}
+
+
 def kernel_of(name: str, key: str) -> Function:
     """The kernel that is there now. It takes a dispatch key set, then the operator's arguments."""
     return torch.library.get_kernel(find(name), key).call_boxed

@@ -35,7 +35,7 @@ def repeat(count: int, function: Function, tensors: Sequence[torch.Tensor]) -> l
 
     def is_unfinished(state: Op) -> Op:
         done = state.get_tuple_element(len(operands))
-        return done < Op.scalar(state.builder(), count, "s32")
+        return done < xlac.scalar(state.builder(), count, "s32")
 
     def advance(state: Op) -> Op:
         items = [state.get_tuple_element(i) for i in range(len(operands) + 1)]
@@ -43,12 +43,12 @@ def repeat(count: int, function: Function, tensors: Sequence[torch.Tensor]) -> l
         items[: len(tensors)] = map(results.get_tuple_element, range(len(tensors)))
         if has_key:
             stride = random_state.signed(node.draws * random_state.STRIDE)
-            items[len(tensors)] += Op.scalar(state.builder(), stride, "s64")
-        items[-1] += Op.scalar(state.builder(), 1, "s32")
+            items[len(tensors)] += xlac.scalar(state.builder(), stride, "s64")
+        items[-1] += xlac.scalar(state.builder(), 1, "s32")
         return Op.tuple(items)
 
     def loop(*inputs: Op) -> Op:
-        start = Op.tuple([*inputs, Op.scalar(inputs[0].builder(), 0, "s32")])
+        start = Op.tuple([*inputs, xlac.scalar(inputs[0].builder(), 0, "s32")])
         parts = (
             xla_builder.create_computation(part.__name__, part, [start.shape()])
             for part in (is_unfinished, advance)

@@ -128,7 +128,9 @@ def _trace(
     module, sources = graphs.lower(name, values, [*inputs, root]) if values else (b"", [])
     if not sources:
         # torch_xla takes a node's device from its first operand, so there has to be one.
-        anchor = xlac.upload(torch.zeros(1), values[0].device if values else torch.device("xla"))
+        anchor = xlac.upload(
+            torch.zeros(1, device="cpu"), values[0].device if values else torch.device("xla")
+        )
         module, sources = graphs.lower(name, [*values, anchor], [])
     return module, sources, [result is None for result in results], stream.count
 

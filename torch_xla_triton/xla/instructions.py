@@ -48,7 +48,7 @@ def _extreme(operand: Array, dims: tuple[int, ...], largest: bool) -> Any:
     element = ELEMENT_TYPES[operand.dtype].name
     builder = xla_builder.create_builder("extreme")
     values = xla_builder.mkparam(builder, 0, xla_builder.mkshape(element, operand.shape))
-    start = xla_builder.Op.scalar(builder, -torch.inf if largest else torch.inf, element)
+    start = xlac.scalar(builder, -torch.inf if largest else torch.inf, element)
     combine = xla_builder.Op.max if largest else xla_builder.Op.min
     return values.reduce(start, combine, dims).build("extreme")
 

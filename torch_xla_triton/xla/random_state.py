@@ -41,7 +41,7 @@ def signed(number: int) -> int:
 def _addition(offset: int) -> object:
     builder = xla_builder.create_builder("key")
     root = xla_builder.mkparam(builder, 0, xla_builder.mkshape("s64", []))
-    return (root + xla_builder.Op.scalar(builder, signed(offset), "s64")).build("key")
+    return (root + xlac.scalar(builder, signed(offset), "s64")).build("key")
 
 
 class Stream:

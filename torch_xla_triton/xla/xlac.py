@@ -118,6 +118,12 @@ lazy_graph = _tensors.LazyGraph(
 apply_computation = lazy_graph.apply
 
 
+def scalar(builder: Any, value: float, type_name: str) -> Any:
+    """A constant of a computation. torch_xla's own would be made on PyTorch's default device."""
+    dtype = xla_builder.Op.to_torch_type(type_name)
+    return xla_builder.Op.constant(builder, torch.tensor(value, dtype=dtype, device="cpu"))
+
+
 def iota(shape: Sequence[int], like: torch.Tensor, type_name: str = "s32") -> torch.Tensor:
     """Each element's position. `torch.arange` would put all its values into the HLO."""
     builder = xla_builder.create_builder("iota")

@@ -9,6 +9,7 @@ from torch._dynamo.output_graph import OutputGraph
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.api.patches.wrapping import wrap
+from torch_xla_triton.capture import executed
 from torch_xla_triton.compat import autocast, cuda_autocast, grad_scaler, graph_hashes, precision
 from torch_xla_triton.tracing import dispatch, mode_guards
 from torch_xla_triton.xla import xlac
@@ -22,9 +23,10 @@ def install() -> None:
     setattr(xlac.BINDINGS, xlac.GET_PRECISION, precision.name_in_force)
     _tensors.mark_deterministic_nodes(xlac.BINDINGS.__file__)
     wrap(OutputGraph, "call_user_compiler", mode_guards.guard_xla_graphs)
+    wrap(OutputGraph, "call_user_compiler", executed.remember_inlined)
 
     autocast.install()
-    autocast.stay_out_of({name for name, key in dispatch._ours if key != "AutocastXLA"})
+    autocast.stay_out_of(dispatch.overridden())
     wrap(torch.autocast, "__init__", cuda_autocast.without_checks)
     wrap(torch.autocast, "__enter__", cuda_autocast.enter_for_xla_too)
     wrap(torch.autocast, "__exit__", cuda_autocast.exit_for_xla_too)

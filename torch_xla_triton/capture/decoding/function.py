@@ -64,7 +64,7 @@ def decode(
     def last_tokens() -> torch.Tensor:
         return sequences[:, -1:]
 
-    is_finished = torch.zeros(len(sequences), dtype=torch.bool)
+    is_finished = torch.zeros(len(sequences), dtype=torch.bool, device="cpu")
     with graphs.default_device(model.device):
         for output in _outputs(model, choose, sequences, config, model_kwargs, last_tokens):
             tokens = output
@@ -134,7 +134,7 @@ def _outputs(
     slots = steps.bucket(config.max_length)
     mask, positions = (arguments.get(name) for name in ("attention_mask", "position_ids"))
     mask = torch.ones_like(prompt) if mask is None else mask.cpu()
-    positions = torch.arange(length)[None] if positions is None else positions.cpu()
+    positions = torch.arange(length, device="cpu")[None] if positions is None else positions.cpu()
     is_padded = not mask.all()
     history, mask, positions, count = (
         xlac.upload(tensor.contiguous(), device)
@@ -142,7 +142,7 @@ def _outputs(
             torch.cat([prompt, prompt[:, :1].expand(batch, slots - length)], 1),
             F.pad(mask, (0, slots - length), value=1),
             F.pad(positions.expand(batch, length), (0, steps.bucket(length) - length)),
-            torch.tensor([length]),
+            torch.tensor([length], device="cpu"),
         )
     )
     key, watched = None if choose is None else choose.key, Watched(model)
