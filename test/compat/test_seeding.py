@@ -265,6 +265,15 @@ def test_threads_never_get_the_same_numbers():
     assert sorted(seen) == sorted(tuple(draw()) for _ in range(20))
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_loaders_worker_seeds_itself_while_a_draw_is_pending():
+    expected = draw(), draw()
+    torch.manual_seed(0)
+    pending = torch.rand(4, device="xla")
+    assert [int(n) for n in torch.utils.data.DataLoader([3, 4], num_workers=1)] == [3, 4]
+    assert (pending.tolist(), draw()) == expected
+
+
 def test_processes_with_no_seed_differ(run_program):
     process = run_program(
         """

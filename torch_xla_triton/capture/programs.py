@@ -245,9 +245,8 @@ class _Segment:
             return [None if step in constants else values[step] for step in self._outputs]
 
         examples = [outer[step] for step in self._tensors]
-        is_random = any(map(partitioning.is_random, self.steps))
         [device] = self._devices
-        return Node("compiled", function, examples, device, is_random), constants, strides
+        return Node("compiled", function, examples, device), constants, strides
 
 
 def _has_symbols(value: Any) -> bool:

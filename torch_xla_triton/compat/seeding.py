@@ -28,7 +28,9 @@ def accept_generators() -> None:
 
 def _stream(device: Device) -> random_state.Stream:
     index = device if isinstance(device, int | None) else torch.device(device or "xla").index
-    return random_state.stream_of(xlac.with_index(torch.device("xla", index)))
+    return random_state.stream_of(
+        torch_xla.device() if index is None else torch.device("xla", index)
+    )
 
 
 @torch.compiler.disable

@@ -95,7 +95,7 @@ def integers(
 ) -> Tensor:
     """`count` is unsigned, and 0 stands for 2^64. It is wide if it is over 2^32."""
     if not is_wide:
-        return (random_bits.high_product(*words(key, shape), count) + low).to(dtype)
+        return (random_bits.high_product(words(key, shape)[0], count) + low).to(dtype)
     coarse, fine = words(key, shape, 2)
     return (torch.where(count == 0, coarse, random_bits.below(count, coarse, fine)) + low).to(dtype)
 
@@ -119,7 +119,8 @@ def choices(key: Tensor, weights: Tensor, count: int) -> Tensor:
     classes, weights = weights.shape[-1], weights.double()
     shares = weights / weights.amax(-1, keepdim=True)
     ends = (shares / shares.sum(-1, keepdim=True) * 2.0**_PROBABILITY_BITS).long().cumsum(-1)
-    targets = random_bits.high_product(*words(key, [*weights.shape[:-1], count]), ends[..., -1:])
+    [bits] = words(key, [*weights.shape[:-1], count])
+    targets = random_bits.high_product(bits, ends[..., -1:])
     passed = torch.zeros_like(targets)
     for bit in reversed(range((classes - 1).bit_length())):
         further = (passed + (1 << bit)).clamp(max=classes)

@@ -126,7 +126,7 @@ def _normal_of(mean: Tensor | float, spread: Tensor | float = 1.0) -> Tensor:
     if not (dtype.is_floating_point or dtype.is_complex):
         raise RuntimeError(f"normal cannot draw {dtype}.")
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
-    device = next(tensor.device for tensor in tensors if tensor.is_xla)
+    device = next(tensor.device for tensor in tensors if storage.is_on_xla(tensor))
     like = torch.empty(shape, dtype=dtype, device=device)
     if dtype.is_complex:
         return _normal(like) * spread + mean
@@ -193,7 +193,9 @@ def _kernel(name: str, draw: Function) -> Function:
             args, generator = args[:position], args[position]
         if generator is None:
             return storage.unwrap(draw(*args))
-        device = next(arg.device for arg in args if isinstance(arg, Tensor) and arg.is_xla)
+        device = next(
+            arg.device for arg in args if isinstance(arg, Tensor) and storage.is_on_xla(arg)
+        )
         return storage.unwrap(operator(*_on_the_cpu(args), generator=generator).to(device))
 
     return kernel

@@ -58,7 +58,7 @@ def install(on_host: bool) -> None:
     our_operations.install()
     operators.install()
     _repair_training()
-    randomness.install(on_host)
+    randomness.install()
     _repair_complex_numbers()
     storing.install()
     _patch_libraries()

@@ -14,7 +14,7 @@ from torch_xla_triton.tracing import dispatch
 from torch_xla_triton.xla import xlac
 
 
-def install(on_host: bool) -> None:
+def install() -> None:
     for name, kernel in distributions.kernels().items():
         dispatch.register(name, "XLA", kernel)
     _patch_torch()
