@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_xla
-from kernels import affine, assert_close, assert_equal
+from kernels import affine, assert_close, assert_equal, pending_hlo
 from torch.backends import cudnn
 
 from torch_xla_triton import ops, replay
@@ -92,6 +92,27 @@ def test_the_gradient_of_a_shared_bias(shape):
     with deterministic():
         actual = bias_gradient(*(tensor.to("xla") for tensor in tensors))
     assert_close(actual, bias_gradient(*(t.float() for t in tensors)), atol=0.03, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_that_are_added_in_order(dtype):
+    indices = torch.randint(6, (3, 11)) ** 2 % 9
+    table, source = torch.randn(2, 9, 5).to(dtype), torch.randn(2, 33, 5).to(dtype)
+    source[0, 4, 0] = torch.inf
+
+    def results(table, indices, source):
+        weight = table.transpose(0, 1).flatten(1).requires_grad_()
+        rows = F.embedding(indices, weight, padding_idx=4)
+        [grad] = torch.autograd.grad(rows, weight, source.transpose(0, 1).reshape(rows.shape))
+        return grad, table.index_add(-2, indices.flatten().int(), source, alpha=-2)
+
+    with deterministic():
+        actual = results(table.to("xla"), indices.to("xla"), source.to("xla"))
+    assert all(" sort(" in pending_hlo(result) for result in actual)
+    expected = results(table.double(), indices, source.double())
+    for result, wanted in zip(actual, expected, strict=True):
+        assert result.dtype == dtype
+        assert_close(result, wanted)
 
 
 def gradient(function, x, *args):

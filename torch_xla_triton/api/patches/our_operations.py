@@ -12,6 +12,7 @@ from torch_xla_triton.routing import (
     cross_entropy,
     experts,
     optimizers,
+    ordered_sums,
 )
 from torch_xla_triton.routing import dropout as dropout_routing
 from torch_xla_triton.tracing import dispatch, nodes
@@ -24,6 +25,8 @@ def install() -> None:
     dispatch.reroute("dropout", dropout_routing.dropout)
     dispatch.register("native_dropout", "XLA", dropout.dropout_with_mask)
     dispatch.register("native_dropout_backward", "XLA", nodes.as_node(dropout.scale_kept))
+    dispatch.wrap("embedding_dense_backward", "XLA", ordered_sums.embedding_gradient)
+    dispatch.wrap("index_add", "XLA", ordered_sums.index_add)
 
     # torch.optim deletes the names of its modules.
     adam, adamw, sgd = (
