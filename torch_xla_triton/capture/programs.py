@@ -237,7 +237,7 @@ class _Segment:
                 try:
                     values[step] = _evaluate(step, values)
                 except RuntimeError as error:
-                    if graphs.REFUSED_EXECUTION in str(error):
+                    if graphs.REFUSED_EXECUTION in str(error) or graphs.NO_VALUE in str(error):
                         raise _NeedsTheHost(step) from None
                     raise
             constants.update((s, values[s]) for s in self._outputs if not _is_on_xla(values[s]))

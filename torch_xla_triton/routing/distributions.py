@@ -165,7 +165,6 @@ def _by_rejection(name: str, *tensors: Tensor) -> Tensor:
 
 
 def _on_the_cpu(args: Any) -> list[Any]:
-    """`cpu()` would read a node's placeholder. This raises, so the call stays outside nodes."""
     copies = iter(torch.ops.aten._to_cpu([arg for arg in args if isinstance(arg, Tensor)]))
     return [next(copies) if isinstance(arg, Tensor) else arg for arg in args]
 

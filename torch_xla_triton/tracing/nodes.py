@@ -45,7 +45,6 @@ class Node:
         function: Function,
         examples: Sequence[torch.Tensor],
         device: torch.device,
-        is_random: bool = False,
         *,
         edit: Edit | None = None,
     ) -> None:

@@ -17,6 +17,8 @@ from torch_xla_triton.xla.xlac import BINDINGS
 
 # In the error that `tracing_only` causes.
 REFUSED_EXECUTION = "Unexpected execution"
+# In the error of reading a placeholder, or a copy of one.
+NO_VALUE = "An XLA tensor has no value"
 # In the error of `run`, once a graph has left torch_xla's cache.
 DROPPED_GRAPH = "Failed to get computation by hash"
 # Identifies the buffer of each computed tensor.
