@@ -1,7 +1,6 @@
 #include "csrc/torch/exclusive.h"
 
 #include <c10/util/flat_hash_map.h>
-#include <torch/csrc/Exceptions.h>
 
 #include <mutex>
 
@@ -22,11 +21,21 @@ thread_local int lock_depth = 0;
 thread_local bool has_used_xla = false;
 bool is_forked = false;
 
-bool IsAboutMemory(std::string_view failure) {
-  for (const char* sign : {"XLA out of memory", "RESOURCE_EXHAUSTED", "Out of memory"}) {
-    if (failure.find(sign) != failure.npos) return true;
+// Empty unless `failure` is a lack of memory. accelerate knows one by the words " out of memory.".
+std::string AboutMemory(const std::string& failure) {
+  const std::string start = "XLA out of memory. ";
+  // torch_xla adds its own words in front of ours, and its stack behind.
+  if (size_t ours = failure.find(start); ours != failure.npos)
+    return failure.substr(ours, failure.find('\n', ours) - ours);
+  for (const char* sign : {"RESOURCE_EXHAUSTED", "Out of memory"}) {
+    if (size_t xlas = failure.find(sign); xlas != failure.npos) return start + failure.substr(xlas);
   }
-  return false;
+  return "";
+}
+
+// torch_xla does not check an upload's status, so its error is that of reading a missing value.
+bool IsFailedUpload(std::string_view failure) {
+  return failure.find("Bad StatusOr access: RESOURCE_EXHAUSTED") != failure.npos;
 }
 
 template <typename Kernel>
@@ -35,15 +44,8 @@ void RunGuarded(Kernel kernel) {
   Exclusive exclusive;
   try {
     kernel();
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const python_error&) {
-    throw;
-  } catch (const pybind11::error_already_set&) {
-    throw;
   } catch (const std::exception& failure) {
-    // As when an upload does not fit.
-    if (IsAboutMemory(failure.what())) Raise(failure.what());
+    if (IsFailedUpload(failure.what())) Raise(failure.what());
     throw;
   }
 }
@@ -76,7 +78,16 @@ auto& guarded_functions = *new ska::flat_hash_map<PyObject*, Entry>;
 PyObject* GuardEntry(PyObject* self, void* first, void* second, void* third) {
   if (is_forked) return PyErr_Format(PyExc_RuntimeError, kForked);
   Exclusive exclusive;
-  return guarded_functions.at(self)(self, first, second, third);
+  if (PyObject* result = guarded_functions.at(self)(self, first, second, third)) return result;
+  pybind11::error_already_set failure;
+  std::string message = pybind11::str(failure.value());
+  if (IsFailedUpload(message)) {
+    pybind11::object type = pybind11::module_::import("torch").attr("OutOfMemoryError");
+    PyErr_SetString(type.ptr(), AboutMemory(message).c_str());
+  } else {
+    failure.restore();
+  }
+  return nullptr;
 }
 
 // Python ends a thread that asks for the GIL during shutdown. That unwinds C++ frames, and aborts.
@@ -140,11 +151,9 @@ void StopOtherThreads() {
                 reinterpret_cast<void*>(EndThread));
 }
 
-void Raise(std::string failure, const std::string& advice) {
-  // torch_xla adds its own words in front, and its stack behind.
-  if (size_t ours = failure.find("XLA out of memory"); ours != failure.npos)
-    failure = failure.substr(ours, failure.find('\n', ours) - ours);
-  TORCH_CHECK_WITH(OutOfMemoryError, !IsAboutMemory(failure), failure, advice);
+void Raise(const std::string& failure, const std::string& advice) {
+  std::string about_memory = AboutMemory(failure);
+  TORCH_CHECK_WITH(OutOfMemoryError, about_memory.empty(), about_memory, advice);
   throw std::runtime_error(failure + advice);
 }
 

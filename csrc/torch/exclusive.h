@@ -55,6 +55,6 @@ void RefuseOperators();
 void StopOtherThreads();
 
 // Throws `torch.OutOfMemoryError` if `failure` is about that, and `RuntimeError` if not.
-[[noreturn]] void Raise(std::string failure, const std::string& advice = "");
+[[noreturn]] void Raise(const std::string& failure, const std::string& advice = "");
 
 }  // namespace torch_xla_triton::tensors

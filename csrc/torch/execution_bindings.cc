@@ -12,6 +12,14 @@
 namespace torch_xla_triton::python {
 namespace {
 
+tensors::States StatesOf(py::handle objects) {
+  tensors::States states;
+  for (py::handle object : objects) {
+    if (auto state = tensors::LazyStateOf(ValueOf(object))) states.push_back(std::move(state));
+  }
+  return states;
+}
+
 py::list TakeWritesAsTuples() {
   py::list writes;
   for (const tensors::WrittenStorage& write : tensors::TakeWrites()) {
@@ -59,6 +67,9 @@ void BindExecution(py::module_& module) {
     const Wrapper* wrapper = Followed(Unpack(tensor));
     auto state = wrapper ? LazyStateOf(StorageOf(*wrapper).base_) : nullptr;
     return state && IsPending(*state) && IsSetAside(*state);
+  });
+  DefineLocked(module, "depends_on", [](py::handle results, py::handle others) {
+    return DependsOn(StatesOf(results), StatesOf(others));
   });
 
   module.def("acquire_lock", Exclusive::Acquire);

@@ -96,7 +96,14 @@ Executor::PostOrderData RunPostOrder(Executor* executor,
 void ConstructAsync(Executor::Async* async, Executor::SyncTensorCollection* collection,
                     Buffers parameters, Buffers results,
                     Executor::ComputationCache::TypePtr computation) {
-  for (const auto& parameter : parameters) TORCH_CHECK(parameter->HasValue(), kNoValue);
+  // torch_xla would abort on either.
+  for (const auto& parameter : parameters) {
+    TORCH_CHECK(parameter->HasValue(), kNoValue);
+    TORCH_CHECK(parameter->device() == collection->device,
+                "Expected all tensors to be on the same device, but a graph on XLA's device ",
+                collection->device.ordinal(),
+                " uses a tensor on another, or one from before use_spmd().");
+  }
   queued = new (async) Executor::Async(collection, std::move(parameters), std::move(results),
                                        std::move(computation));
 }

@@ -185,6 +185,12 @@ States ForSync() {
 
 bool HasLaunches(const States& states) { return Walk(states).HasLaunches(); }
 
+bool DependsOn(const States& results, const States& others) {
+  Walk walk(results);
+  return std::any_of(others.begin(), others.end(),
+                     [&](const auto& other) { return walk.Computes(*other); });
+}
+
 States WithFollowers(States wanted) {
   ska::flat_hash_set<std::shared_ptr<LazyState>> is_wanted(wanted.begin(), wanted.end());
   States others = Unsettled();

@@ -37,5 +37,7 @@ States WithFollowers(States wanted);
 // Leaves this thread's pending values out of later syncs, unless those need them.
 void SetPendingAside();
 bool IsSetAside(const LazyState& state);
+// Whether computing `results` would compute one of `others`.
+bool DependsOn(const States& results, const States& others);
 
 }  // namespace torch_xla_triton::tensors

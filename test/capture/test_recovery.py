@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch_xla
+import transformers
 from accelerate import find_executable_batch_size
 
 import torch_xla_triton
@@ -34,7 +35,7 @@ def too_large(x):
 
 
 def state_of(model, optimizer):
-    state = model.state_dict(), optimizer.state_dict()["state"]
+    state = model.state_dict(), optimizer.state_dict()["state"], optimizer.param_groups[0]["lr"]
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.cpu().clone(), state)
 
 
@@ -83,6 +84,55 @@ def test_a_step_that_does_not_fit_is_undone(optimizer_name, ending, earlier_step
     torch.testing.assert_close(
         state_of(model, optimizer), state_of(on_cpu, reference), rtol=1e-3, atol=1e-4
     )
+
+
+def test_a_scaler_and_a_scheduler_are_as_before():
+    model = Pairs().to("xla")
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    scaler = torch_xla.amp.GradScaler(growth_interval=1)
+
+    def step(rows):
+        scaler.scale(model(torch.randn(rows, 4).to("xla"))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+        torch_xla.sync()
+        optimizer.zero_grad()
+
+    for _ in range(2):
+        before = state_of(model, optimizer), scaler.get_scale(), scheduler.last_epoch
+        with pytest.raises(torch.OutOfMemoryError):
+            step(TOO_MANY)
+        after = state_of(model, optimizer), scaler.get_scale(), scheduler.last_epoch
+        torch.testing.assert_close(after, before, rtol=0, atol=0)
+        step(8)
+    assert scheduler.get_last_lr() == [0.0025]
+
+
+def test_trainer_finds_a_batch_that_fits(tmp_path):
+    class Greedy(Pairs):
+        def forward(self, x):
+            return {"loss": super().forward(x) + (too_large(x) if len(x) > 8 else 0)}
+
+    def weights_after(batch_size):
+        torch.manual_seed(0)
+        model, rows = Greedy(), [{"x": row} for row in torch.randn(24, 4)]
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=batch_size,
+            auto_find_batch_size=True,
+            max_steps=3,
+            train_sampling_strategy="sequential",
+            save_strategy="no",
+            learning_rate=0.01,
+            adam_epsilon=1e-3,
+        )
+        transformers.Trainer(model, arguments, train_dataset=rows).train()
+        assert model.layers[0].weight.is_xla
+        return {name: value.cpu() for name, value in model.state_dict().items()}
+
+    torch.testing.assert_close(weights_after(9), weights_after(8))
 
 
 def test_what_came_before_the_step_stays():
@@ -180,6 +230,15 @@ def test_a_tensor_that_tracing_left_behind_is_an_error():
         with pytest.raises(RuntimeError, match="has no value"):
             tensor.cpu()
     torch.testing.assert_close(weight.cpu(), values * 2)
+
+
+@pytest.mark.host
+def test_tensors_of_two_devices_are_an_error():
+    values = torch.randn(2, 8)
+    first, second = values[0].to("xla:0"), values[1].to("xla:1")
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.stack([first, second]).cpu()
+    torch.testing.assert_close(torch.stack([first.cpu(), second.cpu()]), values)
 
 
 @pytest.mark.gpu

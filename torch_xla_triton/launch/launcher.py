@@ -14,6 +14,7 @@ from torch_xla_triton.launch.plan import Outline
 from torch_xla_triton.launch.request import Launch, plain_values
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import counters
+from torch_xla_triton.xla.locking import exclusive
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,16 @@ class Launcher:
         if launch.is_traced:
             self.trace(launch)
             return compiled
+        self._add_to_graph(launch, target, fingerprint, len(grid))
+        return compiled
 
+    @exclusive  # No other thread may write a tensor between its read and its new value.
+    def _add_to_graph(self, launch: Launch, target: Any, fingerprint: Any, grid_rank: int) -> None:
+        kernel = launch.kernel
         # Each pointer becomes a buffer and an offset. See Note [Views].
         buffers = Buffers(launch)
         if not buffers.has_written and not kernel.access.has_effects:
-            return compiled
+            return
 
         # The custom call is built once for each site. See Note [Launch sites].
         site = sites.site_of(launch, Outline.of(launch, buffers))
@@ -72,8 +78,7 @@ class Launcher:
         if kernel.access.has_effects:
             effects.keep_until_computed(results[0])
         elif fingerprint:
-            shortcut.remember(target, fingerprint, len(grid), launch, buffers, site, plan)
-        return compiled
+            shortcut.remember(target, fingerprint, grid_rank, launch, buffers, site, plan)
 
     def compile(
         self, target: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], load: bool

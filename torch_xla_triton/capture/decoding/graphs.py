@@ -10,7 +10,8 @@ from torch.utils import _pytree as pytree
 
 from torch_xla_triton.capture.recording import Expired, Recorder, Recording
 from torch_xla_triton.capture.watching import Snapshot
-from torch_xla_triton.xla import graphs
+from torch_xla_triton.xla import graphs, xlac
+from torch_xla_triton.xla.locking import exclusive
 
 _MAX_RECORDINGS = 64
 _recordings: weakref.WeakKeyDictionary[Any, dict[Hashable, Recording]] = weakref.WeakKeyDictionary()
@@ -80,10 +81,12 @@ class Graph:
             torch_xla.sync()
         return recording.run(self._tensors, given)
 
+    @exclusive
     def _record(
         self, args: Sequence[Any], given: Sequence[torch.Tensor], consumed: Sequence[torch.Tensor]
     ) -> Recording:
         name = type(self._model).__name__
+        xlac.compute([*self._model.parameters(), *self._model.buffers()])
         # A model may set something up in its first call, but not in every call.
         for _ in range(2):
             recorder, before = Recorder(given), Snapshot({"model": self._model}, detailed=True)
