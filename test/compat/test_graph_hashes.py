@@ -1,5 +1,7 @@
 """A graph never runs another's program, however alike they are."""
 
+import itertools
+
 import pytest
 import torch
 import torch_xla
@@ -68,6 +70,10 @@ def test_operators_whose_nodes_left_an_argument_out():
     x = torch.tensor([-1.0, -2.0])
     for alpha in 2.0, 0.5:
         assert_close(torch.celu(x.to("xla"), alpha), torch.celu(x, alpha))
+    square, order = torch.randn(3, 3), torch.tensor([2, 0, 1])
+    for write, dim in itertools.product((torch.index_add, torch.index_copy), (0, 1)):
+        found = write(square.to("xla"), dim, order.to("xla"), square.to("xla"))
+        assert_close(found, write(square, dim, order, square))
     whole = torch.tensor([2**24 + 1, 3])
     for dtype in torch.float32, torch.float64:
         parts = torch.empty(0, dtype=dtype), whole

@@ -4,12 +4,13 @@ The hash covers the operators and their inputs' shapes, but not which input each
 `(a - b) * a`, the graph of `(a - b) * b` gives `(b - a) * b`. Nor does it cover the shapes of some
 random draws, or the factors of a loss scale.
 
-Some nodes leave arguments out of their own hash, such as the configuration of a custom call. Those
-that PyTorch's operators would make are never made, since the operators have other kernels here.
-Those of torch_xla's own functions are in `INCOMPLETE_NODES`.
+Some nodes leave arguments out of their own hash, such as the configuration of a custom call. They
+are made inside `hashing`, unless their operator has another kernel here, as `celu` has. The sweep
+in test/operators looks for more.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,6 +34,16 @@ def install() -> None:
     _tensors.allow_salted_nodes(xlac.BINDINGS.__file__)
 
 
+@contextlib.contextmanager
+def hashing(kind: str, settings: Any) -> Iterator[None]:
+    """The hash of each node of this kind that is made inside covers `repr(settings)`."""
+    _tensors.salt_node_hashes(kind, repr(settings))
+    try:
+        yield
+    finally:
+        _tensors.salt_node_hashes(kind, None)
+
+
 def hash_arguments(binding: Callable[..., Any], kind: str) -> Callable[..., Any]:
     """Puts all the arguments that are not operands into the hash of the node that it makes."""
 
@@ -40,11 +51,8 @@ def hash_arguments(binding: Callable[..., Any], kind: str) -> Callable[..., Any]
         return argument if isinstance(argument, int | float | str | torch.dtype) else None
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        _tensors.salt_node_hashes(kind, repr(tree_map(setting, (args, kwargs))))
-        try:
+        with hashing(kind, tree_map(setting, (args, kwargs))):
             return binding(*args, **kwargs)
-        finally:
-            _tensors.salt_node_hashes(kind, None)
 
     return wrapper
 

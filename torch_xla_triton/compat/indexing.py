@@ -4,6 +4,7 @@ CUDA stops the program. A graph cannot, so a float that is read from outside a t
 and spoils what follows from it.
 
 Its `EnsureRank1` ends the process if an index is one of several results, as that of `sort` is.
+The hashes of `index_add` and `index_copy` leave out the dimension.
 """
 
 import functools
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.compat import special_values
+from torch_xla_triton.compat import graph_hashes, special_values
 
 Function = Callable[..., Any]
 Indices = Sequence[torch.Tensor | None]
@@ -49,6 +50,13 @@ def _with_index(
     **options: Any,
 ) -> torch.Tensor:
     return kernel(tensor, dim, _on_its_own(index), *args, **options)
+
+
+def _write(
+    kind: str, kernel: Function, tensor: torch.Tensor, dim: int, *args: Any, **options: Any
+) -> torch.Tensor:
+    with graph_hashes.hashing(kind, dim):
+        return _with_index(kernel, tensor, dim, *args, **options)
 
 
 def _spoiled(result: torch.Tensor, is_outside: torch.Tensor, first_dim: int) -> torch.Tensor:
@@ -104,8 +112,8 @@ WRAPPERS: dict[str, Function] = {
     "embedding": _embedding,
     "gather": _along,
     "index_select": _along,
-    "index_add": _with_index,
-    "index_copy": _with_index,
+    "index_add": functools.partial(_write, "aten::index_add"),
+    "index_copy": functools.partial(_write, "aten::index_copy"),
     "index_fill_.int_Scalar": _with_index,
     "index_fill_.int_Tensor": _with_index,
     "index.Tensor": _index,

@@ -2,7 +2,7 @@
 
 Its interpolation ignores a scale that does not give a whole size, and the gradient of every kind
 runs on the CPU. So do adaptive pooling to a size that does not divide, and `grid_sample`. The
-gradient of `pixel_shuffle` fails. Here they are written with other operators, which autograd follows.
+gradient of `pixel_shuffle` fails. Here they are other operators, which autograd follows.
 """
 
 import itertools
