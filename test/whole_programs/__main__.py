@@ -12,7 +12,7 @@ import torch_xla_triton
 from torch_xla_triton.runtime import backend
 
 # Seconds, after which a program counts as hung.
-PATIENCE = 200
+PATIENCE = 120
 # Every graph is new and tiny. With these, the host back end compiles them five times as fast.
 QUICK_COMPILING = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
 
