@@ -46,7 +46,10 @@ def hooks():
     compare(with_hook(default_hooks.fp16_compress_hook), tolerance=5e-3)
     compare_views(with_hook(default_hooks.fp16_compress_hook), tolerance=5e-3)
     compare(lambda ddp, _: ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE))
-    compare(with_hook(powerSGD_hook.powerSGD_hook, power_state), tolerance=5e-3)
+    # Where there is a GPU, this hook asks CUDA to wait for the reference's device too.
+    wait = torch.cuda.synchronize
+    with mock.patch("torch.cuda.synchronize", lambda device: device.type == "cpu" or wait(device)):
+        compare(with_hook(powerSGD_hook.powerSGD_hook, power_state), tolerance=5e-3)
 
 
 def uneven_inputs():

@@ -33,6 +33,7 @@ def reports_of_ranks(start, subjects, folder, size=2, gpus=0):
     common = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "REPORTS": str(folder),
+        "PYTHONFAULTHANDLER": "1",
         "CPU_NUM_DEVICES": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -67,7 +68,8 @@ def reports_of_ranks(start, subjects, folder, size=2, gpus=0):
             )
     _wait_until_one_fails(processes)
     logs = "\n".join(file.read_text() for file in sorted(folder.glob("*.log")))
-    assert [process.returncode for process in processes] == [0] * size, logs
+    codes = [process.returncode for process in processes]
+    assert not any(codes), f"{logs}\nThe ranks ended with {codes}."
     return [json.loads((folder / f"{rank}.report").read_text()) for rank in range(size)]
 
 

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import time
 from datetime import timedelta
 
 import torch
@@ -49,3 +50,5 @@ run_checks(checks, rank)
 if dist.is_initialized():
     dist.barrier()
     dist.destroy_process_group()
+if rank != "0":
+    time.sleep(2)  # The end of rank 0, which holds XLA's coordinator, must not abort the others.

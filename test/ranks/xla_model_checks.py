@@ -70,6 +70,7 @@ def accelerate():
 CHECKS = [
     views_of_a_result,
     infinity_stays_in_its_collective,
+    one_rank_reads_before_the_sync,
     replayed_collectives,
     accelerate,
 ]

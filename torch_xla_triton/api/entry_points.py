@@ -66,10 +66,13 @@ class GpuPlugin(_Plugin):
         return gpu_process_count()
 
     def requires_xla_coordinator(self) -> bool:
-        from torch_xla_triton.runtime.options import current_process
+        from torch_xla_triton.runtime import coordinator, options
 
         try:
-            return current_process().world_size > 1
+            process = options.current_process()
+            if process.world_size > 1:
+                coordinator.prepare(process.rank)
+            return process.world_size > 1
         except ValueError:
             return False  # library_path() reports it.
 

@@ -15,6 +15,7 @@ from torch_xla.distributed import xla_backend
 from torch_xla_triton.compat.ranks import transports, world
 from torch_xla_triton.compat.ranks.exchange import Exchange, as_bytes, from_bytes
 from torch_xla_triton.tensors import storage
+from torch_xla_triton.tracing.dynamo import leave_uncompiled
 from torch_xla_triton.xla import xlac
 
 Tensors = Sequence[torch.Tensor]
@@ -233,6 +234,9 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Grou
 
 
 def install() -> None:
+    # DDP calls them from C++, also inside a compiled model.
+    for method in vars(Group).values():
+        leave_uncompiled(method)
     dist.Backend.register_backend("xla", _create, devices="xla")
     # torch_xla's version only tells its own groups their ranks, and drops some arguments.
     dist.new_group = xla_backend._orig_new_group_fn
