@@ -27,7 +27,7 @@ OPERATORS = (
     *("embedding_dense_backward", "index_add", "scatter_add", "scatter_reduce.two"),
     "_embedding_bag_forward_only",
     *("gelu", "gelu_backward", "silu", "softplus", "softplus_backward", "mish"),
-    *("elu", "celu", "hardswish", "hardsigmoid", "log2", "log10", "acos"),
+    *("elu", "celu", "glu", "hardswish", "hardsigmoid", "log2", "log10", "acos"),
     *("leaky_relu", "leaky_relu_backward", "addcdiv", "addcmul", "lerp.Scalar", "lerp.Tensor"),
 )
 # Functionalization would take these apart in 16 bits. PyTorch's definitions in Python widen first.
