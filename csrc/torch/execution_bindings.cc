@@ -20,6 +20,12 @@ tensors::States StatesOf(py::handle objects) {
   return states;
 }
 
+void CallWithGil(py::handle function, py::object* result = nullptr) {
+  py::gil_scoped_acquire gil;
+  py::object value = Call(function);
+  if (result) *result = std::move(value);
+}
+
 py::list TakeWritesAsTuples() {
   py::list writes;
   for (const tensors::WrittenStorage& write : tensors::TakeWrites()) {
@@ -42,8 +48,13 @@ void BindExecution(py::module_& module) {
         InstallExecutor({torch_xla, libtorch, reinterpret_cast<SetExecutionRequest*>(set_request),
                          sync, forget_collectives, recover});
       });
+  // A graph's old inputs are freed as it starts. On the host back end that waits for its kernels,
+  // which need the GIL.
   module.attr("sync") = Builtin<1>("sync", [](py::handle start) {
-    Sync([&] { Call(start); });
+    {
+      WithoutGil freeing;
+      Sync([&] { CallWithGil(start); });
+    }
     return py::none();
   });
   module.attr("compute") = Builtin<1>("compute", [](py::handle tensors) {
@@ -53,8 +64,12 @@ void BindExecution(py::module_& module) {
   module.attr("run_recorded") =
       Builtin<3>("run_recorded", [](py::handle inputs, py::handle given_up, py::handle start) {
         py::object results;
-        RunRecorded(UnpackAll(inputs), given_up.cast<std::vector<int64_t>>(),
-                    [&] { results = Call(start); });
+        auto tensors = UnpackAll(inputs);
+        auto positions = given_up.cast<std::vector<int64_t>>();
+        {
+          WithoutGil freeing;
+          RunRecorded(tensors, positions, [&] { CallWithGil(start, &results); });
+        }
         return results;
       });
 
