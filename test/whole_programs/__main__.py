@@ -48,9 +48,8 @@ def main():
             print(f"{checking.listing(program)}\n# {failure}", flush=True)
             if (failures := failures + 1) == options.failures:
                 break
-    print(
-        f"{seed + 1 - options.first - failures} passed, {failures} failed, in {time.process_time():.0f} s of CPU"
-    )
+    passed = seed + 1 - options.first - failures
+    print(f"{passed} passed, {failures} failed, in {time.process_time():.0f} s of CPU")
     return failures > 0
 
 

@@ -60,7 +60,8 @@ class Run:
 
     def note(self, error, position, source):
         place = traceback.extract_tb(error.__traceback__)[-1]
-        message = f"{type(error).__name__}: {str(error)[:600]}\n# in `{source}`, at {place.filename}:{place.lineno}"
+        message = f"{type(error).__name__}: {str(error)[:600]}\n"
+        message += f"# in `{source}`, at {place.filename}:{place.lineno}"
         self.failures.append(Failure(position, message))
 
     def execute_all(self, program):

@@ -1,6 +1,9 @@
 """Each range of seeds has a process of its own, so that a crash can name its seed."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,23 +13,30 @@ from whole_programs.checking import Line
 SWEEP, CHUNK = 5000, 125
 
 
-def check_seeds(run_program, first, count):
-    source = f"""
-        import runpy, sys
-        sys.argv[1:] = ["{first}", "{count}"]
-        runpy.run_module("whole_programs")
-    """
-    process = run_program(source, check=False)
+def check_seeds(first, count):
+    process = subprocess.run(
+        [sys.executable, "-m", "whole_programs", str(first), str(count)],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+    )
     # Of the seeds that it printed, only those that failed, or that it ended in, are left.
     report = re.sub(r"seed \d+\n(?=seed)", "", process.stdout)
     assert process.returncode == 0, f"status {process.returncode}\n{report}\n{process.stderr}"
     assert f"{count} passed" in report
 
 
+@pytest.mark.subprocess
+def test_a_sample():
+    check_seeds(60, 25)
+
+
 @pytest.mark.sweep
+@pytest.mark.subprocess
+@pytest.mark.timeout(0)  # The process ends itself if a program hangs.
 @pytest.mark.parametrize("first", range(0, SWEEP, CHUNK))
-def test_many(run_program, first):
-    check_seeds(run_program, first, CHUNK)
+def test_many(first):
+    check_seeds(first, CHUNK)
 
 
 def test_a_seed_decides_its_program():
