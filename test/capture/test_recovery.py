@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch_xla
+import torch_xla.debug.metrics as metrics
 import transformers
 from accelerate import find_executable_batch_size
 
@@ -200,6 +201,20 @@ def test_accelerate_finds_a_batch_that_fits(wrapper):
     torch.testing.assert_close(
         state_of(model, optimizer), state_of(on_cpu, reference), rtol=1e-3, atol=1e-4
     )
+
+
+def test_replay_follows_a_tensor_that_a_failed_graph_left_pending():
+    values = torch.randn(8)
+    scale, failed = values.to("xla") * 2, too_large(values.to("xla")).expand(2)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch_xla.sync()
+    step, x = torch_xla_triton.replay(lambda x: x * scale), values.to("xla")
+    metrics.clear_counters()
+    for added in range(5):
+        torch.testing.assert_close(step(x).cpu(), values * (values * 2 + added))
+        scale += 1
+    assert metrics.counter_value("TritonReplays")
+    del failed
 
 
 def test_a_graph_that_does_not_compile_loses_nothing():

@@ -9,6 +9,8 @@ import torch
 import torch_xla
 import torch_xla.debug.metrics as metrics
 
+import torch_xla_triton
+
 ROUNDS = 60
 
 
@@ -51,16 +53,21 @@ def test_threads_that_serve_one_model_get_their_own_values(compiles, clean_graph
     assert (metrics.counter_value("UncachedCompile") or 0) <= 12
 
 
-def test_a_logger_reads_snapshots_while_another_thread_trains():
+@pytest.mark.parametrize("replays", [False, True])
+def test_a_logger_reads_snapshots_while_another_thread_trains(replays):
     start = torch.randint(100, (4, 8)).float()
     weight = torch.nn.Parameter(start.to("xla"))
     optimizer = torch.optim.SGD([weight], 1.0)
 
+    def step():
+        weight.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
     def train():
+        run = torch_xla_triton.replay(step) if replays else step
         for _ in range(ROUNDS):
-            weight.sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            run()
             torch_xla.sync()
 
     def log():
@@ -81,6 +88,27 @@ def test_a_sync_computes_the_tensors_of_a_thread_that_runs_nothing():
         torch_xla.sync()
     assert torch_xla._XLAC._check_tensor_need_materialization([doubled]) == [False]
     torch.testing.assert_close(doubled.cpu(), values * 2)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "attempt", [0, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(1, 8))]
+)
+def test_an_end_during_a_sharded_launch(run_program, attempt):
+    run_program(
+        """
+        import torch, torch_xla, torch_xla_triton
+        import torch_xla.distributed.spmd as xs
+        import kernels
+        torch_xla_triton.init()
+        torch_xla.runtime.use_spmd()
+        x = torch.randn(8, 16).to("xla")
+        xs.mark_sharding(x, xs.Mesh([0, 1, 2, 3], (4,)), (0, None))
+        kernels.over(kernels.add, x, x, x, x, block=8)
+        torch_xla.sync()
+        """,
+        CPU_NUM_DEVICES=4,
+    )
 
 
 def test_forks_and_a_busy_end(run_program):

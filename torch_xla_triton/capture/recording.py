@@ -19,6 +19,7 @@ from torch_xla_triton.capture import shared_results
 from torch_xla_triton.capture.shared_results import View
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import graphs, random_state, xlac
+from torch_xla_triton.xla.locking import exclusive
 
 # None is the graph's next result, and a tuple holds a Python value.
 Leaf = View | tuple[Any] | None
@@ -94,6 +95,7 @@ class Recording:
                 raise Expired
         return tensors
 
+    @exclusive  # Until the updated tensors have their new values, their old buffers are gone.
     def run(self, tensors: Sequence[torch.Tensor], given: Sequence[torch.Tensor]) -> Any:
         """Changes nothing if it raises Expired."""
         is_random = self.draws or self._takes_root
@@ -215,6 +217,13 @@ class Recorder:
             and storage.is_lazy(tensor)
             and tensor.device == device
         ]
+        xlac.compute([tensor for tensor in given if _tensors.is_set_aside(tensor)])
+        # Computing one of these could fail again. See Note [Failed graphs].
+        self._set_aside = {
+            id(tensor.untyped_storage()): (base := storage.base_of(tensor), storage.unwrap(base))
+            for tensor in filter(_tensors.is_set_aside, alive)
+        }
+        alive = [tensor for tensor in alive if not _tensors.is_set_aside(tensor)]
         # The first place to be listed for a storage is the one that later calls look in.
         found = [(Place(position), tensor) for position, tensor in enumerate(given)]
         positions = {id(tensor): position for position, tensor in enumerate(given)}
@@ -265,8 +274,16 @@ class Recorder:
     def _separate_buffers(self, aliases: list[torch.Tensor]) -> None:
         """Inputs are known by their buffers, and torch_xla shares one between equal scalars."""
         torch_xla.sync()
-        xlac.wait_for_device()
         bases = [base for _, base in self._bases.values()]
+        # The sync has left out those of other threads.
+        xlac.compute(
+            [
+                t
+                for t, is_pending in zip(aliases, xlac.are_pending(aliases), strict=True)
+                if is_pending
+            ]
+        )
+        xlac.wait_for_device()
         handles = list(map(_handle, bases))
         counts = Counter(handles)
         for base, handle in zip(bases, handles, strict=True):
@@ -303,12 +320,21 @@ class Recorder:
             if storage.is_lazy(tensor) and id(tensor.untyped_storage()) in written:
                 storage.unwrap(tensor)
 
+    def uses_set_aside(self, returned: Sequence[torch.Tensor]) -> bool:
+        """Such a tensor has no buffer yet, so a recording could not take it as an input."""
+        if not self._set_aside:
+            return False
+        bases, values = zip(*self._set_aside.values(), strict=True)
+        results = [*returned, *(self._bases[key][1] for key in self._written())]
+        results += [tensor.grad for _, tensor, _ in self._grads if tensor.grad is not None]
+        return not all(map(_tensors.is_set_aside, bases)) or _tensors.depends_on(results, values)
+
     def leftovers(self, returned: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The tensors that the step has made, and kept somewhere other than in a `grad`."""
         gc.collect()
         kept = (*returned, *(tensor.grad for _, tensor, _ in self._grads))
         known = {id(tensor.untyped_storage()) for tensor in kept if tensor is not None}
-        known |= set(self._bases)
+        known |= {*self._bases, *self._set_aside}
         for old in self._before.values():
             known |= {id(old.itself.untyped_storage()), id(old.copy.untyped_storage())}
         # What is new is not frozen.

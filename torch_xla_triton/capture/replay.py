@@ -20,6 +20,7 @@ from torch_xla_triton.capture.recording import Expired, Recorder, Recording, liv
 from torch_xla_triton.capture.watching import Snapshot
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import counters, graphs
+from torch_xla_triton.xla.locking import exclusive
 
 _MAX_RECORDINGS = 32
 # After this many calls in a row that were traced, the user is told why.
@@ -148,6 +149,7 @@ class _Replayer:
                     return result
         return NotImplemented
 
+    @exclusive  # What another thread wrote meanwhile would pass for the step's own writes.
     def _traced(
         self, key: Hashable, others: list[Any], given: list[torch.Tensor], step: Callable[[], Any]
     ) -> Any:
@@ -178,6 +180,8 @@ class _Replayer:
             cause = f"it reads {executed.outside}"
         if not cause and state.beyond_reach:
             cause = f"it reads {state.beyond_reach}, which is too large to compare"
+        if not cause and recorder.uses_set_aside(returned):
+            cause = "it uses a tensor that a failed graph was to compute"
         if not cause and recorder.leftovers(returned):
             cause = "it keeps a new tensor that it does not return"
         if not cause and recorder.sets_random_state():
