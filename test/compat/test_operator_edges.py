@@ -65,6 +65,7 @@ def test_pooling_to_nothing():
         lambda x: F.conv_transpose1d(x, x.new_ones(4, 0, 3)),
         lambda x: torch.linalg.slogdet(x[0, 0, 0]),
         lambda x: x[0, 0].tril(),
+        lambda x: torch.unbind_copy(x, out=[x[0].clone() for _ in range(3)]),
         lambda x: torch.einsum("ij,kj->ik", x[0, 0, 0], x[0]),
         lambda x: torch.split_with_sizes_copy(x, [1, 2], out=[x.clone(), x.clone()]),
         lambda x: x.scatter(0, x[0].long(), x[0]),
@@ -147,6 +148,7 @@ def test_a_float64_with_no_dimensions_widens_nothing():
 def test_arguments_that_were_ignored_or_refused():
     def function(x):
         image, mask, out = x[None], x[0, 0] > 0, x.new_empty(0)
+        halves = [x.new_empty(4, 4), x.new_empty(4, 4)]
         return (
             torch.baddbmm(x * NAN, x, x, beta=0, alpha=0.3),
             F.avg_pool2d(image, 2, divisor_override=3, out=x.new_empty(1, 2, 2, 2)),
@@ -154,6 +156,7 @@ def test_arguments_that_were_ignored_or_refused():
             x[0, 0].masked_scatter(mask, x),
             x.cumprod(0, dtype=torch.int32),
             torch.linalg.inv(x[0, :1, :1], out=out),
+            torch.unbind_copy(x, out=halves) or halves,
             torch.linalg.matrix_rank(x, out=x.new_zeros(2).long()),
         )
 

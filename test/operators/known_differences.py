@@ -78,6 +78,35 @@ KNOWN = [
         "special",
     ),
     Known(
+        "PyTorch does not check these calls, which fit no forward pass or make no sense.",
+        "*",
+        "aten empty tensors",
+        "value shape failed*",
+        "aten.*_backward.*failed* aten.*_backward.*Error* aten.*_backward.*the?value?is*"
+        " aten.smooth_l1_loss_backward*,?-*)?plain* *margin_loss*-1)?plain*",
+    ),
+    Known("An unknown mode leaves the result unwritten.", "grid_sampler_3d", "arguments aten"),
+    Known(
+        "The CPU returns early for an empty input, whatever shape the result should have.",
+        "addmv *pixel_unshuffle *pixel_shuffle",
+        "empty tensors",
+        "shape",
+    ),
+    Known(
+        "PyTorch is dropping the rule that an `out=` of another shape is resized or kept.",
+        "arange linspace* logspace* normal*",
+        "tensors",
+        "shape",
+        "*)?out:*",
+    ),
+    Known(
+        "A vector's sign is free.",
+        "*svd* *eigh *pinv* *_lowrank *norm* *rank* *cond",
+        "aten",
+        "value",
+        "*_linalg_svd* *_linalg_eigh*",
+    ),
+    Known(
         "XLA follows CUDA, which keeps the running statistics, and rounds at other steps.",
         "*native_batch_norm* linspace*",
         faults="shape value",

@@ -42,6 +42,8 @@ def _sprinkled(tensor, values, share):
 
 def with_values(call, kind):
     """The same shapes, and so the same graph, on one of the kinds of `FLOATS`."""
+    if kind == "extreme" and "polynomial" in call.operator.name:  # They loop up to their degree.
+        return call
     share = 0.6 if call.is_elementwise or kind == "round" else 0.15
     # The integers of other operators may be indices, or say how large the result is.
     takes_any_integer = call.is_elementwise or call.is_reduction

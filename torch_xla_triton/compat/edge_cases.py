@@ -30,6 +30,22 @@ RANKS = {
         ("atol_rtol_tensor", "atol_rtol_tensor_out"),
     ]
 }
+# Likewise, for the operators that fill a list of tensors.
+SPLITS = {
+    "unbind_copy.int": "unbind_copy.int_out",
+    "split_copy.Tensor": "split_copy.Tensor_out",
+    "split_with_sizes_copy": "split_with_sizes_copy.out",
+}
+
+
+def count_pieces(
+    overload: str, tensor: torch.Tensor, *args: Any, out: Sequence[torch.Tensor], **options: Any
+) -> Any:
+    """Functionalization would read past the end of the shorter list."""
+    pieces = dispatch.find(overload)(torch.empty(tensor.shape, device="meta"), *args, **options)
+    if len(pieces) != len(out):
+        raise RuntimeError(f"{overload} gives {len(pieces)} tensors, but `out` has {len(out)}.")
+    return NotImplemented
 
 
 def rank_into(overload: str, *args: Any, out: torch.Tensor, **options: Any) -> torch.Tensor:

@@ -28,7 +28,7 @@ _POOLS = [
 ]
 OPERATORS = [
     *_POOLS,
-    *("max_unpool2d", "max_unpool3d", "masked_scatter", "tril", "triu", "split_with_sizes_copy"),
+    *("max_unpool2d", "max_unpool3d", "masked_scatter", "tril", "triu"),
     *("scatter.src", "scatter.value", "scatter_add", "scatter_reduce.two"),
     *("_linalg_slogdet", "logdet", "linalg_inv_ex", "_linalg_eigh", "cholesky", "triangular_solve"),
 ]

@@ -95,6 +95,8 @@ def _repair_operators() -> None:
         dispatch.reroute(name, functools.partial(edge_cases.pad_or_crop, name))
     for overload, with_out in edge_cases.RANKS.items():
         dispatch.reroute(with_out, functools.partial(edge_cases.rank_into, overload))
+    for overload, with_out in edge_cases.SPLITS.items():
+        dispatch.reroute(with_out, functools.partial(edge_cases.count_pieces, overload))
     dispatch.wrap("gelu", "XLA", gelu.forward)
     dispatch.wrap("gelu_backward", "XLA", gelu.backward)
     for name in ("lerp.Scalar", "lerp.Tensor"):
