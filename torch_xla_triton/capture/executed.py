@@ -77,7 +77,7 @@ class Executed:
 
     def add(self, codes: Iterable[types.CodeType]) -> None:
         for code in codes:
-            if (origin := sources.origin_of_file(code.co_filename)) is not Origin.FRAMEWORK:
+            if (origin := sources.origin_of_code(code)) is not Origin.FRAMEWORK:
                 self.codes[id(code)] = code
                 self.names |= sources.names_in(code)
             if origin is Origin.USER:
@@ -107,7 +107,7 @@ class Executed:
                 if (source := orig_code_map.get(code)) is not None:
                     seen[id(code)] = code
                     self.add([source, *_inlined.get(source, ())])
-                elif sources.origin_of_file(code.co_filename) is Origin.FRAMEWORK:
+                elif sources.origin_of_code(code) is Origin.FRAMEWORK:
                     seen[id(code)] = code
                 elif counts(frame):
                     seen[id(code)] = code
@@ -118,9 +118,9 @@ class Executed:
                     self.outside = _OUTSIDE[called.__name__]
 
         # A profiler that is written in C could not be put back.
-        install, before = (
-            (sys.settrace, sys.gettrace()) if sys.getprofile() else (sys.setprofile, None)
-        )
+        is_profiled = sys.getprofile() is not None
+        install: Callable[[Any], None] = sys.settrace if is_profiled else sys.setprofile
+        before = sys.gettrace() if is_profiled else None
         thread = threading.get_ident()
 
         def switch(hook: Any, _: Any) -> None:
@@ -183,5 +183,5 @@ def _is_for_the_user(frame: types.FrameType) -> bool:
     """Directly, or through the standard library, as in `Path.read_text`."""
     for each in _callers(frame):
         if not sources.is_standard(each.f_code.co_filename):
-            return sources.origin_of_file(each.f_code.co_filename) is Origin.USER
+            return sources.origin_of_code(each.f_code) is Origin.USER
     return False

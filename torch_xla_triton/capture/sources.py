@@ -36,7 +36,7 @@ def is_standard(path: str) -> bool:
 
 
 @functools.lru_cache(maxsize=8192)
-def origin_of_file(path: str) -> Origin:
+def _origin_of_file(path: str) -> Origin:
     for folder in ("site-packages", "dist-packages"):
         if inside := path.partition(folder + os.sep)[2]:
             return Origin.FRAMEWORK if inside.split(os.sep)[0] in _FRAMEWORKS else Origin.LIBRARY
@@ -44,10 +44,19 @@ def origin_of_file(path: str) -> Origin:
     return Origin.FRAMEWORK if is_framework else Origin.USER
 
 
+def origin_of_code(code: types.CodeType) -> Origin:
+    """Dataclasses, named tuples and Dynamo's guards compile strings, as `python -c` does."""
+    is_generated = code.co_filename == "<string>" and (
+        code.co_qualname.startswith(("__create_fn__", "___make_guard_fn"))
+        or "_tuple_new" in code.co_names
+    )
+    return Origin.FRAMEWORK if is_generated else _origin_of_file(code.co_filename)
+
+
 def origin_of_module(module: Any) -> Origin:
     attributes = getattr(module, "__dict__", {})
     if isinstance(path := attributes.get("__file__"), str):
-        return origin_of_file(path)
+        return _origin_of_file(path)
     name = str(attributes.get("__name__"))
     is_built_in = name in sys.builtin_module_names or name.partition(".")[0] in _FRAMEWORKS
     return Origin.FRAMEWORK if is_built_in else Origin.USER

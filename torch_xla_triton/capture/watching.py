@@ -36,7 +36,10 @@ _SMALL_CONTAINER = 4096
 _LARGEST_CONTAINER = 1 << 17
 _MAX_DEPTH = 64
 # The objects of these packages keep counts and caches. Only what the step names is looked at.
-_BUSY_PACKAGES = ("triton", "torch_xla", "torch_xla_triton", "logging", "tqdm", "_pytest")
+_BUSY_PACKAGES = (
+    *("triton.", "torch_xla.", "torch_xla_triton.", "torch._dynamo."),
+    *("logging.", "tqdm.", "_pytest."),
+)
 # With one of these, code can read an attribute or a global that it does not name.
 _DYNAMIC_LOOKUPS = frozenset(("getattr", "hasattr", "vars", "__dict__", "attrgetter"))
 # PyTorch calls these by itself.
@@ -140,7 +143,7 @@ class Snapshot:
                 self._visit(value, None, name or key)
 
     def _visit(self, value: Any, path: _Path | None, name: str) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in facts.PLAIN:
             self._note(facts.of_plain(value), path)
         elif id(value) in self._skipped:
@@ -229,7 +232,7 @@ class Snapshot:
 
     def _function(self, function: types.FunctionType, path: _Path | None, name: str) -> None:
         code = function.__code__
-        origin = sources.origin_of_file(code.co_filename)
+        origin = sources.origin_of_code(code)
         self._note(code, path)
         if origin is Origin.USER:
             self._users_names |= sources.names_in(code)
@@ -274,7 +277,7 @@ class Snapshot:
         )
 
     def _object(self, value: Any, path: _Path | None, name: str) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         self._visit(kind, path and _Path(kind.__name__, frozenset()), "")
         if kind.__dictoffset__ or issubclass(kind, threading.local):
             attributes = vars(value)
@@ -328,7 +331,8 @@ def _extended(path: _Path, owner: Any, key: Any, value: Any, is_attribute: bool)
 
 def _is_busy(kind: type) -> bool:
     """A scheduler acts through its optimizer."""
-    return issubclass(kind, LRScheduler) or str(kind.__module__).partition(".")[0] in _BUSY_PACKAGES
+    is_theirs = f"{kind.__module__}.".startswith(_BUSY_PACKAGES)
+    return issubclass(kind, LRScheduler) or (is_theirs and not issubclass(kind, torch.nn.Module))
 
 
 @functools.lru_cache(maxsize=4096)
