@@ -35,6 +35,7 @@ COPIES = [
     "torch.cat([{x}])",
     "{x}.repeat([1] * {x}.dim())",
     "torch.alias_copy({x})",
+    "torch.mul({x}, 1, out={x}.new_empty(0))",
     "torch.stack([{x}])[0]",
     "torch.nn.functional.pad({x}, (0, 0))",
     "{x}.roll(0)",
@@ -90,6 +91,8 @@ RESHAPINGS = [
     "{x}.unsqueeze_(0)",
     "{x}.squeeze_()",
     "{x}.resize_({x}.shape[::-1]) if {x}.is_contiguous() else None",
+    "{x}.resize_as_({x}[0]) if {x}.is_contiguous() else None",
+    "{x}.set_()",
     "{x}.detach_()",
     "{x}.requires_grad_()",
     "{x}.requires_grad_(False)",
@@ -264,7 +267,8 @@ class Writer:
         x = self.tensor(written=True)
         statement = self.fill(WRITES, x=x, y=self.alike(x, apart=True))
         if self.rng.random() < 0.3 or not self.add(statement):
-            self.add(f"with torch.no_grad(): {statement}")
+            mode = self.rng.choice(["no_grad", "no_grad", "inference_mode"])
+            self.add(f"with torch.{mode}(): {statement}")
 
     def rebind(self):
         x = self.tensor(lambda tensor: is_leaf(tensor) and not tensor._is_view(), written=True)
