@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from kernels import assert_close, assert_equal, xla
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 from torch_xla_triton.compat import autocast
 from torch_xla_triton.tracing import dispatch
@@ -127,6 +128,19 @@ def test_the_state_of_a_region_for_cuda():
         assert (x.float() @ x).dtype == BF16
     assert not torch.is_autocast_enabled()
     assert not torch.is_autocast_enabled("xla")
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_is_recomputed_in_the_same_region(use_reentrant):
+    def scaled_square(x):
+        return (x * (3 if torch.is_autocast_enabled() else 1)).square()
+
+    values = torch.randn(5)
+    x = values.to("xla").requires_grad_()
+    with torch.autocast("cuda", BF16):
+        y = checkpoint(scaled_square, x, use_reentrant=use_reentrant)
+    y.sum().backward()
+    assert_close(x.grad, 18 * values)
 
 
 def passing_on(function):

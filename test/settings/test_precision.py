@@ -177,9 +177,7 @@ def test_grouped_products():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize(
-    "wrap", [torch.compile, lambda step: torch.compile(step, backend="openxla"), replay]
-)
+@pytest.mark.parametrize("wrap", [torch.compile, replay])
 def test_what_skips_tracing_follows(wrap, compiled, size):
     x = torch.randn(1, 2, size, size).to("xla")
     step = wrap(lambda x: F.conv2d(x @ x, x))

@@ -82,7 +82,7 @@ def _describe(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad
     # The snapshot has its state.
-    return type(leaf), leaf if type(leaf).__hash__ else None
+    return type(leaf), leaf if isinstance(leaf, Hashable) else None
 
 
 class _Replayer:

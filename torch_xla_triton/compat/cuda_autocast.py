@@ -29,13 +29,15 @@ def without_checks(init: Function) -> Function:
         dtype: torch.dtype | None = None,
         enabled: bool = True,
         cache_enabled: bool | None = None,
+        *,
+        _for_cuda_too: bool = False,
     ) -> None:
         if device_type not in ("cuda", "xla"):
             return init(self, device_type, dtype, enabled, cache_enabled)
         init(self, "cpu", None, False, cache_enabled)
         # With no dtype, a region takes that of the one around it.
         outer = "xla" if torch.is_autocast_enabled("xla") else device_type
-        self.device, self._enabled = device_type, enabled
+        self.device, self._enabled = "cuda" if _for_cuda_too else device_type, enabled
         self.fast_dtype = dtype or torch.get_autocast_dtype(outer)
 
     return wrapper
@@ -59,6 +61,19 @@ def exit_for_xla_too(exit: Function) -> Function:
         if self.device == "cuda" and hasattr(self, "_xla_before"):
             _set(*self._xla_before)
         return exit(self, *exception)
+
+    return wrapper
+
+
+def recompute_in_the_same_region(get_arguments: Function) -> Function:
+    """A checkpoint restores autocast only for its tensors' device, but code may ask about CUDA."""
+
+    @functools.wraps(get_arguments)
+    def wrapper(device_type: str = "cuda") -> Any:
+        for_device, for_cpu = get_arguments(device_type)
+        if device_type == "xla" and for_device["enabled"] and torch.is_autocast_enabled("cuda"):
+            for_device["_for_cuda_too"] = True
+        return for_device, for_cpu
 
     return wrapper
 

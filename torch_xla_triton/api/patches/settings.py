@@ -6,6 +6,7 @@ import torch
 import torch_xla
 import torch_xla.amp
 from torch._dynamo.output_graph import OutputGraph
+from torch.utils import checkpoint
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.api.patches.wrapping import wrap
@@ -30,6 +31,7 @@ def install() -> None:
     wrap(torch.autocast, "__init__", cuda_autocast.without_checks)
     wrap(torch.autocast, "__enter__", cuda_autocast.enter_for_xla_too)
     wrap(torch.autocast, "__exit__", cuda_autocast.exit_for_xla_too)
+    wrap(checkpoint, "_get_autocast_kwargs", cuda_autocast.recompute_in_the_same_region)
     cuda_autocast.extend_custom_fwd_in_all(torch.autograd.Function)
     dispatch.implement("_amp_update_scale", graph_hashes.update_loss_scale)
     vars(torch_xla.amp)["GradScaler"] = grad_scaler.GradScaler
