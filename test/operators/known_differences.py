@@ -41,6 +41,12 @@ KNOWN = [
         faults="sign*",
     ),
     Known(
+        "XLA drops a constant zero from a sum, so the result is 0.0 or -0.0 as the other term is.",
+        "*",
+        faults="sign*",
+        details="aten.add.* aten.sub.* aten.rsub.*",
+    ),
+    Known(
         "A cast of a float that the integer cannot hold is undefined.",
         "byte char short int long",
         "special extreme",
@@ -83,7 +89,7 @@ KNOWN = [
         "aten empty tensors",
         "value shape failed*",
         "aten.*_backward.*failed* aten.*_backward.*Error* aten.*_backward.*the?value?is*"
-        " aten.smooth_l1_loss_backward*,?-*)?plain* *margin_loss*-1)?plain*",
+        " aten.nll_loss*_backward* aten.smooth_l1_loss_backward*,?-*)?plain* *margin_loss*-1)?plain*",
     ),
     Known("An unknown mode leaves the result unwritten.", "grid_sampler_3d", "arguments aten"),
     Known(

@@ -13,10 +13,12 @@ from torch_xla_triton.tensors import storage
 from torch_xla_triton.tracing.nodes import as_node
 
 
-def of_one_sample(scores: torch.Tensor, target: torch.Tensor, *options: Any) -> Any:
-    if scores.dim() != 1:
-        return NotImplemented
-    return torch.ops.aten.nll_loss(scores[None], target.reshape(1), *options).reshape(())
+def _as_batch(scores: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if scores.dim() == 1:
+        scores, target = torch.unsqueeze_copy(scores, 0), torch.view_copy(target, [1])
+    if scores.dim() < 2:
+        raise RuntimeError("nll_loss needs scores with at least one dimension.")
+    return scores, target.long()
 
 
 @as_node
@@ -25,7 +27,7 @@ def _total_weight(target: torch.Tensor, weight: torch.Tensor | None, ignored: in
     return (counts if weight is None else weight.take(target).where(counts, 0)).sum()
 
 
-def with_total_weight(
+def forward(
     kernel: Callable[..., Any],
     scores: torch.Tensor,
     target: torch.Tensor,
@@ -33,8 +35,10 @@ def with_total_weight(
     reduction: int,
     ignored: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    target = target.long()
-    loss = kernel(scores, target, weight, reduction, ignored)[0]
+    batch, target = _as_batch(scores, target)
+    loss = kernel(batch, target, weight, reduction, ignored)[0]
+    if scores.dim() == 1:
+        loss = torch.view_copy(loss, [])
     if loss.dim():
         return loss, loss.new_zeros(())
     return loss, storage.unwrap(_total_weight(target, weight, ignored)).to(loss.dtype)
@@ -47,4 +51,5 @@ def backward(
     target: torch.Tensor,
     *rest: Any,
 ) -> torch.Tensor:
-    return kernel(grad, scores, target.long(), *rest)
+    gradient = kernel(grad, *_as_batch(scores, target), *rest)
+    return torch.view_copy(gradient, scores.shape) if scores.dim() == 1 else gradient

@@ -57,6 +57,8 @@ def norm(
 
 def pairwise_distances(tensor: torch.Tensor, order: float = 2) -> torch.Tensor:
     """`pdist`, which has the same fault."""
+    if order < 0:
+        raise RuntimeError(f"pdist needs a p that is not negative, not {order}.")
     first, second = torch.triu_indices(len(tensor), len(tensor), 1, device="cpu").to(tensor.device)
     differences = tensor[first] - tensor[second]
     distances = torch.linalg.vector_norm(differences, order, 1)

@@ -81,11 +81,11 @@ def _repair_operators() -> None:
     dispatch.wrap("linalg_vector_norm", "XLA", reductions.vector_norm)
     for name in ("Scalar", "ScalarOpt_dim", "ScalarOpt_dtype", "ScalarOpt_dim_dtype"):
         dispatch.implement(f"norm.{name}", reductions.norm)
-    dispatch.reroute("nll_loss", nll_loss.of_one_sample)
     for name in ("nll_loss", "nll_loss2d"):
-        dispatch.wrap(f"{name}_forward", "XLA", nll_loss.with_total_weight)
+        dispatch.wrap(f"{name}_forward", "XLA", nll_loss.forward)
         dispatch.wrap(f"{name}_backward", "XLA", nll_loss.backward)
     dispatch.reroute("pdist", reductions.pairwise_distances)
+    dispatch.implement("_pdist_forward", reductions.pairwise_distances)
     wrap(flex_attention.MODULE, "_validate_device", flex_attention.accept_xla)
     wrap(flex_attention.OPERATORS, "create_fw_bw_graph", flex_attention.trace_on_fakes)
     flex_attention.keep_wrappers()
