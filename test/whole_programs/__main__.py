@@ -28,7 +28,7 @@ def main():
 
     torch_xla_triton.init()
     if not backend.current().gpus:
-        os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
+        os.environ["XLA_FLAGS"] = f"{QUICK_COMPILING} {os.environ.get('XLA_FLAGS', '')}"
     from whole_programs import checking, generating
 
     faulthandler.enable()
