@@ -89,7 +89,8 @@ KNOWN = [
         "aten empty tensors",
         "value shape failed*",
         "aten.*_backward.*failed* aten.*_backward.*Error* aten.*_backward.*the?value?is*"
-        " aten.nll_loss*_backward* aten.smooth_l1_loss_backward*,?-*)?plain* *margin_loss*-1)?plain*",
+        " aten.nll_loss*_backward*"
+        " aten.smooth_l1_loss_backward*,?-*)?plain* *margin_loss*-1)?plain*",
     ),
     Known("An unknown mode leaves the result unwritten.", "grid_sampler_3d", "arguments aten"),
     Known(
