@@ -63,10 +63,8 @@ void GuardFallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   keys.has_backend(c10::BackendComponent::XLABit) ? RunGuarded(pass_on) : pass_on();
 }
 
-bool HasNoTensors(const c10::FunctionSchema& schema) {
-  return std::none_of(schema.arguments().begin(), schema.arguments().end(), [](const auto& each) {
-    return each.type()->kind() == c10::TypeKind::TensorType;
-  });
+bool TakesDevice(const c10::FunctionSchema& schema) {
+  return schema.argumentIndexWithName("device").has_value();
 }
 
 // No calling convention of Python's has more arguments, and on x86-64 all four are in registers.
@@ -111,8 +109,8 @@ void Exclusive::Release() {
 }
 
 void GuardOperators() {
-  // Each XLA tensor is a wrapper, so all operators pass functionalization, except those that make
-  // a tensor from nothing. Composite ones only call others.
+  // Each XLA tensor is a wrapper, so all operators pass functionalization, except those that reach
+  // XLA by their `device`. Composite ones only call others.
   constexpr auto kKey = c10::DispatchKey::Functionalize;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
@@ -120,7 +118,7 @@ void GuardOperators() {
     if (!op || name.getNamespace() != "aten") continue;
     std::string short_name = c10::toString(name).substr(std::strlen("aten::"));
     if (op->hasKernelForDispatchKey(kKey)) Override(short_name, kKey, GuardCall);
-    if (op->hasKernelForDispatchKey(c10::DispatchKey::XLA) && HasNoTensors(op->schema()))
+    if (op->hasKernelForDispatchKey(c10::DispatchKey::XLA) && TakesDevice(op->schema()))
       Override(short_name, c10::DispatchKey::XLA, GuardCall);
   }
   functionalizing =
