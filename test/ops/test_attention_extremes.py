@@ -53,3 +53,17 @@ def test_an_example_that_is_all_padding():
 @pytest.mark.parametrize("size", [pytest.param(2.0**-60, marks=pytest.mark.sweep), 32.0])
 def test_scores_that_are_tiny_or_far_apart(backends, size):
     compare(backends, 128, 128, None, size, tolerance=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2.0**20, 2.0**45])
+def test_huge_scores_choose_one_key(size):
+    """Only a GPU fuses a product into a subtraction."""
+    query, key, value = torch.randn(3, 1, 1, 128, 64).bfloat16()
+    chosen = (query.double() @ key.double().mT).argmax(-1).flatten()
+    moved = value.to("xla").requires_grad_()
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        output = attention((query * size).to("xla"), key.to("xla"), moved)
+    output.sum().backward()
+    assert relative_error(output, value[:, :, chosen].double()) < 0.01
+    assert relative_error(moved.grad[0, 0, :, 0], chosen.bincount(minlength=128).double()) < 0.01

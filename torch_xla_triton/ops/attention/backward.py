@@ -74,9 +74,9 @@ def flash_attention_query_gradient(
         k = load_tile(key, key_place, key_start, sizes.KEYS, sizes)
         v = load_tile(value, key_place, key_start, sizes.KEYS, sizes)
         products = tl.dot(q, k.T)
-        scores, factor = scores_of(products, head, start, key_start, sizes, rules)
+        scores = scores_of(products, head, start, key_start, sizes, rules)
         weights_grad = drop(tl.dot(out_grad, v.T), head, start, key_start, sizes, rules)
-        exponents = scores * factor - log_sum[:, None]
+        exponents = scores - log_sum[:, None]
         if log_rests is not None:
             exponents -= log_rest[:, None]
         weights = tl.exp2(exponents)
@@ -127,9 +127,9 @@ def flash_attention_key_value_gradient(
         log_sum = tl.load(log_sums + queries)
         baseline = tl.load(baselines + queries)
         products = tl.dot(k, q.T)
-        scores, factor = scores_of(products, head, query_start, start, sizes, rules)
+        scores = scores_of(products, head, query_start, start, sizes, rules)
         weights_grad = drop(tl.dot(v, out_grad.T), head, query_start, start, sizes, rules)
-        exponents = scores * factor - log_sum[None, :]
+        exponents = scores - log_sum[None, :]
         if log_rests is not None:
             exponents -= tl.load(log_rests + queries)[None, :]
         weights = tl.exp2(exponents)

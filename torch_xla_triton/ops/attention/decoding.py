@@ -72,10 +72,11 @@ def flash_attention_decoding(
         slots = (key_head * key_length + keys)[:, None]
         k = tl.load(key + slots * KEY_SIZE + columns, is_seen[:, None] & is_key_column, 0)
         v = tl.load(value + slots * VALUE_SIZE + columns, is_seen[:, None] & is_value_column, 0)
-        scores = tl.dot(q, k.T) * scale
+        # Rounded as the backward pass will round them.
+        scores, factor = tl.dot(q, k.T), scale * LOG2_E
         if softcap is not None:
-            scores = tanh(scores / softcap) * softcap
-        scores = scores * LOG2_E + added
+            scores, factor = tanh(scores * (scale / softcap)), softcap * LOG2_E
+        scores = scores * factor + added
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)

@@ -45,9 +45,9 @@ def flash_attention_forward(
     begin, end = visible_columns(head, tile, sizes, rules)
     for key_start in range(begin, end, sizes.KEYS):
         k = load_tile(key, key_place, key_start, sizes.KEYS, sizes)
-        scores, factor = scores_of(tl.dot(q, k.T), head, start, key_start, sizes, rules)
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
-        weights = tl.exp2(scores * factor - new_peak[:, None])
+        scores = scores_of(tl.dot(q, k.T), head, start, key_start, sizes, rules)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak

@@ -109,11 +109,8 @@ def scores_of(
     key_start: tl.tensor,
     sizes: tl.tuple,
     rules: tl.tuple,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The scores in base 2 are the first result times the second.
-
-    Where it can, this leaves the scale to the caller, whose subtraction then takes it for free.
-    """
+) -> tl.tensor:
+    """In base 2."""
     queries = query_start + tl.arange(0, sizes.QUERIES)
     keys = key_start + tl.arange(0, sizes.KEYS)
     rows = keys if sizes.KEYS_FIRST else queries
@@ -126,7 +123,11 @@ def scores_of(
         scores, factor = scores * factor + by_key(key_bias, sizes), 1.0
     if rules.bias is not None:
         bias = tl.load(tile_of(rules.bias, head, rows, columns, sizes))
-        scores, factor = scores * factor + bias, 1.0
+        scores = scores * factor + bias
+    if rules.key_bias is None and rules.bias is None:
+        # This rounds. A product would fuse with the caller's subtraction of the peak, and leave the
+        # peak's own rounding error in the exponent: a factor of 2 for a score of 2^24.
+        scores = tl.fma(scores, factor, 0.0)
     if rules.mask is not None:
         shown = tl.load(tile_of(rules.mask, head, rows, columns, sizes))
         scores = tl.where(shown, scores, float("-inf"))
@@ -134,7 +135,7 @@ def scores_of(
         ids = head_start(rules.sequence_ids, head, sizes)
         same = tl.load(ids + rows)[:, None] == tl.load(ids + columns)[None, :]
         scores = tl.where(same, scores, float("-inf"))
-    return _hide_by_position(scores, query_start, key_start, sizes, rules), factor
+    return _hide_by_position(scores, query_start, key_start, sizes, rules)
 
 
 @triton.jit
