@@ -79,7 +79,7 @@ ALIASES = [
     "{x}.conj()",
     "{x}.imag",
     "torch.view_as_real({x})",
-    "torch.view_as_complex({x}.unflatten(-1, (-1, 2)))",
+    "torch.view_as_complex({x}.float().unflatten(-1, (-1, 2)))",
     "{x}[:0]",
     "{x}.new_empty(0).set_({x}.detach())",
     "torch.nn.functional.dropout({x}, 0.0)",

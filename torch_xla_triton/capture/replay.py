@@ -119,6 +119,11 @@ class _Replayer:
             if result is NotImplemented:
                 args, kwargs = pytree.tree_unflatten(leaves, structure)
                 result = self._traced(key, others, given, lambda: self._step(*args, **kwargs))
+        originals = {
+            id(new): old for new, old in zip(given, arguments, strict=True) if new is not old
+        }
+        if originals:
+            return pytree.tree_map(lambda leaf: originals.get(id(leaf), leaf), result)
         return result
 
     def _check(self, tensors: Sequence[torch.Tensor]) -> None:

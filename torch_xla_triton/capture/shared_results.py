@@ -20,14 +20,18 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     # In bytes, from that tensor's start, which for an argument differs between calls.
     distance: int
+    is_that_tensor: bool
 
     @classmethod
     def of(cls, result: torch.Tensor, owner: torch.Tensor, source: int, is_new: bool) -> "View":
         distance = _start(result) - _start(owner)
-        return cls(source, is_new, result.dtype, result.shape, result.stride(), distance)
+        layout = result.dtype, result.shape, result.stride(), distance
+        return cls(source, is_new, *layout, result is owner)
 
     def take(self, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> torch.Tensor:
         owner = (new if self.is_new else old)[self.source]
+        if self.is_that_tensor:
+            return owner
         offset = (_start(owner) + self.distance) // self.dtype.itemsize
         return geometry.view_at(owner, self.dtype, self.shape, self.strides, offset)
 
