@@ -45,7 +45,7 @@ void RunGuarded(Kernel kernel) {
   try {
     kernel();
   } catch (const std::exception& failure) {
-    if (IsFailedUpload(failure.what())) Raise(failure.what());
+    if (IsFailedUpload(failure.what())) std::rethrow_exception(AsTorchsError(failure.what()));
     throw;
   }
 }
@@ -149,10 +149,10 @@ void StopOtherThreads() {
                 reinterpret_cast<void*>(EndThread));
 }
 
-void Raise(const std::string& failure, const std::string& advice) {
+std::exception_ptr AsTorchsError(const std::string& failure, const std::string& advice) {
   std::string about_memory = AboutMemory(failure);
-  TORCH_CHECK_WITH(OutOfMemoryError, about_memory.empty(), about_memory, advice);
-  throw std::runtime_error(failure + advice);
+  if (about_memory.empty()) return std::make_exception_ptr(std::runtime_error(failure + advice));
+  return std::make_exception_ptr(c10::OutOfMemoryError(about_memory + advice, nullptr));
 }
 
 }  // namespace torch_xla_triton::tensors

@@ -54,7 +54,7 @@ void RefuseOperators();
 // For the end of the process. Other threads that use XLA stop for good.
 void StopOtherThreads();
 
-// Throws `torch.OutOfMemoryError` if `failure` is about that, and `RuntimeError` if not.
-[[noreturn]] void Raise(const std::string& failure, const std::string& advice = "");
+// A `torch.OutOfMemoryError` if `failure` is about that, and a `RuntimeError` if not.
+std::exception_ptr AsTorchsError(const std::string& failure, const std::string& advice = "");
 
 }  // namespace torch_xla_triton::tensors

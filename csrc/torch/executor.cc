@@ -124,11 +124,13 @@ std::function<void()> Completer(torch::lazy::MultiWait* wait, std::function<void
     auto clear = c10::make_scope_exit([] { executor_options.set_request(nullptr); });
     try {
       work();
-    } catch (...) {
-      if (is_admitted || !is_awaited) throw;
-      // Otherwise the device's next user would get the error too.
-      for (auto& unlocker : async->unlocker) unlocker.SetStatus(nullptr);
-      admission->set_exception(std::current_exception());
+    } catch (const std::exception& failure) {
+      if (is_admitted) throw;
+      std::exception_ptr error = AsTorchsError(failure.what());
+      // The device's next user gets this status, which must not repeat an error.
+      for (auto& unlocker : async->unlocker) unlocker.SetStatus(is_awaited ? nullptr : error);
+      if (!is_awaited) std::rethrow_exception(error);
+      admission->set_exception(error);
     }
   });
 }
@@ -178,7 +180,7 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
 
 void RunOrRecover(States states, const std::function<void()>& start) {
   std::optional<std::string> failure = Try(std::move(states), start);
-  if (failure) Raise(*failure, executor_options.recover());
+  if (failure) std::rethrow_exception(AsTorchsError(*failure, executor_options.recover()));
 }
 
 }  // namespace
@@ -259,7 +261,7 @@ void RunRecorded(const std::vector<Tensor>& inputs, const std::vector<int64_t>& 
   }
   DropAllOldValues();
   kept_parameters = StillReadable(inputs, given_up);
-  if (auto failure = Try({}, start)) Raise(*failure);
+  if (auto failure = Try({}, start)) std::rethrow_exception(AsTorchsError(*failure));
 }
 
 }  // namespace torch_xla_triton::tensors

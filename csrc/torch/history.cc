@@ -13,8 +13,8 @@
 namespace torch_xla_triton::tensors {
 namespace {
 
-// Writes further back cannot be undone. No optimizer comes near it in one step.
-constexpr size_t kMaxVersions = 64;
+// This many of a storage's writes can always be undone.
+constexpr size_t kKeptVersions = 64;
 
 // Never destroyed, since tensors outlive static objects.
 std::mutex& written_mutex = *new std::mutex;
@@ -29,6 +29,15 @@ FunctionalStorageImpl& Functional(const c10::Storage& storage) {
 bool IsBufferOrFill(const Node* node) {
   while (node && node->op().op == at::aten::expand) node = node->operands_[0].get();
   return !node || node->operands_.empty();
+}
+
+// A version that the pending graph uses costs nothing. One that was overwritten unread keeps its
+// own inputs alive, so an old one of those ends the history.
+void Trim(std::deque<Version>& versions) {
+  if (versions.size() <= kKeptVersions) return;
+  auto unread = std::find_if(versions.rbegin() + kKeptVersions, versions.rend(),
+                             [](const Version& each) { return each.node.node.use_count() == 1; });
+  versions.erase(versions.begin(), unread.base());
 }
 
 Tensor ValueFrom(const Version& version, const Tensor& like) {
@@ -71,7 +80,7 @@ void NoteWrite(FunctionalStorageImpl& storage, const Tensor& before) {
                   before.sizes() != storage.base_.sizes();
   if (is_final) return history.reset();
   if (!history) history = std::make_unique<History>(&storage);
-  if (history->earlier.size() == kMaxVersions) history->earlier.pop_front();
+  if (history->earlier.size() % kKeptVersions == 0) Trim(history->earlier);
   int64_t since = history->earlier.empty() ? earlier->unique_id : history->last_write;
   history->earlier.push_back({earlier->ir_value, earlier->handle, since});
   history->last_write = Now();

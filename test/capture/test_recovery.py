@@ -161,7 +161,8 @@ def test_writes_stay_up_to_the_one_that_does_not_fit():
     first.mul_(3)
     result = too_large(first)
     result += 1
-    failing += result
+    for _ in range(130):
+        failing += result
     first.add_(1)
     last.add_(1)
     with pytest.raises(torch.OutOfMemoryError):
@@ -245,6 +246,14 @@ def test_a_tensor_that_tracing_left_behind_is_an_error():
         with pytest.raises(RuntimeError, match="has no value"):
             tensor.cpu()
     torch.testing.assert_close(weight.cpu(), values * 2)
+
+
+def test_eager_mode_gives_the_same_error():
+    values = torch.randn(8)
+    weight = values.to("xla")
+    with torch_xla.experimental.eager_mode_context(True), pytest.raises(torch.OutOfMemoryError):
+        weight.add_(too_large(weight)).cpu()
+    assert torch.equal(weight.cpu(), values)
 
 
 @pytest.mark.host
