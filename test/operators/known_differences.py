@@ -47,8 +47,14 @@ KNOWN = [
         details="aten.add.* aten.sub.* aten.rsub.*",
     ),
     Known(
+        "Likewise, as an uploaded 0 is a constant.",
+        "add sub rsub __radd__ __rsub__",
+        faults="sign*",
+    ),
+    Known("A result that underflows may lose its sign.", "*logsigmoid", "extreme", "sign*"),
+    Known(
         "A cast of a float that the integer cannot hold is undefined.",
-        "byte char short int long",
+        "byte char short int long masked.logsumexp",
         "special extreme",
     ),
     Known(
@@ -114,10 +120,15 @@ KNOWN = [
         "*_linalg_svd* *_linalg_eigh*",
     ),
     Known(
-        "XLA follows CUDA, which keeps the running statistics, and rounds at other steps.",
-        "*native_batch_norm* linspace*",
-        faults="shape value",
-        details="*False*the?value?is* *dtype=torch.int*",
+        "As on CUDA, saved statistics are float32, and are there in evaluation too.",
+        "*native_*_norm* *.batch_norm *.layer_norm *.instance_norm",
+        faults="shape",
+        details="*the?value?is*",
+    ),
+    Known(
+        "As on CUDA, points are rounded before they are truncated.",
+        "linspace*",
+        details="*dtype=torch.int*",
     ),
 ]
 
