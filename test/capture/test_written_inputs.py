@@ -132,11 +132,13 @@ def test_the_results_of_a_replay_keep_their_aliases(function):
 
 def test_a_replay_returns_views_of_its_state_and_of_any_batch():
     total, data = torch.zeros(4, device="xla"), torch.randn(4, 4)
-    step = torch_xla_triton.replay(lambda row: (total.add_(row)[1:], row[2:]))
+    step = torch_xla_triton.replay(lambda row: (total.add_(row)[1:], row[2:], row))
     on_xla, before = xla(data), counter("TritonReplays")
-    results = [step(row) for row in on_xla]
+    rows = on_xla.unbind()
+    results = [step(row) for row in rows]
+    assert all(result[2] is row for result, row in zip(results, rows, strict=True))
     assert counter("TritonReplays") == before + 2
     on_xla.neg_()
-    for (part, end), row in zip(results, data, strict=True):
+    for (part, end, _), row in zip(results, data, strict=True):
         assert_close(part, data.sum(0)[1:])
         assert_close(end, -row[2:])
