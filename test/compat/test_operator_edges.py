@@ -129,10 +129,10 @@ def test_factorizations_at_any_size():
         check(function, (x @ x.T + torch.eye(2)) * size, size, rtol=1e-4, atol=1e-5)
 
 
-def test_factorizations_in_double_precision():
+def test_double_precision():
     def function(x):
         (left, values, right), (own, vectors) = torch.linalg.svd(x), torch.linalg.eigh(x)
-        return left * values @ right, vectors * own @ vectors.T
+        return left * values @ right, vectors * own @ vectors.T, with_gradient(F.gelu, x)
 
     check(function, torch.randn(8, 8, dtype=torch.float64), rtol=0, atol=1e-12)
 

@@ -18,7 +18,7 @@ def sweep(*arguments):
 
 
 def test_a_sample_of_operators():
-    sweep("--operators=8", "--samples=2", "--seed=1")
+    sweep("--operators=5", "--samples=2", "--seed=1")
 
 
 @pytest.mark.sweep

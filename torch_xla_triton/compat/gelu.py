@@ -3,7 +3,8 @@
 `gelu(approximate="tanh")` adds 1 to it, so for a negative input only those places are left, and
 they show even in bfloat16. Here it has a `tanh` that is about as exact as CUDA's.
 
-In some plugins, `erf` stops short of -1, so that the exact `gelu` of -1e9 would be -89.
+In some plugins, `erf` stops short of -1, so that the exact `gelu` of -1e9 would be -89. In
+float64, torch_xla's constants have the digits of a float32.
 """
 
 import math
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.tensors import storage
+from torch_xla_triton.tracing import dispatch
 from torch_xla_triton.tracing.nodes import as_node
 
 _SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -52,16 +54,19 @@ def _erf_gelu(x: torch.Tensor) -> torch.Tensor:
     return x * 0.5 * ((x * math.sqrt(0.5)).erf() + 1).masked_fill(x < _FAR, 0)
 
 
-def _for_float32(**ours: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Narrower floats arrive as float32: see accumulation.py. XLA's float64 `tanh` is exact."""
+def _repaired(name: str, **ours: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """`ours` are for float32. Narrower floats arrive as that: see accumulation.py."""
 
     def wrapper(kernel: Any, *tensors: torch.Tensor, approximate: str = "none") -> torch.Tensor:
         if approximate in ours and all(x.dtype is torch.float32 for x in tensors):
             return storage.unwrap(ours[approximate](*tensors))
+        if tensors[-1].dtype is torch.float64:
+            exact = dispatch.decomposition(name)
+            return storage.on_wrappers(exact, *tensors, approximate=approximate)
         return kernel(*tensors, approximate=approximate)
 
     return wrapper
 
 
-forward = _for_float32(none=_erf_gelu, tanh=_tanh_gelu)
-backward = _for_float32(tanh=_tanh_gelu_backward)
+forward = _repaired("gelu", none=_erf_gelu, tanh=_tanh_gelu)
+backward = _repaired("gelu_backward", tanh=_tanh_gelu_backward)

@@ -147,7 +147,7 @@ def without_positions(
 
 def kernels() -> dict[str, Callable[..., Any]]:
     """By the operator's name."""
-    pool, adaptive_pool, backward = map(as_node, (_pool, _adaptive_pool, _pool_backward))
+    pool, adaptive_pool, backward = as_node(_pool), as_node(_adaptive_pool), as_node(_pool_backward)
     found: dict[str, Callable[..., Any]] = {}
     for rank in (2, 3):
         found |= {

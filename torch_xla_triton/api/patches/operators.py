@@ -127,12 +127,13 @@ def _repair_operators() -> None:
 
 
 def _repair_resampling() -> None:
-    for name, function in {
+    functions: dict[str, dispatch.Function] = {
         **{name: dispatch.decomposition(name) for name in resampling.DECOMPOSED},
         **{name: functools.partial(resampling.resize, name) for name in resampling.RESIZES},
         **{f"avg_pool{rank}d": functools.partial(resampling.average, rank) for rank in (2, 3)},
         "grid_sampler_2d": resampling.sample,
-    }.items():
+    }
+    for name, function in functions.items():
         dispatch.reroute(name, function)
         if dispatch.has_kernel(name, "XLA"):
             dispatch.wrap(name, "XLA", functools.partial(resampling.also_with_out, function))
