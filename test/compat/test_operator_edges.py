@@ -154,6 +154,7 @@ def test_arguments_that_were_ignored_or_refused():
             F.avg_pool2d(image, 2, divisor_override=3, out=x.new_empty(1, 2, 2, 2)),
             F.interpolate(image, scale_factor=1.1, mode="bilinear"),
             x[0, 0].masked_scatter(mask, x),
+            x[0, 0].scatter_add(0, mask.long()[0], x[1, 1, 1]),
             x.cumprod(0, dtype=torch.int32),
             torch.linalg.inv(x[0, :1, :1], out=out),
             torch.unbind_copy(x, out=halves) or halves,

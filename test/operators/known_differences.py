@@ -98,7 +98,11 @@ KNOWN = [
         " aten.nll_loss*_backward*"
         " aten.smooth_l1_loss_backward*,?-*)?plain* *margin_loss*-1)?plain*",
     ),
-    Known("An unknown mode leaves the result unwritten.", "grid_sampler_3d", "arguments aten"),
+    Known(
+        "An unknown mode leaves the result unwritten.",
+        "*grid_sample*",
+        details="*,?-1,?[012],?[TF]*",
+    ),
     Known(
         "The CPU returns early for an empty input, whatever shape the result should have.",
         "addmv *pixel_unshuffle *pixel_shuffle",

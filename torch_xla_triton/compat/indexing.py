@@ -59,6 +59,16 @@ def _write(
         return _with_index(kernel, tensor, dim, *args, **options)
 
 
+def _scatter(kernel: Function, tensor: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    """For a vector, the index and the source may have no dimensions."""
+    if tensor.dim() == 1:
+        args = tuple(
+            torch.view_copy(each, [1]) if torch.is_tensor(each) and not each.dim() else each
+            for each in args
+        )
+    return kernel(tensor, *args, **options)
+
+
 def _spoiled(result: torch.Tensor, is_outside: torch.Tensor, first_dim: int) -> torch.Tensor:
     """The dimensions of `is_outside` are those of `result` from `first_dim` on."""
     ones = [1] * (result.dim() - first_dim - is_outside.dim())
@@ -116,6 +126,9 @@ WRAPPERS: dict[str, Function] = {
     "index_copy": functools.partial(_write, "aten::index_copy"),
     "index_fill_.int_Scalar": _with_index,
     "index_fill_.int_Tensor": _with_index,
+    **dict.fromkeys(
+        ["scatter.src", "scatter.value", "scatter_add", "scatter_reduce.two"], _scatter
+    ),
     "index.Tensor": _index,
     "_embedding_bag_forward_only": _embedding_bag,
 }
