@@ -111,6 +111,8 @@ def full_precision():
     """PyTorch's default lets convolutions use TF32."""
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+        # `Trainer` sets this when it compiles, and `flags` cannot read a mix of old and new ways.
+        torch._C._set_fp32_precision_setter("generic", "all", "none")
 
 
 @pytest.fixture

@@ -168,7 +168,7 @@ def test_the_gpus_compile_options_reach_xla(run_program, tmp_path):
         import torch, torch_xla_triton
         from torch_xla_triton.runtime import options
         for_the_gpu = options.compile_options("gpu")
-        options.compile_options = lambda backend: for_the_gpu
+        options.compile_options = lambda *_: for_the_gpu
         torch_xla_triton.init()
         assert (torch.ones(2, device="xla") + 1).tolist() == [2, 2]
         """,

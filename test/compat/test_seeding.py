@@ -274,6 +274,7 @@ def test_a_loaders_worker_seeds_itself_while_a_draw_is_pending():
     assert (pending.tolist(), draw()) == expected
 
 
+@pytest.mark.host  # A process cannot fork once it has found the GPU.
 def test_processes_with_no_seed_differ(run_program):
     process = run_program(
         """
@@ -288,8 +289,7 @@ def test_processes_with_no_seed_differ(run_program):
             first = torch.rand(4, device="xla").tolist()
         assert first == torch.rand(4, device="xla").tolist()
         print(first, flush=True)
-        """,
-        PJRT_DEVICE="HOST",
+        """
     )
     child, parent = map(json.loads, process.stdout.splitlines())
     torch.manual_seed(5)

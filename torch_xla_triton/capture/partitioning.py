@@ -41,7 +41,7 @@ def partition(
 def save_old_values(forward: fx.Graph, returned: int, written: Sequence[int]) -> None:
     """AOTAutograd writes these inputs once the graph has run, even one that the graph saves."""
     inputs, end = forward.find_nodes(op="placeholder"), forward.output_node()
-    outputs = list(end.args[0])  # type: ignore[arg-type]
+    outputs: list[Any] = list(end.args[0])  # type: ignore[arg-type]
     changed = {inputs[position] for position in written}
     with forward.inserting_before(end):
         for position, saved in enumerate(outputs[returned:], returned):

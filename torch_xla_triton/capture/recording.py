@@ -220,7 +220,7 @@ class Recorder:
         xlac.compute([tensor for tensor in given if _tensors.is_set_aside(tensor)])
         # Computing one of these could fail again. See Note [Failed graphs].
         self._set_aside = {
-            id(tensor.untyped_storage()): (base := storage.base_of(tensor), storage.unwrap(base))
+            id(tensor.untyped_storage()): (whole := storage.base_of(tensor), storage.unwrap(whole))
             for tensor in filter(_tensors.is_set_aside, alive)
         }
         alive = [tensor for tensor in alive if not _tensors.is_set_aside(tensor)]

@@ -131,7 +131,8 @@ def note_scheduler(step: Function) -> Function:
     @functools.wraps(step)
     def wrapper(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         # Its constructor steps too, and that is never undone.
-        if _is_traced_for_xla(scheduler.optimizer) and getattr(scheduler, "_step_count", 1):
+        is_new = vars(scheduler).get("_step_count") == 0
+        if not is_new and _is_traced_for_xla(scheduler.optimizer):
             _steps.forget_computed()
             if _steps.spans:
                 state = HostState([vars(scheduler), *scheduler.optimizer.param_groups])

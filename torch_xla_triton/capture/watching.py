@@ -8,6 +8,7 @@ The user's functions are followed wherever they are met. A library's are followe
 has run them. Of a class or a module, only the attributes that such a function names are looked at.
 """
 
+import contextlib
 import ctypes
 import enum
 import functools
@@ -280,7 +281,10 @@ class Snapshot:
         kind: Any = type(value)
         self._visit(kind, path and _Path(kind.__name__, frozenset()), "")
         if kind.__dictoffset__ or issubclass(kind, threading.local):
-            attributes = vars(value)
+            # A few classes of Python 3.12, such as TypeVar, have a dictionary but do not show it.
+            attributes = {}
+            with contextlib.suppress(TypeError):
+                attributes = vars(value)
             self._attributes(attributes, list(attributes.items()), path)
         if slots := _slots_of(kind):
             self._attributes(value, [(n, _slot_value(slot, value)) for n, slot in slots], path)
