@@ -157,7 +157,7 @@ READS = [
 ]
 MODEL_CHANGES = [
     "{m}.double().float()",
-    "{m}.to('cpu', torch.float64).to(device, torch.float32)",
+    "{m}.cpu()._apply(torch.clone).to(device)",
     "{m}.train(not {m}.training)",
     "{m}.load_state_dict(Model({n}).state_dict())",
     "{m}.first.bias.requires_grad_(False)",

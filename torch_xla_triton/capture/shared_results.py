@@ -21,18 +21,24 @@ class View(NamedTuple):
     # In bytes, from that tensor's start, which for an argument differs between calls.
     distance: int
     is_that_tensor: bool
+    # Whether autograd knows it for a view of that tensor.
+    is_tracked: bool
 
     @classmethod
     def of(cls, result: torch.Tensor, owner: torch.Tensor, source: int, is_new: bool) -> "View":
         distance = _start(result) - _start(owner)
         layout = result.dtype, result.shape, result.stride(), distance
-        return cls(source, is_new, *layout, result is owner)
+        is_tracked = result._base is owner and result.dtype == owner.dtype
+        is_tracked &= result.requires_grad == owner.requires_grad
+        return cls(source, is_new, *layout, result is owner, is_tracked)
 
     def take(self, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> torch.Tensor:
         owner = (new if self.is_new else old)[self.source]
         if self.is_that_tensor:
             return owner
         offset = (_start(owner) + self.distance) // self.dtype.itemsize
+        if self.is_tracked:
+            return owner.as_strided(self.shape, self.strides, offset)
         return geometry.view_at(owner, self.dtype, self.shape, self.strides, offset)
 
 
@@ -52,5 +58,6 @@ def memories_of(results: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
     """Those that several of `results` share, by the id of their storage."""
     keys = [id(result.untyped_storage()) for result in results]
     counts = Counter(keys)
-    pairs = zip(keys, results, strict=True)
-    return {key: storage.memory_of(result) for key, result in pairs if counts[key] > 1}
+    shared = [(key, result) for key, result in zip(keys, results, strict=True) if counts[key] > 1]
+    bases = {key: r for key, r in shared if storage.is_like_base(r) and r._base is None}
+    return {key: storage.memory_of(result) for key, result in shared} | bases
