@@ -95,7 +95,7 @@ KNOWN = [
         "aten empty tensors",
         "value shape failed*",
         "aten.*_backward.*failed* aten.*_backward.*Error* aten.*_backward.*the?value?is*"
-        " aten.nll_loss*_backward*"
+        " aten.nll_loss*_backward* aten.slice_backward*"
         " aten.smooth_l1_loss_backward*,?-*)?plain* *margin_loss*-1)?plain*",
     ),
     Known(

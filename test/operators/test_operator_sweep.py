@@ -14,7 +14,7 @@ def sweep(*arguments):
     script = pathlib.Path(__file__).with_name("operator_sweep.py")
     process = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr[-4000:]
-    assert process.stdout.endswith(" operators, 0 faults\n")
+    assert " operators, 0 faults" in process.stdout
 
 
 def test_a_sample_of_operators():

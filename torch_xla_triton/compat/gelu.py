@@ -21,8 +21,8 @@ _SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 # A least-squares fit of (tanh(x) - x) / x**3 in x**2, highest power first, for x up to `_SMALL`.
 _SERIES = (-0.005893897284, 0.020794579679, -0.053783282732, 0.133319151910, -0.333332975067)
 _SMALL = 0.6
-# Below this, erf(x / sqrt(2)) rounds to -1 in float32.
-_FAR = -5.5
+# From this size on, erf rounds to 1 or -1 in float32.
+_FAR = 3.92
 
 
 def _tanh(x: torch.Tensor) -> torch.Tensor:
@@ -49,9 +49,15 @@ def _tanh_gelu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return grad * (0.5 * (1 + gate) + 0.5 * x * (1 - gate * gate) * inner_slope)
 
 
+def erf(kernel: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    if x.dtype is not torch.float32:
+        return kernel(x)
+    return kernel(x).masked_fill(x < -_FAR, -1).masked_fill(x > _FAR, 1)
+
+
 @as_node
 def _erf_gelu(x: torch.Tensor) -> torch.Tensor:
-    return x * 0.5 * ((x * math.sqrt(0.5)).erf() + 1).masked_fill(x < _FAR, 0)
+    return x * 0.5 * ((x * math.sqrt(0.5)).erf() + 1)
 
 
 def _repaired(name: str, **ours: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -97,6 +97,7 @@ def _repair_operators() -> None:
         dispatch.reroute(with_out, functools.partial(edge_cases.rank_into, overload))
     for overload, with_out in edge_cases.SPLITS.items():
         dispatch.reroute(with_out, functools.partial(edge_cases.count_pieces, overload))
+    dispatch.wrap("erf", "XLA", gelu.erf)
     dispatch.wrap("gelu", "XLA", gelu.forward)
     dispatch.wrap("gelu_backward", "XLA", gelu.backward)
     for name in ("lerp.Scalar", "lerp.Tensor"):
