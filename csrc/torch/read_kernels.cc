@@ -5,6 +5,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/expand_copy.h>
 
+#include "csrc/torch/exclusive.h"
 #include "csrc/torch/executor.h"
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/known_values.h"
@@ -53,7 +54,14 @@ void BroadcastToHost(const OperatorCall& call) {
   call.PassOn();
 }
 
-// torch_xla would compute the source by itself, and by none of the rules of `Compute`.
+// torch_xla would compute the sources by itself, and by none of the rules of `Compute`.
+void Read(const std::vector<Tensor>& sources, const OperatorCall& call) {
+  // Callers such as `numpy` hold the GIL, which a kernel on the host back end needs.
+  WithoutGil waiting;
+  Compute(sources);
+  call.PassOn();
+}
+
 template <size_t kSource, size_t kDestination>
 void ComputeIfLeaving(const OperatorCall& call) {
   const Tensor& source = call[kSource].toTensor();
@@ -61,8 +69,7 @@ void ComputeIfLeaving(const OperatorCall& call) {
   auto place = destination.isTensor() ? destination.toTensor().device()
                                       : destination.toOptional<c10::Device>();
   bool stays = !place || *place == source.device() || *place == c10::Device(c10::kXLA);
-  if (!stays) Compute({source});
-  call.PassOn();
+  stays ? call.PassOn() : Read({source}, call);
 }
 
 }  // namespace
@@ -73,14 +80,10 @@ void InstallReadKernels() {
   Override("copy_", c10::DispatchKey::XLA, ComputeIfLeaving<1, 0>);
   Override("_copy_from", c10::DispatchKey::XLA, ComputeIfLeaving<0, 1>);
   Override("_copy_from_and_resize", c10::DispatchKey::XLA, ComputeIfLeaving<0, 1>);
-  Override("_local_scalar_dense", c10::DispatchKey::XLA, [](const OperatorCall& call) {
-    Compute({call[0].toTensor()});
-    call.PassOn();
-  });
-  Override("_to_cpu", c10::DispatchKey::XLA, [](const OperatorCall& call) {
-    Compute(call[0].toTensorVector());
-    call.PassOn();
-  });
+  Override("_local_scalar_dense", c10::DispatchKey::XLA,
+           [](const OperatorCall& call) { Read({call[0].toTensor()}, call); });
+  Override("_to_cpu", c10::DispatchKey::XLA,
+           [](const OperatorCall& call) { Read(call[0].toTensorVector(), call); });
   Override("copy_", c10::DispatchKey::XLA, BroadcastToHost<1, 0>);
   // Once torch starts CUDA, compat/cuda_copies.py replaces `copy_`, and calls this one.
   Override("_copy_from", c10::DispatchKey::XLA, BroadcastToHost<0, 1>);

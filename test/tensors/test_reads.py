@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from kernels import assert_equal, compilations, fill, xla
+import torch_xla
+from kernels import affine, assert_close, assert_equal, compilations, fill, over, xla
 
 VIEWS = {
     "row": lambda x: x[2],
@@ -54,3 +55,11 @@ def test_a_read_follows_writes():
 def test_a_view_that_cuda_refuses_is_read_in_its_own_order():
     x = torch.randn(3, 4)
     assert_equal(xla(x).t().view(-1)[2:7].cpu(), x.t().reshape(-1)[2:7])
+
+
+def test_numpy_waits_for_a_running_kernel():
+    x = torch.randn(8)
+    on_xla = xla(x)
+    over(affine, on_xla, on_xla, on_xla, 2.0, 1.0)
+    torch_xla.sync()
+    assert_close(torch.from_numpy(on_xla.numpy(force=True)), 2 * x + 1)
