@@ -142,3 +142,11 @@ def test_a_replay_returns_views_of_its_state_and_of_any_batch():
     for (part, end, _), row in zip(results, data, strict=True):
         assert_close(part, data.sum(0)[1:])
         assert_close(end, -row[2:])
+
+
+def test_a_returned_view_takes_a_write_that_needs_a_gradient():
+    x, source = xla(torch.randn(3, 4)), xla(torch.randn(2, 4)).requires_grad_()
+    part, _, total = torch.compile(vocabulary.returns_aliases)(x, x)
+    part.copy_(source)
+    total.square().sum().backward()
+    assert_close(source.grad, 2 * source)

@@ -46,6 +46,9 @@ def take_last(graph: fx.Graph, returned: int) -> list[fx.Node]:
         if view.target is torch.ops.aten.as_strided.default:
             # Outside a node the base has its layout, so strided_steps.py is not needed.
             copies[view].target = torch.as_strided
+        if _steps_to(view)[0].op != "placeholder" and view.target is not operator.getitem:
+            # A graph runs with gradients off, and autograd restricts writes to views made so.
+            copies[view].target = torch.enable_grad()(copies[view].target)
         if not view.users:
             graph.erase_node(view)
     return list(copies.values())
