@@ -178,7 +178,7 @@ def install_executor(
     set_request: int,
     sync: Callable[[], None],
     forget_collectives: Callable[[], None],
-    recover: Callable[[], str],
+    recover: Callable[[int], str],
 ) -> None: ...
 def sync(start: Callable[[], None]) -> None:
     """`start` calls one of torch_xla's syncs. See Note [What runs]."""

@@ -44,7 +44,7 @@ void BindExecution(py::module_& module) {
   module.def(
       "install_executor", [](std::string torch_xla, std::string libtorch, uintptr_t set_request,
                              std::function<void()> sync, std::function<void()> forget_collectives,
-                             std::function<std::string()> recover) {
+                             std::function<std::string(int64_t)> recover) {
         InstallExecutor({torch_xla, libtorch, reinterpret_cast<SetExecutionRequest*>(set_request),
                          sync, forget_collectives, recover});
       });

@@ -178,9 +178,10 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
   return std::nullopt;
 }
 
-void RunOrRecover(States states, const std::function<void()>& start) {
+void RunOrRecover(States states, int64_t newest_read, const std::function<void()>& start) {
   std::optional<std::string> failure = Try(std::move(states), start);
-  if (failure) std::rethrow_exception(AsTorchsError(*failure, executor_options.recover()));
+  if (failure)
+    std::rethrow_exception(AsTorchsError(*failure, executor_options.recover(newest_read)));
 }
 
 }  // namespace
@@ -222,7 +223,7 @@ void Sync(const std::function<void()>& start) {
   Exclusive exclusive;
   executor_options.forget_collectives();
   DropAllOldValues();
-  RunOrRecover(ForSync(), start);
+  RunOrRecover(ForSync(), 0, start);
 }
 
 void Compute(const std::vector<Tensor>& tensors) {
@@ -242,11 +243,13 @@ void Compute(const std::vector<Tensor>& tensors) {
   if (!wanted.empty()) DropAllOldValues();
   for (auto& entry : wanted) {
     States states = std::move(entry.second);
+    int64_t newest = 0;
+    for (const auto& state : states) newest = std::max(newest, state->unique_id);
     if (HasLaunches(states)) {
       executor_options.forget_collectives();
       states = WithFollowers(std::move(states));
     }
-    RunOrRecover(std::move(states), executor_options.sync);
+    RunOrRecover(std::move(states), newest, executor_options.sync);
   }
 }
 

@@ -17,8 +17,9 @@ struct ExecutorOptions {
   std::function<void()> sync;
   // Drops torch_xla's reference to the last collective, which would count as a reader.
   std::function<void()> forget_collectives;
-  // Called after a graph has failed to start. Gives what to tell the user.
-  std::function<std::string()> recover;
+  // Called after a graph has failed to start, with the time of the newest value that was being
+  // read, or 0 for a sync. Gives what to tell the user.
+  std::function<std::string(int64_t)> recover;
 };
 
 void InstallExecutor(ExecutorOptions options);

@@ -87,6 +87,27 @@ def test_a_step_that_does_not_fit_is_undone(optimizer_name, ending, earlier_step
     )
 
 
+@pytest.mark.parametrize("is_after_the_update", [False, True])
+def test_a_metric_that_does_not_fit_spares_its_step(is_after_the_update):
+    on_cpu, x = Pairs(), torch.randn(8, 4)
+    model = copy.deepcopy(on_cpu).to("xla")
+    reference, optimizer = (OPTIMIZERS["AdamW"](each.parameters()) for each in (on_cpu, model))
+    train(on_cpu, reference, x)
+
+    loss = model(x.to("xla"))
+    loss.backward()
+    if is_after_the_update:
+        optimizer.step()
+    with pytest.raises(torch.OutOfMemoryError):
+        too_large(loss.detach()).item()
+    if not is_after_the_update:
+        optimizer.step()
+    torch_xla.sync()
+    torch.testing.assert_close(
+        state_of(model, optimizer), state_of(on_cpu, reference), rtol=1e-3, atol=1e-4
+    )
+
+
 def test_a_scaler_and_a_scheduler_are_as_before():
     model = Pairs().to("xla")
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch_xla
+from torch._dynamo.convert_frame import compile_lock
 from torch.utils import _pytree as pytree
 
 from torch_xla_triton import _tensors
@@ -201,6 +202,14 @@ class _Value(NamedTuple):
         """Not the copy if it can be helped, since a sync gives that a buffer of its own."""
         is_changed = xlac.are_pending([self.itself])[0] or _handle(self.itself) != self.handle
         return self.copy if is_changed else self.itself
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """For a Recorder's whole life. What another thread wrote would pass for the step's writes."""
+    # Dynamo uses XLA tensors under its own lock, so that one has to be taken first.
+    with compile_lock, exclusive:
+        yield
 
 
 class Recorder:

@@ -16,11 +16,16 @@ from torch.utils import _pytree as pytree
 from torch_xla_triton.capture import sources
 from torch_xla_triton.capture.executed import Executed
 from torch_xla_triton.capture.host_steps import HostSteps, reads_settings
-from torch_xla_triton.capture.recording import Expired, Recorder, Recording, live_objects
+from torch_xla_triton.capture.recording import (
+    Expired,
+    Recorder,
+    Recording,
+    live_objects,
+    undisturbed,
+)
 from torch_xla_triton.capture.watching import Snapshot
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import counters, graphs
-from torch_xla_triton.xla.locking import exclusive
 
 _MAX_RECORDINGS = 32
 # After this many calls in a row that were traced, the user is told why.
@@ -154,7 +159,7 @@ class _Replayer:
                     return result
         return NotImplemented
 
-    @exclusive  # What another thread wrote meanwhile would pass for the step's own writes.
+    @undisturbed()
     def _traced(
         self, key: Hashable, others: list[Any], given: list[torch.Tensor], step: Callable[[], Any]
     ) -> Any:

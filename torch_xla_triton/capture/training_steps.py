@@ -78,10 +78,10 @@ class _Steps(threading.local):
 _steps = _Steps()
 
 
-def take() -> tuple[list[int], list[HostState]]:
-    """The starts of this thread's pending steps, and the host's earlier states. Oldest first."""
+def take() -> tuple[list[list[int]], list[HostState]]:
+    """The span of each pending step of this thread, and the host's earlier states, oldest first."""
     _steps.forget_computed()
-    taken = [start for start, _ in _steps.spans], list(_steps.host_states)
+    taken = list(_steps.spans), list(_steps.host_states)
     _steps.spans.clear()
     _steps.host_states.clear()
     _steps.updating = None

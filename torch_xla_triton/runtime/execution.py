@@ -36,7 +36,7 @@ from torch_xla_triton.xla import xlac
 Function = Callable[..., Any]
 
 
-def install(recover: Callable[[], str]) -> None:
+def install(recover: Callable[[int], str]) -> None:
     """`recover` is called after a graph has failed to start, and gives what to tell the user."""
     libtorch = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cpu.so")
     sync = partial(xlac.BINDINGS._xla_sync_live_tensors, "", [], True)

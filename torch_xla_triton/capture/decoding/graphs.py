@@ -8,10 +8,9 @@ import torch
 import torch_xla
 from torch.utils import _pytree as pytree
 
-from torch_xla_triton.capture.recording import Expired, Recorder, Recording
+from torch_xla_triton.capture.recording import Expired, Recorder, Recording, undisturbed
 from torch_xla_triton.capture.watching import Snapshot
 from torch_xla_triton.xla import graphs, xlac
-from torch_xla_triton.xla.locking import exclusive
 
 _MAX_RECORDINGS = 64
 _recordings: weakref.WeakKeyDictionary[Any, dict[Hashable, Recording]] = weakref.WeakKeyDictionary()
@@ -81,7 +80,7 @@ class Graph:
             torch_xla.sync()
         return recording.run(self._tensors, given)
 
-    @exclusive
+    @undisturbed()
     def _record(
         self, args: Sequence[Any], given: Sequence[torch.Tensor], consumed: Sequence[torch.Tensor]
     ) -> Recording:
