@@ -33,7 +33,7 @@ def take_last(graph: fx.Graph, returned: int) -> list[fx.Node]:
         if isinstance(result, fx.Node)
     }
     sharers = Counter(chain[0] for chain in chains.values())
-    copies: dict[fx.Node, fx.Node] = {}
+    copies: dict[fx.Node, Any] = {}
     with graph.inserting_before(end):
         for position, (base, *views) in chains.items():
             if views and (base.op == "placeholder" or sharers[base] > 1):
