@@ -69,6 +69,11 @@ def test_pooling_to_nothing():
         lambda x: torch.einsum("ij,kj->ik", x[0, 0, 0], x[0]),
         lambda x: torch.split_with_sizes_copy(x, [1, 2], out=[x.clone(), x.clone()]),
         lambda x: x.scatter(0, x[0].long(), x[0]),
+        lambda x: torch.lu_unpack(x[0], x.new_ones(9, 4).int()),
+        lambda x: torch.lu_unpack(x, x.new_ones(2, 1).int()),
+        lambda x: F.binary_cross_entropy_with_logits(x, x.long()),
+        lambda x: x.int().softmax(-1),
+        lambda x: x.log_softmax(-1, dtype=torch.uint8),
     ],
 )
 def test_bad_arguments_raise_at_the_call(function):
@@ -173,3 +178,56 @@ def test_counts_that_outgrow_a_narrow_type():
         return with_gradient(lambda x: F.nll_loss(x, target), scores), total
 
     check(loss, torch.randn(3, 300), torch.tensor([3, 156, 20], dtype=torch.uint8))
+
+
+def test_pivots_that_fit_or_are_not_needed():
+    def function(factors, pivots):
+        unused = torch.lu_unpack(factors, pivots[:0], unpack_pivots=False)
+        return torch.lu_unpack(factors, pivots), unused
+
+    check(function, *torch.linalg.lu_factor(torch.randn(2, 3, 4)))
+
+
+def test_a_window_that_covers_only_padding():
+    def pool(x):
+        return F.max_pool2d(x, (3, 2), 2, 1, (1, 2), return_indices=True)
+
+    check(lambda x: (with_gradient(pool, x), pool(x.int())), torch.randn(1, 2, 3, 1))
+
+
+def test_distances_between_nans_and_infinities():
+    check(lambda x: [torch.cdist(x, x[None, 1:], p) for p in (0, INF)], SPECIAL)
+
+
+def test_softmax_of_no_integers():
+    check(lambda x: (x.int().softmax(-1), x.log_softmax(0, dtype=torch.uint8)), torch.ones(5, 0))
+
+
+def test_softmax_from_half_to_float():
+    x = torch.randn(3, 5).half()
+    result = torch.ops.aten._softmax(x.to("xla"), -1, True)
+    torch.testing.assert_close(result.cpu(), x.float().softmax(-1))
+
+
+def test_operands_of_another_dtype():
+    def function(x, counts):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            convolved = F.conv_transpose1d(x, x.expand(3, 3, 4), x[:, 0].double(), stride=2)
+        return (
+            convolved,
+            x.slice_scatter(counts[:, :2], 1, 0, 4, 2),
+            torch.slice_scatter(x, counts[:1], 0, 2, out=torch.empty_like(x)),
+            counts.slice_scatter(x[:1].abs(), 0, 2),
+            with_gradient(lambda source: x.slice_scatter(source, 0, 1), x[:2].double()),
+            torch.ops.aten.native_dropout_backward(counts, x > 0, 1.5),
+        )
+
+    check(function, torch.randn(3, 4), torch.randint(100, 256, (3, 4), dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_a_loss_of_logits_has_the_dtype_of_its_target(dtype):
+    logits, target = torch.randn(3, 4).bfloat16(), torch.rand(3, 4).to(dtype)
+    loss = F.binary_cross_entropy_with_logits(logits.to("xla"), target.to("xla"))
+    exact = F.binary_cross_entropy_with_logits(logits.double(), target.double())
+    torch.testing.assert_close(loss.cpu(), exact.to(dtype), rtol=1e-3, atol=0)

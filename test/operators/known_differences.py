@@ -1,7 +1,10 @@
 """What the sweep leaves out, and the differences from the CPU that are no faults."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import NamedTuple
+
+import torch
 
 # These run only on CUDA or on sparse tensors, or have tests of their own.
 LEFT_OUT = "jiterator* sparse* to_sparse *attention*"
@@ -62,6 +65,13 @@ KNOWN = [
         "*_mean* *norm* cov corrcoef *prod *_loss lerp *interpolate* *upsample* cdist *div*",
         "special extreme round",
         "NaN*",
+    ),
+    Known(
+        "Huge terms cancel, so the sum depends on their order. It does on the CPU too.",
+        "*.hinge_embedding_loss",
+        "extreme",
+        "value",
+        "*reduction=sum*",
     ),
     Known(
         "A function has no slope at a NaN or an infinity, and the CPU and CUDA disagree on it.",
@@ -143,6 +153,32 @@ def _matches(text, patterns):
 
 def is_left_out(name):
     return _matches(name, LEFT_OUT)
+
+
+def _pools_past_the_image(call, rank):
+    """A window of only padding has such a position, and the CPU's backward pass writes there."""
+    pool = getattr(torch.nn.functional, f"max_pool{rank}d")
+    try:
+        places = pool(*call.args, **call.kwargs | {"return_indices": True})[1]
+    except (RuntimeError, TypeError, IndexError):
+        return False
+    return (places >= call.args[0].shape[-rank:].numel()).any()
+
+
+def is_undefined(call):
+    """Whether PyTorch neither refuses the call nor gives it a meaning. It is not run on the CPU."""
+    tensors = call.tensors()
+    if call.operator.name == "lu_unpack" and len(tensors) > 1 and tensors[0].dim() > 1:
+        # With pivots that do not fit, the CPU's kernel corrupts the heap.
+        factors, pivots = tensors[:2]
+        fits = pivots.shape == (*factors.shape[:-2], min(factors.shape[-2:]))
+        return not fits and all(call.args[3:4])
+    if pooling := re.match(r"(?:nn\.functional\.)?max_pool(\d)d", str(call.operator.name)):
+        return _pools_past_the_image(call, int(pooling[1]))
+    if call.kwargs.get("dtype") is torch.int32 and tensors and tensors[0].is_floating_point():
+        # A cast of a float that the integer cannot hold.
+        return not (tensors[0].double().abs() < 2**31).all()
+    return False
 
 
 def explains(finding):

@@ -6,6 +6,7 @@ import functools
 import gc
 import random
 
+import known_differences
 import operator_calls
 import operator_variations
 import torch
@@ -49,7 +50,8 @@ def _on_xla(found):
 def _expected(call, announce):
     """The CPU goes first, so that a call on which PyTorch itself crashes is not held against us."""
     announce(None)
-    found = on_cpu(outcome(call, "cpu"))
+    is_undefined = known_differences.is_undefined(call)
+    found = {"error": "undefined"} if is_undefined else on_cpu(outcome(call, "cpu"))
     announce(call)
     return found
 

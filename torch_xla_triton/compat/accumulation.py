@@ -19,10 +19,10 @@ OPERATORS = (
     *("sum", "sum.dim_IntList", "mean", "mean.dim", "prod", "prod.dim_int", "cumsum", "cumprod"),
     *("std", "std.dim", "std.correction", "std_mean.correction", "var.correction"),
     *("var_mean.correction", "linalg_vector_norm"),
-    *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+    *("_softmax_backward_data", "_log_softmax_backward_data"),
     *("nll_loss_forward", "nll_loss2d_forward", "mse_loss", "smooth_l1_loss"),
     *("nll_loss_backward", "nll_loss2d_backward"),
-    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    "binary_cross_entropy",
     *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d"),
     *("embedding_dense_backward", "index_add", "scatter_add", "scatter_reduce.two"),
     "_embedding_bag_forward_only",
@@ -56,6 +56,30 @@ def in_float32(kernel: Callable[..., Any], first: torch.Tensor, *args: Any, **kw
     if isinstance(result, tuple):
         return tuple(_narrowed(item, dtype) for item in result)
     return _narrowed(result, dtype)
+
+
+def softmax(
+    kernel: Callable[..., Any], scores: torch.Tensor, dim: int, half_to_float: bool
+) -> torch.Tensor:
+    """Also `log_softmax`. XLA would refuse integers only at the sync."""
+    dtype = scores.dtype
+    if dtype in _NARROW:
+        result = kernel(scores.float(), dim, False)
+        return result if half_to_float else result.to(dtype)
+    if dtype.is_floating_point:
+        return kernel(scores, dim, half_to_float)
+    if scores.numel():
+        raise NotImplementedError(f"softmax and log_softmax take floats, not {dtype}.")
+    return scores.clone()
+
+
+def loss_of_logits(
+    kernel: Callable[..., Any], logits: torch.Tensor, target: torch.Tensor, *args: Any
+) -> torch.Tensor:
+    """`binary_cross_entropy_with_logits`, whose result has the dtype of its target."""
+    if not target.is_floating_point():
+        raise RuntimeError(f"A binary cross entropy needs a target of floats, not {target.dtype}.")
+    return _narrowed(kernel(*map(_widened, (logits, target, *args))), target.dtype)
 
 
 def convolution_backward(

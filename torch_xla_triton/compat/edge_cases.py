@@ -6,7 +6,9 @@
 - `isneginf` is true of False.
 - `inv_ex` gives a status for each element, not for each matrix, and always says that it succeeded.
 - `masked_scatter` fails on a source that is larger than its destination.
-- `cdist` does not broadcast its batches.
+- `cdist` does not broadcast its batches, and treats NaNs differently with a `p` of 0 or infinity.
+- A convolution's bias of a wider dtype widens the result.
+- `lu_unpack` runs the CPU's kernel, which writes out of bounds if the pivots do not fit.
 - Reflection and replication do not take the negative padding that crops.
 """
 
@@ -62,10 +64,32 @@ def pad_or_crop(name: str, tensor: torch.Tensor, padding: Sequence[int]) -> Any:
     return dispatch.decomposition(name)(tensor, padding)
 
 
-def _distances(kernel: Function, first: torch.Tensor, second: torch.Tensor, *args: Any) -> Any:
+def _distances(
+    kernel: Function, first: torch.Tensor, second: torch.Tensor, order: float, *args: Any
+) -> torch.Tensor:
     batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
     expanded = (torch.expand_copy(each, (*batch, *each.shape[-2:])) for each in (first, second))
-    return kernel(*expanded, *args)
+    distances = kernel(*expanded, order, *args)  # This also checks the arguments.
+    if order not in (0, torch.inf) or not first.shape[-1]:
+        return distances
+    differences = torch.unsqueeze_copy(first, -2) - torch.unsqueeze_copy(second, -3)
+    if order == 0:
+        return distances.masked_fill(differences.isnan().any(-1), torch.nan)
+    return differences.abs().masked_fill(differences.isnan(), 0).amax(-1)
+
+
+def _unpack_factors(
+    kernel: Function,
+    factors: torch.Tensor,
+    pivots: torch.Tensor,
+    unpack_data: bool = True,
+    unpack_pivots: bool = True,
+) -> Any:
+    if unpack_pivots and factors.dim() >= 2:
+        shape = [*factors.shape[:-2], min(factors.shape[-2:])]
+        if [*pivots.shape] != shape:
+            raise RuntimeError(f"lu_unpack needs pivots of shape {shape}, not {[*pivots.shape]}.")
+    return kernel(factors, pivots, unpack_data, unpack_pivots)
 
 
 def _roll(kernel: Function, tensor: torch.Tensor, *args: Any) -> torch.Tensor:
@@ -79,11 +103,17 @@ def _repeat(kernel: Function, tensor: torch.Tensor, counts: Sequence[int]) -> to
 
 
 def _convolution(
-    kernel: Function, image: torch.Tensor, weight: torch.Tensor, *args: Any
+    kernel: Function,
+    image: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    *args: Any,
 ) -> torch.Tensor:
     if not weight.numel():
         raise RuntimeError(f"A convolution cannot have a weight of shape {[*weight.shape]}.")
-    return kernel(image, weight, *args)
+    if bias is not None and bias.dtype is not image.dtype:
+        bias = bias.to(image.dtype)
+    return kernel(image, weight, bias, *args)
 
 
 def _masked_scatter(
@@ -117,6 +147,7 @@ WRAPPERS: dict[str, Function] = {
     "clamp_min.Tensor": lambda _, tensor, limit: torch.maximum(tensor, limit),
     "clamp_max.Tensor": lambda _, tensor, limit: torch.minimum(tensor, limit),
     "_cdist_forward": _distances,
+    "lu_unpack": _unpack_factors,
     "isneginf": _is_minus_infinity,
     "linalg_inv_ex": _inverse,
 }

@@ -95,14 +95,25 @@ def _pool(
     if set(dilation) == {1} and image.dtype in _FITS_IN_FLOAT32:
         return _sliding_maxima(image, pooled.shape[-rank:], *settings[:3])
     tables = []
+    # For each window: the position of its first element, and whether it covers only padding.
+    corners, is_outside = torch.tensor(0, device="cpu"), torch.tensor(False, device="cpu")
     sides = zip(image.shape[-rank:], pooled.shape[-rank:], *settings, strict=True)
     for size, count, width, step, border, gap in sides:
         starts = _positions(0, count)[:, None] * step - border
         table = starts + _positions(0, width) * gap
         # In place of padding, a window takes its first element again.
-        first = torch.where(starts < 0, starts % gap, starts).clamp(max=size - 1)
-        tables.append(torch.where((table < 0) | (table >= size), first, table))
-    return _listed_maxima(image, tables)
+        first = torch.where(starts < 0, starts % gap, starts)
+        is_padding = (table < 0) | (table >= size)
+        tables.append(torch.where(is_padding, first.clamp(max=size - 1), table))
+        corners = corners[..., None] * size + first[:, 0]
+        is_outside = is_outside[..., None] | is_padding.all(1)
+    values, places = _listed_maxima(image, tables)
+    if not is_outside.any():
+        return values, places
+    # A dilated window can step over the whole image.
+    lowest = -math.inf if image.is_floating_point() else torch.iinfo(image.dtype).min
+    is_outside, corners = is_outside.to(image.device), corners.to(image.device)
+    return values.masked_fill(is_outside, lowest), torch.where(is_outside, corners, places)
 
 
 def _adaptive_pool(image: torch.Tensor, counts: Sizes) -> Pair:

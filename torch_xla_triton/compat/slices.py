@@ -1,6 +1,7 @@
 """torch_xla 2.9 refuses to copy or write a slice whose bound is below minus the size.
 
 Its `tensor_methods::slice` checks both bounds as if they were indices. Python clamps them.
+Nor does it cast a source of another dtype, which XLA then refuses at the sync.
 """
 
 from collections.abc import Callable
@@ -36,5 +37,8 @@ def put(
     start: int | None = None,
     end: int | None = None,
     step: int = 1,
+    **out: torch.Tensor,
 ) -> torch.Tensor:
-    return kernel(tensor, source, dim, *_clamped(tensor, dim, start, end), step)
+    if source.dtype is not tensor.dtype and storage.is_lazy(tensor):
+        source = source.to(tensor.dtype)
+    return kernel(tensor, source, dim, *_clamped(tensor, dim, start, end), step, **out)

@@ -61,7 +61,8 @@ def _drop(tensor: torch.Tensor, p: float) -> tuple[torch.Tensor, ...]:
 def scale_kept(tensor: torch.Tensor, kept: torch.Tensor, scale: float) -> torch.Tensor:
     """`aten::native_dropout_backward`."""
     wide = torch.promote_types(tensor.dtype, torch.float32)
-    return (tensor.to(wide) * (kept.to(wide) * scale)).to(tensor.dtype)
+    scaled = tensor.to(wide) * (kept.to(wide) * scale)
+    return scaled.to(tensor.dtype) if tensor.is_floating_point() else scaled
 
 
 def dropout_with_mask(

@@ -51,7 +51,8 @@ def install() -> None:
 
 def _repair_operators() -> None:
     dispatch.wrap("slice_copy.Tensor", "Functionalize", slices.take)
-    dispatch.wrap("slice_scatter", "Functionalize", slices.put)
+    for name in ("slice_scatter", "slice_scatter.out"):
+        dispatch.wrap(name, "Functionalize", slices.put)
     for name in ("diagonal_copy", "diagonal"):
         dispatch.implement(name, diagonals.take)
     dispatch.implement("diagonal_scatter", diagonals.put)
@@ -104,6 +105,9 @@ def _repair_operators() -> None:
         dispatch.wrap(name, "XLA", arithmetic.interpolate)
     for name in accumulation.OPERATORS:
         dispatch.wrap(name, "XLA", accumulation.in_float32)
+    for name in ("_softmax", "_log_softmax"):
+        dispatch.wrap(name, "XLA", accumulation.softmax)
+    dispatch.wrap("binary_cross_entropy_with_logits", "XLA", accumulation.loss_of_logits)
     dispatch.wrap("convolution_backward_overrideable", "XLA", accumulation.convolution_backward)
     for name in ("index_put_", "_index_put_impl_"):
         dispatch.wrap(name, "XLA", accumulation.index_put)
