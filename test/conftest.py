@@ -111,7 +111,9 @@ def full_precision():
     """PyTorch's default lets convolutions use TF32."""
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
-        # `Trainer` sets this when it compiles, and `flags` cannot read a mix of old and new ways.
+        # `Trainer` turns TF32 on when it compiles. `flags` cannot read what that leaves.
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.fp32_precision = "none"
         torch._C._set_fp32_precision_setter("generic", "all", "none")
 
 

@@ -131,6 +131,13 @@ bool FitsInOneBlock(const Sizes& sizes, const Room& room) {
   return total + std::min(total - sizes.back(), kMaxPadding) <= room.block;
 }
 
+// A loop that keeps its losses has a few bytes less in each step.
+bool IsAsRoomy(const Room& room, const Room& earlier, const Sizes& sizes) {
+  constexpr int64_t kDrift = 256 << 10;
+  return room.free + kDrift >= earlier.free && room.block + kDrift >= earlier.block &&
+         room.block >= std::max(sizes.front(), sizes.back());
+}
+
 std::string Readable(int64_t bytes) {
   bool is_large = bytes >= 1 << 30;
   char text[48];
@@ -220,10 +227,9 @@ std::optional<std::string> RefusalOf(const PJRT_Api& plugin,
     if (FitsInOneBlock(sizes, room)) continue;
     // A rehearsal waits for the device, which a loop must not do in every step.
     auto earlier = program.rehearsed.find(device);
-    if (!has_copies && earlier != program.rehearsed.end() && room.free >= earlier->second.free &&
-        room.block >= earlier->second.block) {
+    if (!has_copies && earlier != program.rehearsed.end() &&
+        IsAsRoomy(room, earlier->second, sizes))
       continue;
-    }
     if (auto refusal = Refusal(plugin, device, sizes, "A graph")) return refusal;
     program.rehearsed[device] = RoomOf(plugin, device);
   }

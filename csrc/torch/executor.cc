@@ -20,11 +20,14 @@ constexpr char kNoValue[] =
     "An XLA tensor has no value: the graph that was to compute it failed while it ran, or it was "
     "left over from tracing a function. Drop the tensors and the exceptions of that earlier call.";
 
+constexpr std::chrono::microseconds kSpinning(300);
+
 ExecutorOptions& executor_options = *new ExecutorOptions;
 
 // One graph that this thread is about to start.
 struct Attempt {
   explicit Attempt(States chosen) : states(std::move(chosen)), outer(std::exchange(current, this)) {
+    before.reserve(states.size());
     for (const auto& state : states) before.push_back({state->ir_value, nullptr, 0});
   }
   ~Attempt() { current = outer; }
@@ -165,6 +168,11 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
   try {
     if (attempt.admission.valid()) {
       WithoutGil waiting;
+      // It mostly comes sooner than a thread that has gone to sleep would wake.
+      auto end = std::chrono::steady_clock::now() + kSpinning;
+      while (attempt.admission.wait_for(std::chrono::seconds(0)) != std::future_status::ready &&
+             std::chrono::steady_clock::now() < end) {
+      }
       attempt.admission.get();
     } else if (failure && attempt.has_traded_nodes) {
       std::rethrow_exception(failure);

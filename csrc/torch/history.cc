@@ -33,7 +33,7 @@ bool IsBufferOrFill(const Node* node) {
 
 // A version that the pending graph uses costs nothing. One that was overwritten unread keeps its
 // own inputs alive, so an old one of those ends the history.
-void Trim(std::deque<Version>& versions) {
+void Trim(Versions& versions) {
   if (versions.size() <= kKeptVersions) return;
   auto unread = std::find_if(versions.rbegin() + kKeptVersions, versions.rend(),
                              [](const Version& each) { return each.node.node.use_count() == 1; });
@@ -64,6 +64,7 @@ History::~History() {
 std::vector<c10::Storage> History::Storages() {
   std::vector<c10::Storage> alive;
   std::lock_guard lock(written_mutex);
+  alive.reserve(written.size());
   for (c10::StorageImpl* storage : written) {
     if (auto held = Revive(storage)) alive.emplace_back(std::move(held));
   }
@@ -96,10 +97,11 @@ bool ApplyUpdates(FunctionalStorageImpl* storage) {
 }
 
 std::vector<const Version*> VersionsBehind(const States& states) {
-  ska::flat_hash_set<std::shared_ptr<LazyState>> is_given(states.begin(), states.end());
+  ska::flat_hash_set<const LazyState*> is_given(2 * states.size());
+  for (const auto& state : states) is_given.insert(state.get());
   std::vector<const Version*> versions;
   for (const c10::Storage& storage : History::Storages()) {
-    if (!is_given.count(LazyStateOf(Functional(storage).base_))) continue;
+    if (!is_given.count(LazyStateOf(Functional(storage).base_).get())) continue;
     for (const Version& version : NotesOf(Functional(storage)).history->earlier)
       versions.push_back(&version);
   }

@@ -2,7 +2,6 @@
 // graph cannot run. See Note [Failed graphs] in capture/recovery.py.
 #pragma once
 
-#include <deque>
 #include <list>
 
 #include "csrc/torch/lazy_state.h"
@@ -17,6 +16,8 @@ struct Version {
   int64_t since;
 };
 
+using Versions = c10::SmallVector<Version, 1>;
+
 class History {
  public:
   explicit History(FunctionalStorageImpl* storage);
@@ -26,7 +27,7 @@ class History {
   static std::vector<c10::Storage> Storages();
 
   // From the oldest to the one before the storage's value.
-  std::deque<Version> earlier;
+  Versions earlier;
   int64_t last_write = 0;
 
  private:

@@ -10,12 +10,19 @@ namespace {
 // For each node or buffer, its references that are not known to end with the graph.
 class Holders {
  public:
+  explicit Holders(size_t expected) : left_(2 * expected) {}
+
   template <typename Target>
   void Discount(const std::shared_ptr<Target>& reference) {
-    if (reference) --left_.emplace(reference.get(), reference.use_count()).first->second;
+    // Most nodes have only this one, and need no entry.
+    if (long count = reference.use_count(); count > 1)
+      --left_.emplace(reference.get(), count).first->second;
   }
   void Add(const void* target) { ++left_[target]; }
-  long Count(const void* target) const { return left_.at(target); }
+  long Count(const void* target) const {
+    auto found = left_.find(target);
+    return found == left_.end() ? 0 : found->second;
+  }
 
  private:
   ska::flat_hash_map<const void*, long> left_;
@@ -38,7 +45,7 @@ bool HasNoOtherWay(const Tensor& value, size_t holders) {
 std::vector<int64_t> StillReadable(const Executor::PostOrderData& graph,
                                    const std::vector<torch::lazy::Value>& results,
                                    const std::vector<const Version*>& versions) {
-  Holders holders;
+  Holders holders(graph.post_order.size());
   for (const auto& parameter : graph.parameters_data) holders.Discount(parameter);
   std::vector<const Node*> roots;
   for (const torch::lazy::Value& result : results) {
@@ -60,7 +67,7 @@ std::vector<int64_t> StillReadable(const Executor::PostOrderData& graph,
   }
 
   // Whatever holds a node can compute it again, and so reads all that it is made from.
-  ska::flat_hash_map<const void*, long> unheld_nodes;
+  ska::flat_hash_map<const void*, long> unheld_nodes(2 * graph.parameters_data.size());
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
     if (holders.Count(*node) > 0) {
       for (const auto& operand : (*node)->operands_) holders.Add(operand.get());

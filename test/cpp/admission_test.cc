@@ -118,6 +118,10 @@ TEST(RehearsesOnceInScatteredBlocks) {
   Prepare({7 * kGiB, 3 * kGiB}, 6 * kGiB, {{2 * kGiB, -1}});
   CHECK(Execute() && Execute() && allocations == 2);
   CHECK(blocks == (std::vector<int64_t>{7 * kGiB, 3 * kGiB}));
+  blocks[1] -= 256;
+  CHECK(Execute() && allocations == 2);
+  blocks[1] -= kGiB / 2;
+  CHECK(Execute() && allocations == 4);
 }
 
 TEST(RefusesWhenAResultTakesTheOnlyLargeBlock) {

@@ -55,7 +55,7 @@ def of_tensor(tensor: torch.Tensor, most_bytes: int) -> Hashable:
 
 def of_buffer(value: Any, most_bytes: int) -> Hashable | None:
     """None if it has more bytes than that. Raises TypeError unless it is a buffer."""
-    array = value if isinstance(value, np.ndarray) else memoryview(value)
+    array = np.asarray(value) if isinstance(value, np.ndarray) else memoryview(value)
     if array.nbytes > most_bytes:
         return None
     kind = array.dtype if isinstance(array, np.ndarray) else array.format

@@ -323,7 +323,8 @@ class Recorder:
         for key in written:
             storage.overwrite(self._bases[key][1], self._before[key].intact())
         for _, tensor, grad in self._grads:
-            tensor.grad = grad
+            if tensor.grad is not grad:
+                tensor.grad = grad
         # An alias keeps the step's value until it is next used, and a sync would compute that.
         for tensor in live_objects(torch.Tensor) if written else ():
             if storage.is_lazy(tensor) and id(tensor.untyped_storage()) in written:

@@ -5,9 +5,11 @@ Note [Failed graphs] says what that is for. Times are those of `_tensors.now`.
 
 import collections
 import functools
+import itertools
 import math
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -30,25 +32,42 @@ SCHEDULERS = [
 ]
 
 
+# For each optimizer, the ids of all the values in its state, and the counts among them.
+_known_counts: MutableMapping[Optimizer, tuple[list[int], list[torch.Tensor]]]
+_known_counts = weakref.WeakKeyDictionary()
+
+
 class HostState:
     """Dictionaries as they are now, with the counts that they keep in CPU tensors."""
 
-    def __init__(self, dictionaries: list[dict[Any, Any]]) -> None:
+    def __init__(self, dictionaries: list[dict[Any, Any]], counts: list[torch.Tensor]) -> None:
         self.start, self.end = _tensors.now() + 1, math.inf
-        self._copies = [(each, dict(each)) for each in dictionaries]
-        self._counts = [
-            (value, value.item())
-            for each in dictionaries
-            for value in each.values()
-            if getattr(value, "is_cpu", False) and not value.dim()
-        ]
+        self._dictionaries, self._copies = dictionaries, list(map(dict, dictionaries))
+        self._counts, self._numbers = counts, list(map(torch.Tensor.item, counts))
 
     def restore(self) -> None:
-        for dictionary, copy in self._copies:
+        for dictionary, copy in zip(self._dictionaries, self._copies, strict=True):
             dictionary.clear()
             dictionary.update(copy)
-        for count, number in self._counts:
+        for count, number in zip(self._counts, self._numbers, strict=True):
             count.fill_(number)
+
+
+def _counts_among(values: Iterable[Any]) -> list[torch.Tensor]:
+    return [value for value in values if getattr(value, "is_cpu", False) and not value.dim()]
+
+
+def _rates(optimizer: Optimizer) -> list[torch.Tensor]:
+    return _counts_among(group.get("lr") for group in optimizer.param_groups)
+
+
+def _counts_in_state(optimizer: Optimizer, entries: list[dict[str, Any]]) -> list[torch.Tensor]:
+    """Asking each of its tensors in every step would slow a small model down."""
+    values = list(itertools.chain.from_iterable(map(dict.values, entries)))
+    ids = list(map(id, values))
+    if (known := _known_counts.get(optimizer)) is None or known[0] != ids:
+        known = _known_counts[optimizer] = ids, _counts_among(values)
+    return known[1]
 
 
 class _Steps(threading.local):
@@ -114,7 +133,9 @@ def before_optimizer(optimizer: Optimizer, *_: Any) -> None:
     if _is_traced_for_xla(optimizer):
         if _steps.updating:  # That step has raised, or it calls this one.
             _steps.updating.end = _tensors.now()
-        state = HostState([optimizer.state, *optimizer.state.values(), *optimizer.param_groups])
+        entries = [entry for entry in optimizer.state.values() if isinstance(entry, dict)]
+        counts = _counts_in_state(optimizer, entries) + _rates(optimizer)
+        state = HostState([optimizer.state, *entries, *optimizer.param_groups], counts)
         _steps.extend(state.start)
         _steps.host_states.append(state)
         _steps.updating = state
@@ -135,7 +156,10 @@ def note_scheduler(step: Function) -> Function:
         if not is_new and _is_traced_for_xla(scheduler.optimizer):
             _steps.forget_computed()
             if _steps.spans:
-                state = HostState([vars(scheduler), *scheduler.optimizer.param_groups])
+                state = HostState(
+                    [vars(scheduler), *scheduler.optimizer.param_groups],
+                    _rates(scheduler.optimizer),
+                )
                 state.end = _tensors.now()
                 _steps.host_states.append(state)
         return step(scheduler, *args, **kwargs)
