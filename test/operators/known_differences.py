@@ -54,6 +54,12 @@ KNOWN = [
         "add sub rsub __radd__ __rsub__",
         faults="sign*",
     ),
+    Known(
+        "The last bit of a float32 `erf` or `log`, which a difference or a float64 `out` shows.",
+        "special.ndtr special.entr",
+        faults="value",
+        details="(int64*",
+    ),
     Known("A result that underflows may lose its sign.", "*logsigmoid", "extreme", "sign*"),
     Known(
         "A cast of a float that the integer cannot hold is undefined.",
