@@ -22,7 +22,7 @@ import torch
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.capture import training_steps
-from torch_xla_triton.capture.recording import live_objects
+from torch_xla_triton.capture.recorder import live_objects
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.tracing import dispatch
 from torch_xla_triton.xla import xlac

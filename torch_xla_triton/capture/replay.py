@@ -16,13 +16,8 @@ from torch.utils import _pytree as pytree
 from torch_xla_triton.capture import sources
 from torch_xla_triton.capture.executed import Executed
 from torch_xla_triton.capture.host_steps import HostSteps, reads_settings
-from torch_xla_triton.capture.recording import (
-    Expired,
-    Recorder,
-    Recording,
-    live_objects,
-    undisturbed,
-)
+from torch_xla_triton.capture.recorder import Recorder, live_objects, undisturbed
+from torch_xla_triton.capture.recording import Expired, Recording
 from torch_xla_triton.capture.watching import Snapshot
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import counters, graphs

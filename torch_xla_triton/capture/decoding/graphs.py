@@ -8,7 +8,8 @@ import torch
 import torch_xla
 from torch.utils import _pytree as pytree
 
-from torch_xla_triton.capture.recording import Expired, Recorder, Recording, undisturbed
+from torch_xla_triton.capture.recorder import Recorder, undisturbed
+from torch_xla_triton.capture.recording import Expired, Recording
 from torch_xla_triton.capture.watching import Snapshot
 from torch_xla_triton.xla import graphs, xlac
 
