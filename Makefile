@@ -1,4 +1,4 @@
-# Every target installs what it needs, into .venv and build. docs/contributing.md describes them.
+# Every target installs what it needs, into .venv and build. docs/contributing describes them.
 
 PYTHON_VERSION ?= >=3.11,<3.14
 # PyPI's torch brings CUDA 12 libraries, which the CUDA 12 plugin shares on any newer driver.
