@@ -120,7 +120,7 @@ def full_precision():
 @pytest.fixture
 def fresh_nodes(monkeypatch):
     """For tests that change what a node would be traced as."""
-    monkeypatch.setattr("torch_xla_triton.tracing.nodes._nodes", {})
+    monkeypatch.setattr("torch_xla_triton.nodes._nodes", {})
 
 
 @pytest.fixture

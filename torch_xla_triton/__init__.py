@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from torch_xla_triton.api.custom_calls import custom_call, register_custom_call_target
     from torch_xla_triton.api.functional import triton_call
     from torch_xla_triton.api.initialization import init
-    from torch_xla_triton.api.lightning import lightning_strategy
     from torch_xla_triton.api.sharding import shard_map
-    from torch_xla_triton.capture.decoding.function import decode
-    from torch_xla_triton.capture.replay import replay
+    from torch_xla_triton.integrations.lightning import lightning_strategy
+    from torch_xla_triton.integrations.transformers.decoding.function import decode
+    from torch_xla_triton.steps.replay import replay
 
 __all__ = [
     "custom_call",
@@ -33,11 +33,11 @@ __all__ = [
 # Names load on first use, because torch_xla imports this package half-way through its own import.
 _HOMES = {
     "custom_call": "api.custom_calls",
-    "decode": "capture.decoding.function",
+    "decode": "integrations.transformers.decoding.function",
     "init": "api.initialization",
-    "lightning_strategy": "api.lightning",
+    "lightning_strategy": "integrations.lightning",
     "register_custom_call_target": "api.custom_calls",
-    "replay": "capture.replay",
+    "replay": "steps.replay",
     "shard_map": "api.sharding",
     "triton_call": "api.functional",
 }

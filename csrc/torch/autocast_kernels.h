@@ -1,4 +1,4 @@
-// CUDA's rules of autocast, for XLA tensors. compat/autocast.py has the lists.
+// CUDA's rules of autocast, for XLA tensors. dispatch/autocast.py has the lists.
 #pragma once
 
 #include <string>

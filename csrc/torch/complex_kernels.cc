@@ -1,4 +1,4 @@
-// Complex numbers, which torch_xla often gets wrong. compat/complex_numbers.py says how.
+// Complex numbers, which torch_xla often gets wrong. dispatch/complex_numbers.py says how.
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real_copy.h>

@@ -1,4 +1,4 @@
-// Adds to the hash by which torch_xla finds a compiled graph. compat/graph_hashes.py says why.
+// Adds to the hash by which torch_xla finds a compiled graph. xla/graph_hashes.py says why.
 #pragma once
 
 #include <torch/csrc/lazy/core/lazy_graph_executor.h>

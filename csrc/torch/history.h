@@ -1,5 +1,5 @@
 // The values that a storage had before its pending writes, so that those can be undone if their
-// graph cannot run. See Note [Failed graphs] in capture/recovery.py.
+// graph cannot run. See Note [Failed graphs] in steps/recovery.py.
 #pragma once
 
 #include <list>

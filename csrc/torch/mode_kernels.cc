@@ -1,5 +1,5 @@
 // Shows a `TorchDispatchMode` the operators and tensors that it would see on CUDA.
-// compat/dispatch_modes.py says why it does not by itself.
+// dispatch/user_modes.py says why it does not by itself.
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "csrc/torch/kernels.h"

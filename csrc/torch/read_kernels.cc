@@ -85,7 +85,7 @@ void InstallReadKernels() {
   Override("_to_cpu", c10::DispatchKey::XLA,
            [](const OperatorCall& call) { Read(call[0].toTensorVector(), call); });
   Override("copy_", c10::DispatchKey::XLA, BroadcastToHost<1, 0>);
-  // Once torch starts CUDA, compat/cuda_copies.py replaces `copy_`, and calls this one.
+  // Once torch starts CUDA, device/cuda_copies.py replaces `copy_`, and calls this one.
   Override("_copy_from", c10::DispatchKey::XLA, BroadcastToHost<0, 1>);
   Override("_local_scalar_dense", c10::DispatchKey::Functionalize, ReadOnHost<true>);
   Override("_to_copy", c10::DispatchKey::Functionalize, [](const OperatorCall& call) {

@@ -8,8 +8,8 @@ import pytest
 import torch
 from kernels import assert_equal, xla
 
+from torch_xla_triton.passes import donation
 from torch_xla_triton.runtime import cache
-from torch_xla_triton.xla import donation
 
 
 @pytest.fixture(autouse=True)

@@ -1,1 +1,1 @@
-"""The public functions, the entry points, and the one list of patches."""
+"""The public functions, the entry points, and torch_xla 2.8's names."""

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch_xla
 
+from torch_xla_triton.compile.kernels import operators
 from torch_xla_triton.runtime import backend
 from torch_xla_triton.tensors import storage
-from torch_xla_triton.tracing import operators
 from torch_xla_triton.xla.arrays import Array, dtype_problem
 from torch_xla_triton.xla.attributes import format_attributes
 from torch_xla_triton.xla.custom_call import CustomCall

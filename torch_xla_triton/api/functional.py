@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch_xla
 
+from torch_xla_triton.compile.kernels.operators import forbid_gradient
+from torch_xla_triton.compile.kernels.traced import private_copy
 from torch_xla_triton.kernel import arguments, jit
-from torch_xla_triton.tracing import transforms
-from torch_xla_triton.tracing.operators import forbid_gradient
-from torch_xla_triton.tracing.traced import private_copy
+from torch_xla_triton.launch import transforms
 
 
 def triton_call(

@@ -7,7 +7,7 @@ from torch_xla.experimental import plugins
 
 from torch_xla_triton.api.entry_points import DEVICE_BACKENDS, GpuPlugin, HostPlugin
 from torch_xla_triton.api.start import start
-from torch_xla_triton.compat.as_cuda import choosing, importing, running
+from torch_xla_triton.cuda.as_cuda import choosing, importing, running
 from torch_xla_triton.runtime import backend as backends
 from torch_xla_triton.runtime import cache
 from torch_xla_triton.xla import xlac

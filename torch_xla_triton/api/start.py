@@ -1,8 +1,11 @@
 """Starts a back end and installs the patches, once for each process."""
 
+import importlib
 import os
 import threading
+from pathlib import Path
 
+from torch_xla_triton import patching
 from torch_xla_triton.api import patches
 from torch_xla_triton.kernel import jit
 from torch_xla_triton.runtime import backend, discovery, options
@@ -44,4 +47,15 @@ def _start(wanted: str) -> None:
         from torch_xla_triton.host import handler  # A process on a GPU never loads it.
 
         backend.start_host(handler)
+    _import_declarations()
     patches.install(on_host=wanted == "host")
+    patching.apply_all()
+
+
+def _import_declarations() -> None:
+    """Any module may declare patches and operators' layers. See Note [Patches]."""
+    package = Path(patching.__file__).parent
+    for file in sorted(package.glob("*/**/*.py")):
+        parts = file.relative_to(package.parent).with_suffix("").parts
+        if parts[1] != "host":
+            importlib.import_module(".".join(parts).removesuffix(".__init__"))

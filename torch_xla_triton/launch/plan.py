@@ -14,11 +14,11 @@ from torch_xla_triton.kernel.parameters import Address, DescriptorFields
 from torch_xla_triton.launch import device
 from torch_xla_triton.launch.buffers import Buffers, Placement, Role
 from torch_xla_triton.launch.request import Launch
+from torch_xla_triton.passes.batching import KERNEL_CALL
 from torch_xla_triton.runtime import backend
 from torch_xla_triton.xla import counters, xlac
 from torch_xla_triton.xla.arrays import Array
 from torch_xla_triton.xla.attributes import format_attributes
-from torch_xla_triton.xla.batching import KERNEL_CALL
 from torch_xla_triton.xla.custom_call import CustomCall
 
 _WORD_BYTES = 8

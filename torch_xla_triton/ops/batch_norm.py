@@ -2,8 +2,8 @@
 
 import torch
 
+from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops.library import ceil_div
-from torch_xla_triton.tracing.nodes import as_node
 from torch_xla_triton.xla import xlac
 
 _LEAST_SAMPLES = 16

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.library import wide
-from torch_xla_triton.tracing.nodes import as_node
 from torch_xla_triton.xla import xlac
 
 

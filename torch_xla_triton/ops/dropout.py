@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.tensors import storage
-from torch_xla_triton.tracing.nodes import as_node
 from torch_xla_triton.xla import xlac
 
 _INT32 = 1 << 31

@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
+from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.library import ceil_div
-from torch_xla_triton.tracing.nodes import as_node
 from torch_xla_triton.xla import modes
 
 

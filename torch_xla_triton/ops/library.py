@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from torch_xla_triton import _C
-from torch_xla_triton.launch import device
+from torch_xla_triton.launch import device, transforms
+from torch_xla_triton.patching import leave_uncompiled
 from torch_xla_triton.runtime import backend
-from torch_xla_triton.tracing import transforms
-from torch_xla_triton.tracing.dynamo import leave_uncompiled
 
 Function = Callable[..., Any]
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
-from torch_xla_triton.tracing.nodes import as_node
 from torch_xla_triton.xla import xlac
 
 # For the height, and the width.

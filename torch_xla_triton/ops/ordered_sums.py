@@ -5,7 +5,7 @@ XLA's own deterministic scatter sorts every element. This sorts only the rows' i
 
 import torch
 
-from torch_xla_triton.tracing.nodes import as_node
+from torch_xla_triton.nodes import as_node
 from torch_xla_triton.xla import xlac
 
 

@@ -6,8 +6,9 @@ from typing import Protocol
 
 from torch_xla_triton import _C
 from torch_xla_triton.kernel.compiled import Binary
+from torch_xla_triton.passes import pipeline
 from torch_xla_triton.runtime import cache, discovery, libraries, options
-from torch_xla_triton.xla import memory_needs, proto, rewrite, xlac
+from torch_xla_triton.xla import memory_needs, proto, xlac
 
 
 class Interpreter(Protocol):
@@ -102,7 +103,7 @@ def _adopt(backend: Backend, machine: str, one_at_a_time: bool = False) -> None:
     may_batch = not _is_blocking()
 
     def changes(program: bytes, room: int) -> tuple[bytes | None, bytes, list[tuple[int, int]]]:
-        rewritten = rewrite.rewrite(program, may_batch)
+        rewritten = pipeline.rewrite(program, may_batch)
         module = proto.Module.FromString(rewritten or program)
         flags = options.for_program(backend.name, program)
         if backend.on_gpu and memory_needs.for_tuning(module) > room:

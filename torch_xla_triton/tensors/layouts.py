@@ -18,7 +18,8 @@ from torch._prims_common import suggest_memory_format
 
 from torch_xla_triton import _tensors
 from torch_xla_triton._tensors import Rule
-from torch_xla_triton.tensors import layout_rules, storage
+from torch_xla_triton.dispatch import layout_rules
+from torch_xla_triton.tensors import storage
 
 # The operator because of which a lazy tensor's layout is unknown, or None.
 unknown_since = _tensors.unknown_since

@@ -1,1 +1,1 @@
-"""Custom calls as lazy nodes, batches of them, and the private API of torch_xla."""
+"""The private API of torch_xla, and custom calls and single instructions as lazy nodes."""

@@ -13,6 +13,7 @@ import torch_xla.amp
 import torch_xla.experimental.scan
 import torch_xla.utils.dlpack
 
+from torch_xla_triton import dispatch
 from torch_xla_triton.api import legacy
 from torch_xla_triton.api.patches import (
     compiling,
@@ -26,25 +27,23 @@ from torch_xla_triton.api.patches import (
     written_for_cuda,
 )
 from torch_xla_triton.api.patches.wrapping import wrap, wrap_once_imported
-from torch_xla_triton.capture import backward_thread
-from torch_xla_triton.capture.decoding import generate
-from torch_xla_triton.compat import (
+from torch_xla_triton.compile.kernels import scan
+from torch_xla_triton.device import (
     amp,
     autograd_threads,
+    backward_thread,
     checkpointing,
-    compiled_names,
-    complex_numbers,
     cuda_copies,
     dlpack,
-    gil,
-    graph_hashes,
     parameters,
     sharing,
 )
+from torch_xla_triton.dispatch import complex_numbers
+from torch_xla_triton.integrations import accelerate
+from torch_xla_triton.integrations.transformers.decoding import generate
 from torch_xla_triton.runtime import cache, threads
 from torch_xla_triton.tensors import addresses, known_values, layouts, storage
-from torch_xla_triton.tracing import dispatch, scan
-from torch_xla_triton.xla import counters, xlac
+from torch_xla_triton.xla import counters, gil, graph_hashes, xlac
 
 
 def install(on_host: bool) -> None:
@@ -120,7 +119,7 @@ def _patch_libraries() -> None:
     mixin = "transformers.generation.utils", "GenerationMixin"
     wrap_once_imported(*mixin, "generate", generate.complete_the_arguments)
     accelerator = "accelerate.accelerator", "Accelerator"
-    wrap_once_imported(*accelerator, "_get_named_parameters", compiled_names.also_without_prefix)
+    wrap_once_imported(*accelerator, "_get_named_parameters", accelerate.also_without_prefix)
 
 
 def _exchange_with_cuda_tensors(on_host: bool) -> None:

@@ -7,19 +7,11 @@ from triton.runtime import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton.api.patches.wrapping import wrap
-from torch_xla_triton.capture import backend
-from torch_xla_triton.launch import autotune, driver, intercept
-from torch_xla_triton.tracing import (
-    custom_ops,
-    dynamo,
-    exported_functions,
-    graph_inputs,
-    graph_layouts,
-    launches,
-    mutating_ops,
-    saving,
-    transforms,
-)
+from torch_xla_triton.compile import backend, graph_inputs, graph_layouts
+from torch_xla_triton.compile.export import exported_functions, saving
+from torch_xla_triton.compile.kernels import dynamo, launches
+from torch_xla_triton.dispatch import custom_ops, mutating_ops
+from torch_xla_triton.launch import autotune, driver, intercept, transforms
 
 
 def install() -> None:

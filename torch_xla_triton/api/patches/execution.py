@@ -6,12 +6,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from torch_xla_triton import dispatch
 from torch_xla_triton.api.patches.wrapping import wrap
-from torch_xla_triton.capture import recovery, training_steps
-from torch_xla_triton.compat import normalization
+from torch_xla_triton.ops import normalization
+from torch_xla_triton.patching import leave_uncompiled
 from torch_xla_triton.runtime import execution
-from torch_xla_triton.tracing import dispatch
-from torch_xla_triton.tracing.dynamo import leave_uncompiled
+from torch_xla_triton.steps import recovery, training_steps
 from torch_xla_triton.xla import xlac
 
 

@@ -4,9 +4,9 @@ import functools
 
 import torch
 
+from torch_xla_triton import dispatch
 from torch_xla_triton.api.patches.wrapping import wrap
-from torch_xla_triton.compat import (
-    accumulation,
+from torch_xla_triton.aten import (
     activations,
     arithmetic,
     diagonals,
@@ -15,30 +15,25 @@ from torch_xla_triton.compat import (
     extremes,
     factorizations,
     fallbacks,
-    flex_attention,
     float8,
     gelu,
-    graph_hashes,
     indexing,
     max_pooling,
     nll_loss,
-    normalization,
     packed_sequences,
-    promotion,
     ranges,
     reductions,
     resampling,
     retyping,
-    scalars,
-    shape_checks,
     shared_buffers,
     slices,
     special_values,
     strided,
 )
-from torch_xla_triton.routing import max_pool
-from torch_xla_triton.tracing import dispatch
-from torch_xla_triton.xla import xlac
+from torch_xla_triton.dispatch import promotion, scalars, shape_checks, widening
+from torch_xla_triton.ops import max_pool_calls, normalization
+from torch_xla_triton.ops.attention import flex
+from torch_xla_triton.xla import graph_hashes, xlac
 
 
 def install() -> None:
@@ -87,9 +82,9 @@ def _repair_operators() -> None:
         dispatch.wrap(f"{name}_backward", "XLA", nll_loss.backward)
     dispatch.reroute("pdist", reductions.pairwise_distances)
     dispatch.implement("_pdist_forward", reductions.pairwise_distances)
-    wrap(flex_attention.MODULE, "_validate_device", flex_attention.accept_xla)
-    wrap(flex_attention.OPERATORS, "create_fw_bw_graph", flex_attention.trace_on_fakes)
-    flex_attention.keep_wrappers()
+    wrap(flex.MODULE, "_validate_device", flex.accept_xla)
+    wrap(flex.OPERATORS, "create_fw_bw_graph", flex.trace_on_fakes)
+    flex.keep_wrappers()
     for name, wrapper in (*factorizations.WRAPPERS.items(), *edge_cases.WRAPPERS.items()):
         dispatch.wrap(name, "XLA", wrapper)
     for name in edge_cases.PADS:
@@ -103,14 +98,14 @@ def _repair_operators() -> None:
     dispatch.wrap("gelu_backward", "XLA", gelu.backward)
     for name in ("lerp.Scalar", "lerp.Tensor"):
         dispatch.wrap(name, "XLA", arithmetic.interpolate)
-    for name in accumulation.OPERATORS:
-        dispatch.wrap(name, "XLA", accumulation.in_float32)
+    for name in widening.OPERATORS:
+        dispatch.wrap(name, "XLA", widening.in_float32)
     for name in ("_softmax", "_log_softmax"):
-        dispatch.wrap(name, "XLA", accumulation.softmax)
-    dispatch.wrap("binary_cross_entropy_with_logits", "XLA", accumulation.loss_of_logits)
-    dispatch.wrap("convolution_backward_overrideable", "XLA", accumulation.convolution_backward)
+        dispatch.wrap(name, "XLA", widening.softmax)
+    dispatch.wrap("binary_cross_entropy_with_logits", "XLA", widening.loss_of_logits)
+    dispatch.wrap("convolution_backward_overrideable", "XLA", widening.convolution_backward)
     for name in ("index_put_", "_index_put_impl_"):
-        dispatch.wrap(name, "XLA", accumulation.index_put)
+        dispatch.wrap(name, "XLA", widening.index_put)
 
     for name in ("native_batch_norm", "_native_batch_norm_legit"):
         dispatch.register(name, "XLA", normalization.batch_norm)
@@ -119,7 +114,7 @@ def _repair_operators() -> None:
     dispatch.register("native_layer_norm_backward", "XLA", normalization.layer_norm_backward)
     for name in normalization.DECOMPOSED:
         dispatch.register(name, "XLA", normalization.decomposed(name))
-    for name in accumulation.DECOMPOSED:
+    for name in widening.DECOMPOSED:
         dispatch.reroute(name, dispatch.decomposition(name))
     _repair_resampling()
     dispatch.reroute("_weight_norm_interface", dispatch.decomposition("_weight_norm_interface"))
@@ -149,7 +144,7 @@ def _repair_resampling() -> None:
     for rank in (2, 3):
         pool = functools.partial(max_pooling.without_positions, rank)
         dispatch.reroute(f"max_pool{rank}d", pool)
-    dispatch.reroute("max_pool2d", max_pool.max_pool2d)
+    dispatch.reroute("max_pool2d", max_pool_calls.max_pool2d)
 
 
 def _check_shapes() -> None:

@@ -7,15 +7,16 @@ import torch_xla.experimental.gradient_accumulation
 import torch_xla.experimental.scan
 from torch_xla._dynamo import dynamo_bridge
 
+from torch_xla_triton import dispatch
 from torch_xla_triton.api.patches.wrapping import wrap
-from torch_xla_triton.compat import cuda_seeding, device_module, seeding
-from torch_xla_triton.routing import distributions
-from torch_xla_triton.tracing import dispatch
+from torch_xla_triton.cuda import cuda_seeding
+from torch_xla_triton.device import device_module, seeding
+from torch_xla_triton.ops.random import operators
 from torch_xla_triton.xla import xlac
 
 
 def install() -> None:
-    for name, kernel in distributions.kernels().items():
+    for name, kernel in operators.kernels().items():
         dispatch.register(name, "XLA", kernel)
     _patch_torch()
     _patch_torch_xla()

@@ -7,7 +7,7 @@ from torch.distributed import _functional_collectives, distributed_c10d
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 from torch_xla_triton.api.patches.wrapping import wrap
-from torch_xla_triton.compat.ranks import ddp, functional, group, replication, world, xla_model
+from torch_xla_triton.device.ranks import ddp, functional, group, replication, world, xla_model
 from torch_xla_triton.xla import replicas, xlac
 
 

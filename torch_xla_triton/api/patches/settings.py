@@ -8,12 +8,14 @@ import torch_xla.amp
 from torch._dynamo.output_graph import OutputGraph
 from torch.utils import checkpoint
 
-from torch_xla_triton import _tensors
+from torch_xla_triton import _tensors, dispatch
 from torch_xla_triton.api.patches.wrapping import wrap
-from torch_xla_triton.capture import executed
-from torch_xla_triton.compat import autocast, cuda_autocast, grad_scaler, graph_hashes, precision
-from torch_xla_triton.tracing import dispatch, mode_guards
-from torch_xla_triton.xla import xlac
+from torch_xla_triton.compile import mode_guards
+from torch_xla_triton.cuda import cuda_autocast
+from torch_xla_triton.device import grad_scaler, precision
+from torch_xla_triton.dispatch import autocast
+from torch_xla_triton.steps import executed
+from torch_xla_triton.xla import graph_hashes, xlac
 
 
 def install() -> None:

@@ -2,9 +2,9 @@
 
 import torch
 
+from torch_xla_triton import dispatch
 from torch_xla_triton.api.patches.wrapping import wrap
-from torch_xla_triton.compat import serialization
-from torch_xla_triton.tracing import dispatch
+from torch_xla_triton.device import serialization
 from torch_xla_triton.xla import xlac
 
 

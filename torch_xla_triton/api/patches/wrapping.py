@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from torch_xla_triton.tracing import dynamo
+from torch_xla_triton.patching import leave_uncompiled
 
 Function = Callable[..., Any]
 
@@ -17,7 +17,7 @@ _FOR_TORCHSCRIPT = "__prepare_scriptable__"
 def wrap(owner: Any, name: str, wrapper: Function, *extra: Any) -> None:
     """Replaces `owner.name` with `wrapper(owner.name, *extra)`."""
     original = getattr(owner, name)
-    patch = dynamo.leave_uncompiled(wrapper(original, *extra))
+    patch = leave_uncompiled(wrapper(original, *extra))
     if inspect.isfunction(original) and inspect.isfunction(patch):
         # TorchScript compiles a function's source. `import torch.distributed.optim` scripts Adam's.
         vars(patch)[_FOR_TORCHSCRIPT] = vars(original).get(_FOR_TORCHSCRIPT, lambda: original)

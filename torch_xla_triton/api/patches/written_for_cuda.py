@@ -6,18 +6,14 @@ import torch
 from torch._dynamo.device_interface import CudaInterface
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_xla_triton import dispatch
 from torch_xla_triton.api.patches.wrapping import wrap
-from torch_xla_triton.compat import (
-    cuda_queries,
-    dispatch_modes,
-    fake_devices,
-    native_operators,
-    tritons_cublas,
-    wide_products,
-)
-from torch_xla_triton.compat.as_cuda import importing, operators, running
+from torch_xla_triton.aten import wide_products
+from torch_xla_triton.compile import fake_devices
+from torch_xla_triton.cuda import cuda_queries, native_operators, tritons_cublas
+from torch_xla_triton.cuda.as_cuda import importing, operators, running
+from torch_xla_triton.dispatch import custom_ops, user_modes
 from torch_xla_triton.launch import benchmarking
-from torch_xla_triton.tracing import custom_ops, dispatch
 
 
 def install() -> None:
@@ -32,7 +28,7 @@ def install() -> None:
     wrap(cuda_queries.COMPILED_GUARD, "create", cuda_queries.compile_without_guard)
     wrap(torch.library.Library, "impl", custom_ops.adapt_library_kernels)
     wrap(torch.library.Library, "impl", operators.also_for_xla)
-    wrap(TorchDispatchMode, "__enter__", dispatch_modes.repair_on_entry)
+    wrap(TorchDispatchMode, "__enter__", user_modes.repair_on_entry)
     for name, method in tritons_cublas.METHODS.items():
         wrap(tritons_cublas.HANDLE, name, tritons_cublas.multiply_on_xla, method)
     wrap(torch._ops, "_get_packet", native_operators.refuse_on_lookup)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch_xla
 
+from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.attention import (
     backward,
@@ -18,7 +19,6 @@ from torch_xla_triton.ops.attention import (
 )
 from torch_xla_triton.ops.attention.problem import Gradients, Inputs, Outputs, Settings
 from torch_xla_triton.tensors import storage
-from torch_xla_triton.tracing.nodes import as_node
 
 _INPUTS = ", ".join(
     f"Tensor{'?' * (name in Inputs._field_defaults)} {name}" for name in Inputs._fields

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_xla_triton.tracing import stored
+from torch_xla_triton.launch import stored
 
 
 class Inputs(NamedTuple):

@@ -1,0 +1,88 @@
+"""Starts ranks on this machine, over loopback.
+
+With a GPU for each rank, they take one each. With fewer, they share the first and pose as machines
+with one GPU each: NCCL refuses two ranks on one GPU unless their host ids differ.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+SECONDS = 240
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        listeners = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [str(listener.getsockname()[1]) for listener in listeners]
+
+
+def reports_of_ranks(start, subjects, folder, size=2, gpus=0):
+    """Runs rank_program.py, which names the ways to `start`, and gives each rank's report."""
+    port, coordinator_port = free_ports(2)
+    paths = [FOLDER.parents[1], FOLDER.parents[1] / "api", os.environ.get("PYTHONPATH", "")]
+    common = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "REPORTS": str(folder),
+        "PYTHONFAULTHANDLER": "1",
+        "CPU_NUM_DEVICES": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    processes = []
+    for rank in range(size):
+        variables, command = dict(common), [sys.executable]
+        if 0 < gpus < size:
+            first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+            variables |= {"CUDA_VISIBLE_DEVICES": first, "NCCL_HOSTID": f"machine{rank}"}
+            variables |= {f"NCCL_{link}_DISABLE": "1" for link in ("IB", "P2P", "SHM")}
+            variables["NCCL_NVLS_ENABLE"] = "0"
+        if start == "torchrun":
+            command += ["-m", "torch.distributed.run", f"--nnodes={size}", f"--node-rank={rank}"]
+            command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+            variables["XLA_COORDINATOR_PORT"] = coordinator_port
+            if gpus >= size:
+                visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+                variables["CUDA_VISIBLE_DEVICES"] = (
+                    visible.split(",")[rank] if visible else str(rank)
+                )
+        elif start.startswith("variables"):
+            variables |= {"RANK": str(rank), "WORLD_SIZE": str(size)}
+            variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+            variables["XLA_COORDINATOR_PORT"] = coordinator_port
+        command += [FOLDER / "rank_program.py", start, str(rank), str(size), port, *subjects]
+        with open(folder / f"{rank}.log", "w") as log:
+            processes.append(
+                subprocess.Popen(
+                    command, env=variables, stdout=log, stderr=log, start_new_session=True
+                )
+            )
+    _wait_until_one_fails(processes)
+    logs = "\n".join(file.read_text() for file in sorted(folder.glob("*.log")))
+    codes = [process.returncode for process in processes]
+    assert not any(codes), f"{logs}\nThe ranks ended with {codes}."
+    return [json.loads((folder / f"{rank}.report").read_text()) for rank in range(size)]
+
+
+def _wait_until_one_fails(processes):
+    deadline = time.monotonic() + SECONDS
+    try:
+        while time.monotonic() < deadline:
+            codes = [process.poll() for process in processes]
+            if any(codes) or None not in codes:
+                break
+            time.sleep(0.2)
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGTERM)
+                process.wait()

@@ -1,0 +1,171 @@
+"""torch_xla 2.9's max pooling gives wrong positions, and so sends gradients to the wrong inputs.
+
+A window of minus infinity has position 2**32 - 1, and a NaN loses to what follows it. Positions are
+held as 32 unsigned bits, and where windows overlap they are found one at a time. The gradient
+ignores the dilation, and `torch.func` refuses it. `max_unpool` turns minus infinity into zero.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from torch_xla_triton import dispatch
+from torch_xla_triton.dispatch import shape_checks
+from torch_xla_triton.nodes import as_node
+from torch_xla_triton.xla import bits, windows, xlac
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+Sizes = Sequence[int]
+
+_FITS_IN_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32)
+_MAX_INT32 = torch.iinfo(torch.int32).max
+
+
+def _positions(start: int, end: int, step: int = 1) -> torch.Tensor:
+    return torch.arange(start, end, step, device="cpu")
+
+
+def _flip_negatives(float_bits: torch.Tensor) -> torch.Tensor:
+    """Makes integers that are in the order of the floats, or undoes that."""
+    return torch.where(float_bits < 0, float_bits ^ _MAX_INT32, float_bits)
+
+
+def _sliding_maxima(
+    image: torch.Tensor, counts: Sizes, window: Sizes, stride: Sizes, padding: Sizes
+) -> Pair:
+    """In one pass: each element becomes an int64, with its value above its position."""
+    sides = image.shape[-len(counts) :]
+    places = xlac.iota(sides, image)
+    values = image.float().masked_fill(image == 0, 0)
+    ranks = _flip_negatives(bits.reinterpret(values, torch.int32))
+    # The last NaN wins, or else the first of the largest.
+    ranks = ranks.masked_fill(image.isnan(), _MAX_INT32)
+    keys = ranks.long() << 32 | torch.where(image.isnan(), places, _MAX_INT32 - places)
+    borders: list[int] = []
+    for size, count, width, step, border in zip(
+        sides, counts, window, stride, padding, strict=True
+    ):
+        borders[:0] = border, max(0, (count - 1) * step + width - size - border)
+    keys = windows.maxima(pad(keys, borders, value=windows.LOWEST), tuple(window), tuple(stride))
+    ranks, places = (keys >> 32).int(), keys & _MAX_INT32
+    values = bits.reinterpret(_flip_negatives(ranks), torch.float32)
+    return values.to(image.dtype), torch.where(values.isnan(), places, _MAX_INT32 - places)
+
+
+def _listed_maxima(image: torch.Tensor, tables: Sequence[torch.Tensor]) -> Pair:
+    """For any windows, along one side after the other.
+
+    Each side has a table on the CPU, whose rows are the positions that one window covers.
+    """
+    sides = image.shape[-len(tables) :]
+    values, places, stride = image, image.new_zeros(image.shape, dtype=torch.int32), 1
+    for dim in range(-1, -len(tables) - 1, -1):
+        table = tables[dim]
+        covered = table.flatten().int().to(image.device)
+        if not torch.equal(table.flatten(), _positions(0, sides[dim])):
+            values, places = values.index_select(dim, covered), places.index_select(dim, covered)
+        places = places + covered.view(-1, *[1] * (-dim - 1)) * stride
+        values, places = (each.unflatten(dim, table.shape) for each in (values, places))
+        is_largest = values == values.amax(dim, keepdim=True)
+        ranks = torch.where(values.isnan(), ~places, places.where(is_largest, math.prod(sides)))
+        values, winner = values.amax(dim), ranks.amin(dim)
+        places, stride = torch.where(winner < 0, ~winner, winner), stride * sides[dim]
+    return values, places.long()
+
+
+def _for_each_side(rank: int, *settings: Sizes) -> list[list[int]]:
+    return [[*sizes] * (rank // len(sizes)) for sizes in settings]
+
+
+def _pool(
+    rank: int,
+    image: torch.Tensor,
+    window: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    ceil_mode: bool = False,
+) -> Pair:
+    settings = _for_each_side(rank, window, stride or window, padding, dilation)
+    pooled = shape_checks.on_meta(f"max_pool{rank}d_with_indices", image, *settings, ceil_mode)[0]
+    if set(dilation) == {1} and image.dtype in _FITS_IN_FLOAT32:
+        return _sliding_maxima(image, pooled.shape[-rank:], *settings[:3])
+    tables = []
+    # For each window: the position of its first element, and whether it covers only padding.
+    corners, is_outside = torch.tensor(0, device="cpu"), torch.tensor(False, device="cpu")
+    sides = zip(image.shape[-rank:], pooled.shape[-rank:], *settings, strict=True)
+    for size, count, width, step, border, gap in sides:
+        starts = _positions(0, count)[:, None] * step - border
+        table = starts + _positions(0, width) * gap
+        # In place of padding, a window takes its first element again.
+        first = torch.where(starts < 0, starts % gap, starts)
+        is_padding = (table < 0) | (table >= size)
+        tables.append(torch.where(is_padding, first.clamp(max=size - 1), table))
+        corners = corners[..., None] * size + first[:, 0]
+        is_outside = is_outside[..., None] | is_padding.all(1)
+    values, places = _listed_maxima(image, tables)
+    if not is_outside.any():
+        return values, places
+    # A dilated window can step over the whole image.
+    lowest = -math.inf if image.is_floating_point() else torch.iinfo(image.dtype).min
+    is_outside, corners = is_outside.to(image.device), corners.to(image.device)
+    return values.masked_fill(is_outside, lowest), torch.where(is_outside, corners, places)
+
+
+def _adaptive_pool(image: torch.Tensor, counts: Sizes) -> Pair:
+    tables = []
+    for size, count in zip(image.shape[-len(counts) :], counts, strict=True):
+        numbers = _positions(0, count)[:, None]
+        starts, lasts = numbers * size // count, ((numbers + 1) * size - 1) // count
+        tables.append(lasts.minimum(starts + _positions(0, int((lasts - starts).max()) + 1)))
+    return _listed_maxima(image, tables)
+
+
+def _pool_backward(rank: int, grad: torch.Tensor, image: torch.Tensor, *rest: Any) -> torch.Tensor:
+    """The last argument has the positions."""
+    zeros = grad.new_zeros(image.shape).flatten(-rank)
+    return zeros.scatter_add(-1, rest[-1].flatten(-rank), grad.flatten(-rank)).view(image.shape)
+
+
+def _unpool(values: torch.Tensor, places: torch.Tensor, size: Sizes, *_: Sizes) -> torch.Tensor:
+    rank = len(size)
+    zeros = values.new_zeros(*values.shape[:-rank], math.prod(size))
+    return zeros.scatter(-1, places.flatten(-rank), values.flatten(-rank)).unflatten(-1, size)
+
+
+def without_positions(
+    rank: int,
+    image: torch.Tensor,
+    window: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    ceil_mode: bool = False,
+) -> Any:
+    """torch_xla's kernel is right for the values of a plain pooling."""
+    name, settings = f"max_pool{rank}d_with_indices", (window, stride, padding, dilation, ceil_mode)
+    has_gradient = image.requires_grad and torch.is_grad_enabled()
+    is_plain = set(dilation) == {1} and not ceil_mode and image.numel()
+    if has_gradient or not is_plain or torch._C._are_functorch_transforms_active():
+        return dispatch.find(name)(image, *settings)[0]
+    shape_checks.on_meta(name, image, *settings)
+    return NotImplemented
+
+
+def kernels() -> dict[str, Callable[..., Any]]:
+    """By the operator's name."""
+    pool, adaptive_pool, backward = as_node(_pool), as_node(_adaptive_pool), as_node(_pool_backward)
+    found: dict[str, Callable[..., Any]] = {}
+    for rank in (2, 3):
+        found |= {
+            f"max_pool{rank}d_with_indices": partial(pool, rank),
+            f"max_pool{rank}d_with_indices_backward": partial(backward, rank),
+            f"adaptive_max_pool{rank}d": adaptive_pool,
+            f"adaptive_max_pool{rank}d_backward": partial(backward, rank),
+            f"max_unpool{rank}d": _unpool,
+        }
+    return found

@@ -1,1 +1,0 @@
-"""Ways to skip the tracing of a step: `torch.compile`, `replay` and `decode`."""

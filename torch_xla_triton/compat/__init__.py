@@ -1,1 +1,0 @@
-"""What torch_xla 2.9 lacks or gets wrong."""

@@ -1,0 +1,1 @@
+"""`torch.export` of programs with XLA tensors and launches."""

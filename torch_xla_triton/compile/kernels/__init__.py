@@ -1,0 +1,1 @@
+"""Triton launches under Dynamo and FX."""

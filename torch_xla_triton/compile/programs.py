@@ -1,0 +1,253 @@
+"""Runs an FX graph of ATen operators on lazy tensors, as few nodes as it can.
+
+Most graphs are one node. But some steps have to be *live*, which means that Python takes them on
+every call: a library's operator, which may do anything; one that needs the CPU; and one that takes
+a number which changes between calls. The steps between them are a node each. All of it still goes
+into the same lazy graph.
+"""
+
+import itertools
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch_xla
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._pytree import tree_leaves
+
+from torch_xla_triton.compile import partitioning, result_layouts, strided_steps
+from torch_xla_triton.nodes import Node
+from torch_xla_triton.tensors import layouts, storage
+from torch_xla_triton.xla import graphs, modes
+
+Values = dict[fx.Node, Any]
+
+_aten = torch.ops.aten
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Operators that only build XLA's graph, and give the same one for the same shapes.
+_PURE = ("aten::", "prims::", "torch_xla_triton::", "xla::max_pool")
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class _NeedsTheHost(Exception):
+    def __init__(self, step: fx.Node) -> None:
+        self.step = step
+
+
+def _is_on_xla(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and storage.is_on_xla(value)
+
+
+def _examples(steps: Iterable[fx.Node]) -> list[Any]:
+    return tree_leaves([step.meta.get("val") for step in steps])
+
+
+def _evaluate(step: Any, values: Values) -> Any:
+    if step.op == "get_attr":
+        return operator.attrgetter(step.target)(step.graph.owning_module)
+    args, kwargs = fx.node.map_arg((step.args, step.kwargs), values.__getitem__)
+    return strided_steps.function_of(step)(*args, **kwargs)
+
+
+class Program:
+    """The first `returned` outputs go to the user. The rest are saved for the backward pass.
+
+    `live` are steps that must be, beside those that are found here.
+    """
+
+    def __init__(
+        self, module: fx.GraphModule, returned: int = 0, live: Iterable[fx.Node] = ()
+    ) -> None:
+        # It takes a list, and empties it so that saved tensors can be freed.
+        self._boxed_call = True
+        self._module = module
+        _unpack_at_once(module.graph)
+        _write_inputs_directly(module.graph)
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        self._outputs: Any = module.graph.output_node().args[0]
+        self._steps = [
+            step for step in module.graph.nodes if step.op in ("call_function", "get_attr")
+        ]
+        self._live = _live_steps(module.graph) | set(live)
+        self._returned: list[Any] = list(self._outputs)[:returned]  # type: ignore[arg-type]
+        self._parts = self._divide(self._steps)
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        values = dict(zip(self._inputs, inputs, strict=True))
+        inputs.clear()
+        position = 0
+        while position < len(self._parts):
+            part = self._parts[position]
+            try:
+                if isinstance(part, fx.Node):
+                    values[part] = _evaluate(part, values)
+                else:
+                    part.run(values)
+                position += 1
+            except _NeedsTheHost as obstacle:
+                assert isinstance(part, _Segment)
+                self._live.add(obstacle.step)
+                self._parts[position : position + 1] = self._divide(part.steps)
+        return [
+            values[output] if isinstance(output, fx.Node) else output for output in self._outputs
+        ]
+
+    def _divide(self, steps: list[fx.Node]) -> list["fx.Node | _Segment"]:
+        def is_live(step: Any) -> bool:
+            return is_live(step.args[0]) if step.target is operator.getitem else step in self._live
+
+        parts: list[fx.Node | _Segment] = []
+        for are_live, group in itertools.groupby(steps, is_live):
+            run = list(group)
+            parts += run if are_live else [_Segment(run, self._returned)]
+        return parts
+
+
+def _unpack_at_once(graph: fx.Graph) -> None:
+    """Keeps each list of results within one part, since a node takes and gives only tensors."""
+    for step in graph.find_nodes(op="call_function", target=operator.getitem):
+        source: Any = step.args[0]
+        if source.op == "call_function":
+            source.append(step)
+
+
+def _write_inputs_directly(graph: fx.Graph) -> None:
+    """A graph ends with a `copy_` to each input that it changes, such as running statistics."""
+    copies = graph.find_nodes(op="call_function", target=_aten.copy_.default)
+    targets, values = [], []
+    for copy in copies:
+        old, new = _examples(copy.args[:2])
+        if not copy.users and _is_on_xla(old) and _is_on_xla(new) and old.dtype == new.dtype:
+            # A result of its own, since the next update will reuse this one's buffer.
+            with graph.inserting_before(max(copy.args[1].next, copies[0])):
+                value = graph.call_function(_copy_like, (copy.args[1], copy.args[0]))
+            value.meta["val"] = new
+            targets.append(copy)
+            values.append(value)
+    if targets:
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(storage.update_all, ([copy.args[0] for copy in targets], values))
+    for copy in targets:
+        graph.erase_node(copy)
+
+
+def _copy_like(value: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    return _aten.expand_copy.default(value, target.shape)
+
+
+def _live_steps(graph: fx.Graph) -> set[fx.Node]:
+    tensors = [value for value in _examples(graph.nodes) if isinstance(value, torch.Tensor)]
+    sizes = set().union(*map(free_symbols, tensors))
+    live: set[fx.Node] = set()
+
+    def changes(source: fx.Node) -> bool:
+        """Whether it can differ between calls, and cannot be an input of a node."""
+        values = _examples([source])
+        if any(
+            isinstance(value, _SYMBOLIC) and not free_symbols(value) <= sizes for value in values
+        ):
+            return True
+        is_elsewhere = any(isinstance(v, torch.Tensor) and not _is_on_xla(v) for v in values)
+        return is_elsewhere and (source.op == "placeholder" or source in live)
+
+    for step in graph.nodes:
+        if step.op == "call_function" and (
+            not _is_pure(step) or any(map(changes, step.all_input_nodes))
+        ):
+            live.add(step)
+    return live
+
+
+def _is_pure(step: fx.Node) -> bool:
+    target, results = step.target, _examples([step])
+    if not isinstance(target, torch._ops.OpOverload):
+        is_arithmetic = all(isinstance(value, (*_SYMBOLIC, int, float)) for value in results)
+        return is_arithmetic or target in (operator.getitem, partitioning.hidden, _copy_like)
+    if torch_xla.runtime.is_spmd() and target.name().startswith("torch_xla_triton::attention"):
+        return False  # It has to see how its operands are sharded.
+    devices = {value.device for value in results if isinstance(value, torch.Tensor)}
+    arguments = [v for v in _examples(step.all_input_nodes) if _is_on_xla(v)]
+    return (
+        target.name().startswith(_PURE)
+        and not (target._schema.is_mutable or step.is_impure(impure_random=False))
+        and not _reads_values(step)
+        and (not devices or all(value.device in devices for value in arguments))
+        and not (partitioning.is_random(step) and not any(map(_is_on_xla, results)))
+    )
+
+
+def _reads_values(step: Any) -> bool:
+    if step.target is _aten.index.Tensor:  # It is tagged for its masks.
+        indices = _examples(index for index in step.args[1] if index is not None)
+        return any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+    return not _READS_VALUES.isdisjoint(step.target.tags)
+
+
+class _Segment:
+    """A run of steps that are not live. It is one node for each set of sizes that it is given."""
+
+    def __init__(self, steps: list[fx.Node], returned: Sequence[Any]) -> None:
+        self.steps, inside = steps, set(steps)
+        sources = (source for step in steps for source in step.all_input_nodes)
+        self._inputs = list(dict.fromkeys(source for source in sources if source not in inside))
+        self._outputs = [step for step in steps if not inside.issuperset(step.users)]
+        self._tensors = [step for step in self._inputs if _is_on_xla(step.meta.get("val"))]
+        # Without symbols, Dynamo's guards have fixed every size already.
+        self._symbolic = [s for s in self._inputs if any(map(_has_symbols, _examples([s])))]
+        self._devices = {
+            value.device for value in _examples(steps + self._inputs) if _is_on_xla(value)
+        }
+        # A node's results are row-major. Only Python can tell, so what is just saved may stay so.
+        self._seen_by_python = [
+            step
+            for step in self._outputs
+            if step in returned
+            or any(user.op != "output" for user in step.users if user not in inside)
+        ]
+        self._traced: dict[Hashable, tuple[Node, Values, result_layouts.Strides]] = {}
+
+    def run(self, values: Values) -> None:
+        if len(self._devices) != 1:
+            for step in self.steps:
+                values[step] = _evaluate(step, values)
+            return
+        sizes = (getattr(values[step], "shape", values[step]) for step in self._symbolic)
+        key = modes.of_operators(), *sizes
+        known = self._traced.get(key) or self._traced.setdefault(key, self._trace(values))
+        node, constants, strides = known
+        values.update(
+            zip(self._outputs, node([values[step] for step in self._tensors]), strict=True)
+        )
+        for step, constant in constants.items():
+            values[step] = constant.clone() if isinstance(constant, torch.Tensor) else constant
+        for step, own in strides.items():
+            values[step] = layouts.like(values[step], own)
+
+    def _trace(self, outer: Values) -> tuple[Node, Values, result_layouts.Strides]:
+        """The node, the outputs that are no XLA tensors, and strides. The sizes decide all."""
+        constants: Values = {}
+        strides: result_layouts.Strides = {}
+
+        def function(*tensors: torch.Tensor) -> list[torch.Tensor | None]:
+            values = {step: outer[step] for step in self._inputs}
+            values.update(zip(self._tensors, tensors, strict=True))
+            for step in self.steps:
+                try:
+                    values[step] = _evaluate(step, values)
+                except RuntimeError as error:
+                    if graphs.REFUSED_EXECUTION in str(error) or graphs.NO_VALUE in str(error):
+                        raise _NeedsTheHost(step) from None
+                    raise
+            constants.update((s, values[s]) for s in self._outputs if not _is_on_xla(values[s]))
+            strides.update(result_layouts.of(self._seen_by_python, outer | values))
+            return [None if step in constants else values[step] for step in self._outputs]
+
+        examples = [outer[step] for step in self._tensors]
+        [device] = self._devices
+        return Node("compiled", function, examples, device), constants, strides
+
+
+def _has_symbols(value: Any) -> bool:
+    return isinstance(value, (torch.Tensor, *_SYMBOLIC)) and bool(free_symbols(value))

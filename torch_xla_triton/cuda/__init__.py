@@ -1,0 +1,1 @@
+"""Runs code that was written for CUDA on XLA tensors."""

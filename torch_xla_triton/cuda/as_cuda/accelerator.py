@@ -1,0 +1,28 @@
+"""What rewritten code gets for `torch.accelerator`. See Note [As CUDA]."""
+
+from typing import Any
+
+import torch
+
+from torch_xla_triton.cuda.as_cuda import cuda
+
+_SAME_AS = {
+    **{name: name for name in ("is_available", "device_count", "synchronize", "empty_cache")},
+    **{name: name for name in ("current_stream", "set_stream", "reset_peak_memory_stats")},
+    **{
+        f"{peak}memory_{kind}": f"{peak}memory_{kind}"
+        for peak in ("", "max_")
+        for kind in ("allocated", "reserved")
+    },
+    "current_device_index": "current_device",
+    "set_device_index": "set_device",
+    "device_index": "device",
+}
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(cuda, _SAME_AS[name]) if name in _SAME_AS else getattr(torch.accelerator, name)
+
+
+def current_accelerator(check_available: bool = False) -> torch.device:
+    return torch.device(cuda.resolved("cuda"))

@@ -1,0 +1,1 @@
+"""What PyTorch expects of a device: random state, precision, saving, exchange and ranks."""

@@ -1,0 +1,1 @@
+"""Hugging Face transformers: attention and text generation."""

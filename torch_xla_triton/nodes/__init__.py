@@ -1,0 +1,185 @@
+"""A function of tensors as a single lazy node.
+
+Note [Nodes]
+
+torch_xla traces every operator anew in every step, at 10 to 100 µs each. A node is traced once, on
+placeholders, and lowered to an HLO computation. From then on, calling it adds one call of that
+computation to the lazy graph, whatever its size. XLA inlines the call, so it still fuses across
+the node's edges, and the step is still one execution.
+
+The function must be pure: it may not change its inputs, or read a value on the host. Its Python
+numbers become constants, so a number that changes must come in a tensor.
+"""
+
+import contextlib
+import functools
+import gc
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torch_xla_triton import _tensors, dispatch
+from torch_xla_triton.tensors import storage
+from torch_xla_triton.xla import counters, graphs, modes, proto, random_state, xlac
+from torch_xla_triton.xla.arrays import ELEMENT_TYPES
+from torch_xla_triton.xla.locking import exclusive
+
+Function = Callable[..., Any]
+Edit = Callable[[Any], None]
+Results = list[torch.Tensor | None]
+
+_MAX_NODES = 4096
+# Those of `as_node`, each with whether its function gives one tensor rather than a sequence.
+_nodes: dict[Hashable, tuple["Node", bool]] = {}
+
+
+class Node:
+    """`function(*tensors)`, which gives a sequence of tensors and Nones. See Note [Nodes]."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Function,
+        examples: Sequence[torch.Tensor],
+        device: torch.device,
+        *,
+        edit: Edit | None = None,
+    ) -> None:
+        """`edit` may change the HloModuleProto."""
+        counters.add("TritonNodeTracings")
+        self._device = device
+        with _isolated(device):
+            module, self.sources, is_absent, self.draws = _trace(name, function, examples, device)
+        if edit is not None:
+            edit(parsed := proto.Module.FromString(module))
+            module = parsed.SerializeToString()
+        self._absent = [position for position, absent in enumerate(is_absent) if absent]
+        self._count = len(is_absent)
+        self.needs_key = any(type(s) is int and s == len(examples) for s in self.sources)
+        self.computation = xlac.computation_from_proto(name, module)
+        types = [_type_name(example) for example in examples] + ["s64"]
+        self._type_names = tuple(
+            types[source] if isinstance(source, int) else xlac.element_type(source)
+            for source in self.sources
+        )
+
+    def with_key(self, inputs: Sequence[torch.Tensor], calls: int = 1) -> list[torch.Tensor]:
+        """What the numbers in `sources` are positions in. See Note [Random numbers]."""
+        if not (self.draws or self.needs_key):
+            return list(inputs)
+        return [*inputs, random_state.next_key(self._device, calls * self.draws)]
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> Results:
+        inputs = self.with_key(inputs)
+        operands = [inputs[s] if type(s) is int else s for s in self.sources]
+        results: Any = xlac.apply_computation(self.computation, self._type_names, operands)
+        for position in self._absent:
+            results.insert(position, None)
+        return results[: self._count]  # An anchor may follow.
+
+
+def _type_name(tensor: torch.Tensor) -> str:
+    return ELEMENT_TYPES[tensor.dtype].name
+
+
+@contextlib.contextmanager
+def _isolated(device: torch.device) -> Iterator[None]:
+    """Traces the same whoever calls, and leaves no tensor alive that depends on a placeholder."""
+    with (
+        exclusive,
+        dispatch.as_in_a_new_thread(),
+        graphs.default_device(device),
+        graphs.numbers_as_constants(),
+        graphs.tracing_only(),
+    ):
+        # While the collector is off, all new objects stay in its youngest generation.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        except BaseException as error:
+            _forget_local_variables(error)
+            raise
+        finally:
+            gc.collect(0)
+            if was_collecting:
+                gc.enable()
+
+
+def _forget_local_variables(error: BaseException | None) -> None:
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+def _trace(
+    name: str, function: Function, examples: Sequence[torch.Tensor], device: torch.device
+) -> tuple[bytes, list[Any], list[bool], int]:
+    inputs = [graphs.placeholder(example.shape, _type_name(example)) for example in examples]
+    root = graphs.placeholder((), "s64")
+    with random_state.drawing_from(random_state.Stream(device, 0, root)) as stream:
+        # Reading a placeholder would abort the process. Reading a copy of one raises.
+        results = function(*(tensor.clone() for tensor in inputs))
+    values = [_in_its_own_type(storage.unwrap(r)) for r in results if r is not None]
+    module, sources = graphs.lower(name, values, [*inputs, root]) if values else (b"", [])
+    if not sources:
+        # torch_xla takes a node's device from its first operand, so there has to be one.
+        anchor = xlac.upload(
+            torch.zeros(1, device="cpu"), values[0].device if values else torch.device("xla")
+        )
+        module, sources = graphs.lower(name, [*values, anchor], [])
+    return module, sources, [result is None for result in results], stream.count
+
+
+def _in_its_own_type(value: torch.Tensor) -> torch.Tensor:
+    """A node's results take their dtypes from their XLA types. See `xlac.convert`."""
+    name = _type_name(value)
+    return value if xlac.element_type(value) == name else xlac.convert(value, name)
+
+
+def as_node(function: Function, edit: Edit | None = None) -> Function:
+    """Makes `function` one node for each signature of its calls on XLA tensors.
+
+    Its arguments are tensors, hashable values, and lists or tuples of those. It gives a tensor, or
+    a flat sequence of tensors and Nones. On other tensors it is simply called.
+    """
+    name = function.__name__.strip("_").replace(".", "_")
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        arguments = (args, tuple(kwargs.values()))
+        signature, tensors = _tensors.signature_of(arguments)
+        first = tensors[0]
+        if not storage.is_on_xla(first) or storage.is_traced(first):
+            return function(*args, **kwargs)
+
+        key = function, signature, tuple(kwargs), first.get_device(), modes.of_operators()
+        if (known := _nodes.get(key)) is None:
+            is_single = False
+
+            def flat(*inputs: torch.Tensor) -> Results:
+                nonlocal is_single
+                positional, named = _with_tensors(arguments, iter(inputs))
+                result = function(*positional, **dict(zip(kwargs, named, strict=True)))
+                is_single = isinstance(result, torch.Tensor)
+                return [result] if is_single else result
+
+            if len(_nodes) >= _MAX_NODES:
+                _nodes.clear()
+            known = _nodes[key] = Node(name, flat, tensors, first.device, edit=edit), is_single
+        node, is_single = known
+        results = node(tensors)
+        return results[0] if is_single else tuple(results)
+
+    return wrapper
+
+
+def _with_tensors(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return next(tensors)
+    if not isinstance(value, list | tuple):
+        return value
+    items = [_with_tensors(item, tensors) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

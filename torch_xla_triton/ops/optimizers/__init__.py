@@ -1,0 +1,1 @@
+"""Optimizers and gradient clipping, each as one node over all parameters."""

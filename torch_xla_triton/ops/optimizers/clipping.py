@@ -1,0 +1,64 @@
+"""The two halves of `clip_grad_norm_`, each of which would trace operators for every gradient."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_xla_triton.ops.optimizers import turns, updates
+from torch_xla_triton.ops.optimizers.torch_optim import are_plain, update_all
+from torch_xla_triton.xla import xlac
+
+Function = Callable[..., Any]
+
+
+def _as_list(tensors: Any) -> list[torch.Tensor]:
+    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+
+
+def _are_ours(tensors: list[torch.Tensor]) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and are_plain(tensors)
+        and len({tensor.get_device() for tensor in tensors if tensor.numel()}) == 1
+    )
+
+
+def route_total_norm(original: Function) -> Function:
+    @functools.wraps(original)
+    def wrapper(
+        tensors: Any,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> torch.Tensor:
+        tensors, order = _as_list(tensors), float(norm_type)
+        if not _are_ours(tensors):
+            return original(tensors, norm_type, error_if_nonfinite, foreach)
+        if order == 0:
+            return original(tensors, order, error_if_nonfinite, False)
+        norm = updates.total_norm(tensors, order)
+        # The norm of one number is itself, and PyTorch has the message for one that is not finite.
+        return original(norm, order, True, False) if error_if_nonfinite else norm
+
+    return wrapper
+
+
+def route_clipping(original: Function) -> Function:
+    @functools.wraps(original)
+    def wrapper(
+        parameters: Any, max_norm: float, total_norm: torch.Tensor, foreach: bool | None = None
+    ) -> None:
+        parameters = _as_list(parameters)
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if not _are_ours(grads):
+            return original(parameters, max_norm, total_norm, foreach)
+        device = grads[0].device
+        limit = xlac.upload(torch.tensor([float(max_norm)], device="cpu"), device)[0]
+        factor = (limit / (total_norm.detach().to(device).double() + 1e-6)).clamp(max=1).float()
+        for turn in turns.divide(grads):
+            members = [grads[position] for position in turn]
+            update_all(members, updates.scaled(members, factor))
+
+    return wrapper

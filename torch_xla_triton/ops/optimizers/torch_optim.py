@@ -1,0 +1,217 @@
+"""PyTorch's `Adam`, `AdamW` and `SGD`, whatever their `foreach`, `fused` and `capturable`.
+
+Each step calls a function of its module with lists of tensors. For XLA tensors that function would
+trace a dozen operators for each parameter, in the parameter's own dtype.
+"""
+
+import contextvars
+import functools
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch_xla
+
+from torch_xla_triton.ops.optimizers import turns, updates
+from torch_xla_triton.tensors import storage
+from torch_xla_triton.xla import xlac
+
+Function = Callable[..., Any]
+Tensors = Sequence[torch.Tensor]
+# The keys are those of a parameter group.
+Settings = Mapping[str, Any]
+
+
+class Upload(NamedTuple):
+    """The numbers that one step has sent to the device."""
+
+    tensor: torch.Tensor
+    # One of the parameters of the group that the step was for.
+    parameter: torch.Tensor
+    # What the next step would send, given that group.
+    next_tensor: Callable[[Settings], torch.Tensor]
+    # The group's step counts that are kept on the host, and go up by one in every step.
+    counts: Tensors
+
+
+# While this holds a list, each step adds its upload.
+uploads: contextvars.ContextVar[list[Upload] | None] = contextvars.ContextVar(
+    "uploads", default=None
+)
+
+
+def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    return (
+        set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}
+        and all(map(storage.is_on_xla, tensors))
+        and all(dtype.is_floating_point for dtype in {tensor.dtype for tensor in tensors})
+    )
+
+
+def update_all(tensors: Tensors, values: Tensors) -> None:
+    storage.update_all(list(tensors), list(values))
+    torch.autograd.graph.increment_version(tensors)
+
+
+def advance(counts: Tensors) -> None:
+    if counts:
+        # With a number, it would make a tensor of that for each count.
+        torch._foreach_add_(list(counts), torch.ones((), device="cpu"), alpha=1)
+
+
+def _is_on_xla(value: Any) -> bool:
+    return type(value) is not float and getattr(value, "is_xla", False)
+
+
+def _settings_tensor(
+    numbers: Callable[[Settings], list[Any]],
+    settings: Settings,
+    parameter: torch.Tensor,
+    counts: Tensors = (),
+) -> torch.Tensor:
+    def upload(values: list[Any]) -> torch.Tensor:
+        floats = [0.0 if _is_on_xla(value) else float(value) for value in values]
+        return xlac.upload(torch.from_numpy(np.array(floats)), parameter.device)
+
+    values = numbers(settings)
+    tensor = upload(values)
+    if (recorded := uploads.get()) is not None:
+        recorded.append(Upload(tensor, parameter, lambda group: upload(numbers(group)), counts))
+    for position, value in enumerate(values):
+        if _is_on_xla(value):
+            tensor = tensor.select_scatter(value.reshape(()).double(), 0, position)
+    return tensor
+
+
+def _compute_new_state(new: Tensors) -> None:
+    """As constants, their zeros would make the first step's graph differ from the second's."""
+    if new and xlac.may_execute() and not torch_xla.runtime.is_spmd():
+        xlac.compute(new)
+
+
+def _scaling(call: Settings, device: torch.device) -> updates.Scaling:
+    given = call["grad_scale"], call["found_inf"]
+    return updates.Scaling(*(None if value is None else value.to(device) for value in given))
+
+
+def _unscale(grads: Tensors, scaling: updates.Scaling) -> None:
+    if scaling.scale is not None:
+        update_all(grads, updates.scaled(grads, 1 / scaling.scale))
+
+
+def _place_counts(steps: Tensors, call: Settings, device: torch.device) -> None:
+    """`fused=True` counts on the device, where each count costs as much tracing as a parameter.
+
+    Only a GradScaler needs them there, since the device alone knows whether it skipped a step.
+    """
+    may_read = xlac.may_execute() and not torch_xla.runtime.is_spmd() and not call["capturable"]
+    on_host = call["found_inf"] is None and (may_read or not any(map(storage.is_on_xla, steps)))
+    if misplaced := [step for step in steps if storage.is_on_xla(step) == on_host]:
+        if on_host:
+            moved = [count.clone() for count in torch.stack(misplaced).cpu()]
+        else:
+            moved = [xlac.upload(step, device) for step in misplaced]
+        for step, value in zip(misplaced, moved, strict=True):
+            torch._C._swap_tensor_impl(step, value)
+
+
+def _adam(call: Settings, members: list[int], earlier: list[int]) -> Tensors:
+    names = ["params", "exp_avgs", "exp_avg_sqs", *["max_exp_avg_sqs"] * bool(call["amsgrad"])]
+    states = [*zip(*([call[name][i] for i in members] for name in names), strict=True)]
+    grads, steps = ([call[name][i] for i in members] for name in ("grads", "state_steps"))
+    _place_counts(steps, call, grads[0].device)
+    counts, on_host = (steps, []) if steps[0].is_xla else ([], steps)
+    new = [i for i, state in enumerate(states) if not storage.was_written(state[1])]
+    _compute_new_state([tensor for i in new for tensor in (*states[i][1:], *counts[i : i + 1])])
+
+    # A parameter that is listed twice takes two steps.
+    taken = Counter(id(call["state_steps"][i]) for i in earlier)
+
+    def numbers(group: Settings) -> list[Any]:
+        values = [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
+        return values + [step.item() + 1 + taken.get(id(step), 0) for step in on_host]
+
+    first, group = states[0][0], {**call, "betas": (call["beta1"], call["beta2"])}
+    settings = _settings_tensor(numbers, group, first, on_host)
+    scaling = _scaling(call, first.device)
+    flags = bool(call["decoupled_weight_decay"]), bool(call["maximize"])
+    values = updates.adam(settings, states, grads, counts, scaling, *flags)
+    update_all([*(tensor for state in states for tensor in state), *counts], values)
+    _unscale(grads, scaling)
+    return on_host
+
+
+def _sgd(call: Settings, members: list[int], earlier: list[int]) -> Tensors:
+    parameters, buffers = call["params"], call["momentum_buffer_list"]
+    has_momentum = bool(call["momentum"] != 0)
+    # A new buffer starts as the gradient itself: as zeros would with no dampening.
+    new = {i for i in members if has_momentum and buffers[i] is None}
+    for i in new:
+        buffers[i] = torch.zeros_like(parameters[i])
+    _compute_new_state([buffers[i] for i in new])
+    states = [[parameters[i], buffers[i]] if has_momentum else [parameters[i]] for i in members]
+    grads = [call["d_p_list"][i] for i in members]
+
+    def numbers(group: Settings) -> list[Any]:
+        dampenings = [0.0 if i in new else group["dampening"] for i in members]
+        new.clear()
+        return [group["lr"], group["momentum"], group["weight_decay"], *dampenings]
+
+    first = states[0][0]
+    settings, scaling = _settings_tensor(numbers, call, first), _scaling(call, first.device)
+    flags = bool(call["nesterov"]), bool(call["maximize"])
+    values = updates.sgd(settings, states, grads, scaling, *flags)
+    update_all([tensor for state in states for tensor in state], values)
+    _unscale(grads, scaling)
+    return ()
+
+
+def _route(
+    original: Function, update: Callable[[Settings, list[int], list[int]], Tensors]
+) -> Function:
+    """`update` takes the positions of its parameters and of earlier ones. It gives step counts."""
+    signature = inspect.signature(original)
+
+    @torch.compiler.disable
+    def on_xla(*args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        parameters, grads = bound.args[:2]
+        is_differentiable = torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
+        if is_differentiable or not are_plain([*parameters, *grads]):
+            return original(*args, **kwargs)
+        earlier: list[int] = []
+        counts: list[torch.Tensor] = []
+        for turn in turns.divide(parameters, grads):
+            by_device = defaultdict(list)
+            for position in turn:
+                by_device[parameters[position].get_device()].append(position)
+            for members in by_device.values():
+                counts += update(bound.arguments, members, earlier)
+            earlier += turn
+        advance(counts)
+
+    @functools.wraps(original)
+    def wrapper(params: Tensors, *args: Any, **kwargs: Any) -> None:
+        is_ours = params and params[0].device.type == "xla" and not kwargs.get("differentiable")
+        return (on_xla if is_ours else original)(params, *args, **kwargs)
+
+    return wrapper
+
+
+route_adam = functools.partial(_route, update=_adam)
+route_sgd = functools.partial(_route, update=_sgd)
+
+
+def allow_fused(check_device: Function) -> Function:
+    """Wraps the check with which `fused=True` refuses a device."""
+
+    @functools.wraps(check_device)
+    def wrapper(parameter: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        if not (parameter.device.type == "xla" and parameter.is_floating_point()):
+            check_device(parameter, *args, **kwargs)
+
+    return wrapper

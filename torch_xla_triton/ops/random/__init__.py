@@ -1,0 +1,1 @@
+"""PyTorch's random operators, drawn from XLA's random state."""

@@ -1,0 +1,267 @@
+"""PyTorch's random operators.
+
+torch_xla 2.9 draws 16-bit floats in their own precision, which loses rare events and gives ones and
+infinities. It refuses masks, and takes other distributions from the CPU's generator.
+
+Each function here gives bare values, and draws from the device's state. See Note [Random numbers].
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_xla_triton import dispatch
+from torch_xla_triton.ops.random import distributions
+from torch_xla_triton.tensors import storage
+from torch_xla_triton.xla import random_state, xlac
+
+Function = Callable[..., Any]
+Tensor = torch.Tensor
+
+_for_checks = torch.Generator("cpu")
+
+
+def _working(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _scalar(value: float, dtype: torch.dtype, like: Tensor) -> Tensor:
+    return torch.full((), value, dtype=dtype, device=like.device)
+
+
+def _sample(node: Function, like: Tensor, *parameters: Any, working: Any = None) -> Tensor:
+    """Numbers among `parameters` become tensors. A complex result has two independent parts."""
+    shape, dtype = tuple(like.shape), like.dtype
+    if like.is_complex():
+        shape, dtype = (*shape, 2), dtype.to_real()
+    given = [
+        _scalar(value, working or _working(dtype), like) if type(value) in (int, float) else value
+        for value in parameters
+    ]
+    values = node(random_state.next_key(like.device), shape, dtype, *given)
+    return torch.view_as_complex_copy(values) if like.is_complex() else values
+
+
+def _neighbours(value: float, dtype: torch.dtype) -> list[float]:
+    """The value of `dtype` that is nearest, between the one before and the one after."""
+    nearest = torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype)
+    ways = torch.tensor([-math.inf, nearest.item(), math.inf], dtype=dtype, device="cpu")
+    return nearest.nextafter(ways).tolist()
+
+
+def _uniform(like: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
+    low = _neighbours(low, like.dtype.to_real())[1]
+    last, high, _ = _neighbours(high, like.dtype.to_real())
+    # XLA may take a subnormal number for zero.
+    last = min(last, -torch.finfo(like.dtype).tiny) if high == 0 else last
+    return _sample(distributions.uniform, like, low, high - low, max(low, last))
+
+
+def _normal(like: Tensor, mean: float = 0.0, spread: float = 1.0) -> Tensor:
+    return _sample(distributions.normal, like, mean, spread * 0.5 ** (like.is_complex() / 2))
+
+
+def _log_normal(like: Tensor, mean: float = 1.0, spread: float = 2.0) -> Tensor:
+    return _sample(distributions.log_normal, like, mean, spread)
+
+
+def _exponential(like: Tensor, rate: float = 1.0) -> Tensor:
+    return _sample(distributions.exponential, like, rate)
+
+
+def _cauchy(like: Tensor, median: float = 0.0, scale: float = 1.0) -> Tensor:
+    return _sample(distributions.cauchy, like, median, scale)
+
+
+def _geometric(like: Tensor, p: float) -> Tensor:
+    working = None if like.is_floating_point() else torch.float64
+    return _sample(distributions.geometric, like, -math.log1p(-p), working=working)
+
+
+def _bernoulli(like: Tensor, p: float = 0.5) -> Tensor:
+    return _sample(distributions.bernoulli, like, p, working=torch.float64)
+
+
+def _bernoulli_of(like: Tensor, p: Tensor | None = None) -> Tensor:
+    p = like if p is None else p
+    if not p.is_floating_point() or like.is_complex():
+        raise RuntimeError(f"bernoulli cannot draw {like.dtype} with probabilities of {p.dtype}.")
+    if torch.broadcast_shapes(p.shape, like.shape) != like.shape:
+        raise RuntimeError(
+            f"bernoulli: p of shape {list(p.shape)} does not broadcast to {list(like.shape)}."
+        )
+    return _sample(distributions.bernoulli, like, p.to(like.device))
+
+
+def _largest_integer(dtype: torch.dtype) -> int:
+    """For floats, the last before there are gaps."""
+    if dtype.is_floating_point:
+        return int(2 / torch.finfo(dtype).eps)
+    return 1 if dtype == torch.bool else torch.iinfo(dtype).max
+
+
+def _integers(like: Tensor, low: int = 0, end: int | None = None) -> Tensor:
+    last = _largest_integer(like.dtype) if end is None else end - 1
+    if like.is_floating_point():
+        if (low, end) == (-(1 << 63), None):
+            last = (1 << 63) - 1
+        # Rounding must not leave the range.
+        low = math.ceil(min(n for n in _neighbours(low, like.dtype) if n >= low))
+        last = math.floor(max(n for n in _neighbours(last, like.dtype) if n <= last))
+    count = last - low + 1
+    bounds = map(random_state.signed, (low, count))
+    return _sample(distributions.integers, like, *bounds, count > 1 << 32, working=torch.int64)
+
+
+def _normal_of(mean: Tensor | float, spread: Tensor | float = 1.0) -> Tensor:
+    tensors = [value for value in (mean, spread) if isinstance(value, Tensor)]
+    if not isinstance(spread, Tensor) and not spread >= 0:
+        raise RuntimeError(f"normal expects std >= 0.0, but found std {spread}")
+    if isinstance(spread, Tensor) and spread.is_complex():
+        raise RuntimeError("normal expects standard deviation to be non-complex")
+    dtype = tensors[0].dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        raise RuntimeError(f"normal cannot draw {dtype}.")
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    device = next(tensor.device for tensor in tensors if storage.is_on_xla(tensor))
+    like = torch.empty(shape, dtype=dtype, device=device)
+    if dtype.is_complex:
+        return _normal(like) * spread + mean
+    given = (value.to(device) if isinstance(value, Tensor) else value for value in (mean, spread))
+    return _sample(distributions.normal, like, *given)
+
+
+def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tensor:
+    if weights.dim() not in (1, 2):
+        raise RuntimeError("prob_dist must be 1 or 2 dim")
+    if not weights.is_floating_point():
+        raise RuntimeError(f"multinomial only supports floating-point dtypes, got: {weights.dtype}")
+    if count <= 0:
+        raise RuntimeError("cannot sample n_sample <= 0 samples")
+    if weights.shape[-1] < (1 if replacement else count):
+        raise RuntimeError(
+            f"multinomial cannot sample {count} of {weights.shape[-1]} classes"
+            + " without replacement" * (not replacement)
+        )
+    if not weights.numel():
+        return weights.new_empty(0, count, dtype=torch.int64)
+    node = distributions.choices if replacement and count > 1 else distributions.distinct_choices
+    return node(random_state.next_key(weights.device), weights, count)
+
+
+def _by_rejection(name: str, *tensors: Tensor) -> Tensor:
+    """The number of tries depends on the values, so these run on the CPU."""
+    first = tensors[0]
+    if not first.is_floating_point():
+        raise RuntimeError(f"{name} cannot draw {first.dtype}.")
+    values = [tensor.double() for tensor in _on_the_cpu(tensors)]
+    samples = dispatch.find(name)(*values, random_state.cpu_generator(first.device))
+    if name == "_standard_gamma":  # As on CUDA, its logarithm is finite.
+        samples = samples.clamp(min=torch.finfo(first.dtype).tiny)
+    return samples.to(first.dtype).to(first.device)
+
+
+def _on_the_cpu(args: Any) -> list[Any]:
+    copies = iter(torch.ops.aten._to_cpu([arg for arg in args if isinstance(arg, Tensor)]))
+    return [next(copies) if isinstance(arg, Tensor) else arg for arg in args]
+
+
+def _checked(name: str, draw: Function) -> Function:
+    """PyTorch's own in-place kernel raises for a bad parameter or dtype."""
+    in_place = dispatch.find(name)
+
+    def checked(like: Tensor, *numbers: Any) -> Tensor:
+        sample = torch.empty(min(1, like.numel()), dtype=like.dtype, device="cpu")
+        in_place(sample, *numbers, generator=_for_checks)
+        return draw(like, *numbers) if like.numel() else like.clone()
+
+    return checked
+
+
+def _kernel(name: str, draw: Function) -> Function:
+    """With a generator of its own, the operator runs on the CPU, since that generator is there."""
+    operator = dispatch.find(name)
+    names = [argument.name for argument in operator._schema.arguments if not argument.kwarg_only]
+    position = names.index("generator") if "generator" in names else len(names)
+
+    def kernel(*args: Any, generator: torch.Generator | None = None) -> Tensor:
+        if len(args) > position:
+            args, generator = args[:position], args[position]
+        if generator is None:
+            return storage.unwrap(draw(*args))
+        device = next(
+            arg.device for arg in args if isinstance(arg, Tensor) and storage.is_on_xla(arg)
+        )
+        return storage.unwrap(operator(*_on_the_cpu(args), generator=generator).to(device))
+
+    return kernel
+
+
+def _in_place(kernel: Function) -> Function:
+    return lambda tensor, *args, **kwargs: tensor.copy_(kernel(tensor, *args, **kwargs))
+
+
+def _permutation(count: int, generator: torch.Generator | None = None, **options: Any) -> Tensor:
+    dtype, device = options.get("dtype") or torch.int64, xlac.with_index(options["device"])
+    if not 0 <= count <= _largest_integer(dtype) + 1:
+        raise RuntimeError(f"randperm cannot order {count} numbers of {dtype}.")
+    if generator is not None or not count:
+        return torch.randperm(count, generator=generator, dtype=dtype, device="cpu").to(device)
+    return distributions.permutation(random_state.next_key(device), count, dtype)
+
+
+def _randomly_leaky(
+    tensor: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`rrelu_with_noise_functional`."""
+    if not training:
+        return torch.nn.functional.leaky_relu(tensor, (lower + upper) / 2), noise.clone()
+    slopes = torch.empty_like(tensor).uniform_(lower, upper, generator=generator)
+    noise = torch.where(tensor <= 0, slopes, 1)
+    return tensor * noise, noise
+
+
+# Each with the name of its in-place form.
+_FILLS: dict[str, tuple[str, Function]] = {
+    "bernoulli.p": ("bernoulli_.float", _bernoulli),
+    "cauchy": ("cauchy_", _cauchy),
+    "exponential": ("exponential_", _exponential),
+    "geometric": ("geometric_", _geometric),
+    "log_normal": ("log_normal_", _log_normal),
+    "normal_functional": ("normal_", _normal),
+    "random": ("random_", _integers),
+    "random.from": ("random_.from", _integers),
+    "random.to": ("random_.to", lambda like, end: _integers(like, 0, end)),
+    "uniform": ("uniform_", _uniform),
+}
+_OF_TENSORS: dict[str, Function] = {
+    **dict.fromkeys(("bernoulli", "bernoulli.Tensor"), _bernoulli_of),
+    **{
+        f"normal.{kinds}": _normal_of for kinds in ("Tensor_float", "float_Tensor", "Tensor_Tensor")
+    },
+    "multinomial": _multinomial,
+    **{
+        name: functools.partial(_by_rejection, name)
+        for name in ("_sample_dirichlet", "_standard_gamma", "binomial", "poisson")
+    },
+}
+
+
+def kernels() -> dict[str, Function]:
+    """By the operator's name."""
+    table = {name: _kernel(name, draw) for name, draw in _OF_TENSORS.items()}
+    table["bernoulli_.Tensor"] = _in_place(table["bernoulli.Tensor"])
+    for name, (in_place, draw) in _FILLS.items():
+        table[name] = _kernel(name, _checked(in_place, draw))
+        table[in_place] = _in_place(table[name])
+    table["randperm"] = table["randperm.generator"] = _permutation
+    table["rrelu_with_noise_functional"] = functools.partial(storage.on_wrappers, _randomly_leaky)
+    return table

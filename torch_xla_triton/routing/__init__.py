@@ -1,1 +1,0 @@
-"""Which of PyTorch's own functions reach `ops` on XLA tensors."""

@@ -1,0 +1,1 @@
+"""Whole steps: recording and replaying them, and undoing one that cannot start."""

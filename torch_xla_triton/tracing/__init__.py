@@ -1,1 +1,0 @@
-"""Launches under Dynamo, FX, custom operators and scan."""

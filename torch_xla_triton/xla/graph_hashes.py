@@ -1,0 +1,72 @@
+"""torch_xla 2.9 gives different graphs one hash, and then runs the one that it compiled first.
+
+The hash covers the operators and their inputs' shapes, but not which input each one reads. So after
+`(a - b) * a`, the graph of `(a - b) * b` gives `(b - a) * b`. Nor does it cover the shapes of some
+random draws, or the factors of a loss scale.
+
+Some nodes leave arguments out of their own hash, such as the configuration of a custom call. They
+are made inside `hashing`, unless their operator has another kernel here, as `celu` has. The sweep
+in test/aten/sweep looks for more.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from torch_xla_triton import _tensors
+from torch_xla_triton.xla import xlac
+
+# The kind of node that each of these bindings makes.
+INCOMPLETE_NODES = {
+    "_xla_custom_call": "xla::custom_call",
+    "_xla_tpu_custom_call": "xla::tpu_custom_call",
+    "_xla_quantize_tensor": "xla::quantize_tensor",
+    "_xla_dequantize_tensor": "xla::dequantize_tensor",
+    "_xla_all_gather": "xla::all_gather",
+    "_xla_reduce_scatter": "xla::reduce_scatter",
+}
+
+
+def install() -> None:
+    _tensors.allow_salted_nodes(xlac.BINDINGS.__file__)
+
+
+@contextlib.contextmanager
+def hashing(kind: str, settings: Any) -> Iterator[None]:
+    """The hash of each node of this kind that is made inside covers `repr(settings)`."""
+    _tensors.salt_node_hashes(kind, repr(settings))
+    try:
+        yield
+    finally:
+        _tensors.salt_node_hashes(kind, None)
+
+
+def hash_arguments(binding: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    """Puts all the arguments that are not operands into the hash of the node that it makes."""
+
+    def setting(argument: Any) -> Any:
+        return argument if isinstance(argument, int | float | str | torch.dtype) else None
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with hashing(kind, tree_map(setting, (args, kwargs))):
+            return binding(*args, **kwargs)
+
+    return wrapper
+
+
+def update_loss_scale(
+    scale: torch.Tensor,
+    good_steps: torch.Tensor,
+    overflows: torch.Tensor,
+    growth: float,
+    backoff: float,
+    interval: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`_amp_update_scale`, from operators whose numbers are in the hash."""
+    overflowed, is_due = overflows.reshape(()) != 0, good_steps + 1 == interval
+    grown = torch.where(is_due & (scale * growth).isfinite(), scale * growth, scale)
+    next_steps = (good_steps + 1).masked_fill(overflowed | is_due, 0)
+    return torch.where(overflowed, scale * backoff, grown), next_steps
