@@ -11,6 +11,9 @@ _AddNode: TypeAlias = Callable[[str, list[Tensor], Any], list[Tensor]]
 # The major and minor version that it was built with.
 TORCH_VERSION: tuple[int, int]
 
+def take_overrides() -> list[tuple[str, str, str]]:
+    """The operator, dispatch key and source file of each kernel installed since the last call."""
+
 def install_answers() -> None: ...
 def install_view_kernels() -> None: ...
 def install_empty_kernels() -> None: ...

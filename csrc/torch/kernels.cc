@@ -23,7 +23,13 @@ struct Quiet final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
+auto& overrides = *new decltype(TakeOverrides());
+
 }  // namespace
+
+std::vector<std::tuple<std::string, std::string, std::string>> TakeOverrides() {
+  return std::exchange(overrides, {});
+}
 
 c10::OperatorHandle FindOperator(const std::string& name) {
   size_t dot = std::min(name.find('.'), name.size());
@@ -33,7 +39,8 @@ c10::OperatorHandle FindOperator(const std::string& name) {
 }
 
 void Override(const std::string& name, c10::DispatchKey key,
-              std::function<void(const OperatorCall&)> kernel) {
+              std::function<void(const OperatorCall&)> kernel, const char* file) {
+  overrides.emplace_back(name, c10::toString(key), file);
   // Never destroyed, since that would take the kernels away.
   static auto& library =
       *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);

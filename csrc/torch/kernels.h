@@ -30,7 +30,10 @@ struct OperatorCall {
 // `name` is such as "sum" or "sum.dim_IntList".
 c10::OperatorHandle FindOperator(const std::string& name);
 void Override(const std::string& name, c10::DispatchKey key,
-              std::function<void(const OperatorCall&)> kernel);
+              std::function<void(const OperatorCall&)> kernel, const char* file = __builtin_FILE());
+// The operator, dispatch key and source file of each `Override` since the last call. With these,
+// dispatch/registry.py lists and checks the layers that are written in C++.
+std::vector<std::tuple<std::string, std::string, std::string>> TakeOverrides();
 
 void InstallViewKernels();
 void InstallResizingKernels();

@@ -189,6 +189,7 @@ PYBIND11_MODULE(_tensors, module) {
   using namespace torch_xla_triton::python;
   module.attr("TORCH_VERSION") = py::make_tuple(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR);
   module.def("install_answers", InstallAnswers);
+  module.def("take_overrides", TakeOverrides);
   module.def("install_view_kernels", InstallViewKernels);
   module.def("install_empty_kernels", InstallEmptyKernels);
   module.def("leave_complex_to_cpu", LeaveComplexToCpu, py::arg("name"), py::arg("only_if_wide"));

@@ -1,5 +1,5 @@
 // Gives the operands of an elementwise operator their common dtype, before torch_xla sees them.
-// dispatch/promotion.py says why.
+// dispatch/rules.py says why.
 #include <ATen/ScalarOps.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/clamp.h>

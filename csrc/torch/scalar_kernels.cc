@@ -1,4 +1,4 @@
-// Lends a dimension to a tensor that has none. dispatch/scalars.py says why.
+// Lends a dimension to a tensor that has none. dispatch/rules.py says why.
 #include <ATen/ops/view_copy.h>
 
 #include "csrc/torch/kernels.h"
