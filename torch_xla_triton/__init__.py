@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch_xla_triton.api.initialization import init
     from torch_xla_triton.api.sharding import shard_map
     from torch_xla_triton.integrations.lightning import lightning_strategy
-    from torch_xla_triton.integrations.transformers.decoding.function import decode
+    from torch_xla_triton.integrations.transformers.decoding.loop import decode
     from torch_xla_triton.steps.replay import replay
 
 __all__ = [
@@ -33,7 +33,7 @@ __all__ = [
 # Names load on first use, because torch_xla imports this package half-way through its own import.
 _HOMES = {
     "custom_call": "api.custom_calls",
-    "decode": "integrations.transformers.decoding.function",
+    "decode": "integrations.transformers.decoding.loop",
     "init": "api.initialization",
     "lightning_strategy": "integrations.lightning",
     "register_custom_call_target": "api.custom_calls",

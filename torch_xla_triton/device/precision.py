@@ -1,7 +1,7 @@
 """torch_xla 2.9 has one precision for all products, which it reads only when it lowers a graph.
 
 It ignores PyTorch's settings, and in a convolution's gradient its own as well. So that precision is
-left unnamed, which xla/precision.py takes to mean PyTorch's defaults. A call under other settings
+left unnamed, which passes/precision.py takes to mean PyTorch's defaults. A call under other settings
 becomes a node, which is lowered at once and names its precision. See Note [Modes].
 """
 
@@ -13,10 +13,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from torch_xla_triton import _tensors, dispatch, nodes
+from torch_xla_triton.passes import precision
 from torch_xla_triton.patching import leave_uncompiled
 from torch_xla_triton.runtime import options
 from torch_xla_triton.tensors import storage
-from torch_xla_triton.xla import modes, precision, xlac
+from torch_xla_triton.xla import modes, xlac
 
 Function = Callable[..., Any]
 

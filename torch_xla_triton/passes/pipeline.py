@@ -1,7 +1,7 @@
 """What the adapter changes in a program before XLA compiles it."""
 
-from torch_xla_triton.passes import batching, chunks, donation, masks, slice_writes
-from torch_xla_triton.xla import precision, proto
+from torch_xla_triton.passes import batching, chunks, donation, masks, precision, slice_writes
+from torch_xla_triton.xla import proto
 
 
 def rewrite(program: bytes, may_batch: bool) -> bytes | None:

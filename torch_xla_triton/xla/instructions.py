@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch_xla.core import xla_builder
 
-from torch_xla_triton.xla import precision, proto, xlac
+from torch_xla_triton.xla import proto, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES, Array
 
 
@@ -27,7 +27,7 @@ def _computation(opcode: str, operands: tuple[Array, ...], result: Array, is_exa
         instruction.dot_dimensions.left_summed.append(len(batch) + 1)
         instruction.dot_dimensions.right_summed.append(len(batch))
     if is_exact:
-        instruction.precision.operands.extend([precision.EXACT] * len(operands))
+        instruction.precision.operands.extend([proto.EXACT] * len(operands))
     name = opcode.replace("-", "_")
     module = proto.module_of(name, [operand.to_proto() for operand in operands], instruction)
     return xlac.computation_from_proto(name, module.SerializeToString())

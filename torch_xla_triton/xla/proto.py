@@ -8,6 +8,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # A shape's element type.
 _TUPLE = 13
+# The precisions that XLA calls HIGH and HIGHEST. EXACT also turns off float8's fast accumulation.
+TF32, EXACT = 1, 2
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {

@@ -11,7 +11,7 @@ from kernels import assert_close
 from torch.backends import cuda, cudnn
 
 from torch_xla_triton import replay
-from torch_xla_triton.xla import precision
+from torch_xla_triton.passes import precision
 
 pytestmark = pytest.mark.filterwarnings("ignore:Please use the new API")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch_xla
 
-from torch_xla_triton.integrations.transformers.decoding.function import decode
+from torch_xla_triton.integrations.transformers.decoding.loop import decode
 
 
 @functools.cache

@@ -11,9 +11,7 @@ import torch
 
 from torch_xla_triton.xla import proto
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
-
-# XLA's HIGH and HIGHEST. The second also turns off float8's fast accumulation.
-TF32, EXACT = 1, 2
+from torch_xla_triton.xla.proto import EXACT, TF32
 
 _FLOAT32 = ELEMENT_TYPES[torch.float32].number
 _SINGLE = (_FLOAT32, ELEMENT_TYPES[torch.complex64].number)
