@@ -13,13 +13,9 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.cuda.as_cuda import (
-    cuda,
-    importing,
-    operators,
-    placing,
-    rewriting,
-)
+from torch_xla_triton.cuda.as_cuda import accelerator as accelerator
+from torch_xla_triton.cuda.as_cuda import autocast as autocast
+from torch_xla_triton.cuda.as_cuda import cuda, importing, operators, placing, rewriting
 from torch_xla_triton.cuda.cuda_queries import is_xla
 from torch_xla_triton.device import parameters
 from torch_xla_triton.dispatch.custom_ops import NativeCodeError
