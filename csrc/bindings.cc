@@ -89,8 +89,7 @@ Rewrite WrapRewrite(Callback rewrite) {
     return rewrite.WithoutSignals([&](py::handle function) {
       using Results = std::vector<std::pair<int64_t, int64_t>>;
       auto [rewritten, options, results] =
-          function(py::bytes(program), room)
-              .cast<std::tuple<std::optional<std::string>, std::string, Results>>();
+          function(py::bytes(program), room).cast<std::tuple<std::string, std::string, Results>>();
       Changes changes{std::move(rewritten), std::move(options)};
       for (auto [bytes, donor] : results) changes.results.push_back({bytes, donor});
       return changes;

@@ -4,7 +4,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <iostream>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -34,14 +33,21 @@ Adapter& adapter = *new Adapter;
 
 thread_local const ExecutionRequest* request = nullptr;
 // Its address is the one error of our own. torch_xla reads an error on the thread that got it.
-thread_local std::string lack_of_memory;
+thread_local struct {
+  PJRT_Error_Code code;
+  std::string message;
+} our_error;
 
-PJRT_Error* OutOfMemory(std::string reason) {
-  lack_of_memory = std::move(reason);
-  return reinterpret_cast<PJRT_Error*>(&lack_of_memory);
+PJRT_Error* Fail(PJRT_Error_Code code, std::string message) {
+  our_error = {code, std::move(message)};
+  return reinterpret_cast<PJRT_Error*>(&our_error);
 }
 
-bool IsOurs(const PJRT_Error* error) { return static_cast<const void*>(error) == &lack_of_memory; }
+PJRT_Error* OutOfMemory(std::string reason) {
+  return Fail(PJRT_Error_Code_RESOURCE_EXHAUSTED, std::move(reason));
+}
+
+bool IsOurs(const PJRT_Error* error) { return static_cast<const void*>(error) == &our_error; }
 
 PJRT_Error* PlatformName(PJRT_Client_PlatformName_Args* args) {
   args->platform_name = adapter.platform_name.data();
@@ -77,23 +83,20 @@ PJRT_Error* Upload(PJRT_Client_BufferFromHostBuffer_Args* args) {
   return BufferFromHostBuffer(*adapter.plugin, args);
 }
 
-// The original program gives the same results, so a failure costs only speed.
-Changes ChangesFor(const PJRT_Program& program, int64_t room) {
-  if (std::string_view(program.format, program.format_size) != "hlo") return {};
-  try {
-    return adapter.rewrite({program.code, program.code_size}, room);
-  } catch (const std::exception& failure) {
-    std::cerr << "torch_xla_triton: could not rewrite a program: " << failure.what() << "\n";
-    return {};
-  }
-}
-
 PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
   PJRT_Program program = *args->program;
-  Changes changes = ChangesFor(program, LargestAllocation(*adapter.plugin, args->client));
-  if (changes.program) {
-    program.code = changes.program->data();
-    program.code_size = changes.program->size();
+  Changes changes;
+  if (std::string_view(program.format, program.format_size) == "hlo") {
+    try {
+      changes = adapter.rewrite({program.code, program.code_size},
+                                LargestAllocation(*adapter.plugin, args->client));
+    } catch (const std::exception& failure) {
+      // Some passes change results, so the original program must not run instead.
+      return Fail(PJRT_Error_Code_INTERNAL,
+                  std::string("torch_xla_triton could not rewrite a graph. ") + failure.what());
+    }
+    program.code = changes.program.data();
+    program.code_size = changes.program.size();
   }
   // Joining serialized messages merges them.
   std::string options = std::string(args->compile_options, args->compile_options_size) +
@@ -111,8 +114,8 @@ PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
 // A fault on the device surfaces in whatever XLA does next, with no word of the kernel.
 void ExplainError(PJRT_Error_Message_Args* args) {
   if (IsOurs(args->error)) {
-    args->message = lack_of_memory.data();
-    args->message_size = lack_of_memory.size();
+    args->message = our_error.message.data();
+    args->message_size = our_error.message.size();
     return;
   }
   adapter.plugin->PJRT_Error_Message(args);
@@ -174,7 +177,7 @@ void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string 
     if (!IsOurs(args->error)) adapter.plugin->PJRT_Error_Destroy(args);
   };
   api->PJRT_Error_GetCode = [](auto* args) -> PJRT_Error* {
-    args->code = PJRT_Error_Code_RESOURCE_EXHAUSTED;
+    args->code = our_error.code;
     return IsOurs(args->error) ? nullptr : adapter.plugin->PJRT_Error_GetCode(args);
   };
   api->PJRT_LoadedExecutable_Destroy = [](auto* args) {

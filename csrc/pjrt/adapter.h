@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,15 +14,15 @@
 namespace torch_xla_triton {
 
 struct Changes {
-  // What to compile in the program's place, if anything.
-  std::optional<std::string> program;
+  // The HloModuleProto to compile in the program's place.
+  std::string program;
   // A serialized CompileOptionsProto, for this program alone.
   std::string compile_options;
   std::vector<ProgramResult> results = {};
 };
 
 // Takes a serialized HloModuleProto, and the size of the largest buffer that the device has room
-// for.
+// for. If it throws, the compilation fails with its message.
 using Rewrite = std::function<Changes(std::string_view program, int64_t room)>;
 
 // Makes GetPjrtApi() serve `plugin` under `platform_name`. torch_xla aborts on the name "cuda".

@@ -26,7 +26,7 @@ def added_barriers(*results):
         parts = proto.Module.FromString(program).computations
         return sum(each.opcode == "opt-barrier" for part in parts for each in part.instructions)
 
-    return count(pipeline.rewrite(program, may_batch=True) or program) - count(program)
+    return count(pipeline.rewrite(program).SerializeToString()) - count(program)
 
 
 def fused_loss(x, weight, order=range(CHUNKS)):

@@ -52,6 +52,17 @@ def test_what_cannot_be_updated_in_place_is_left_to_xla(opcode, sizes):
     assert pairs(module([0, 1], [(opcode, 0), ("negate", 1)], [3, 4], sizes)) == ({1: 1}, [0])
 
 
+def test_a_called_computation_may_end_in_any_tuple():
+    program = module([0, 1], [("call", 0), ("get-tuple-element", 3), ("negate", 1)], [4, 5])
+    *_, call, element, _, _ = program.computations[0].instructions
+    call.called_computation_ids.append(2)
+    call.shape.CopyFrom(program.host_program_shape.result)
+    element.tuple_index = 1
+    callee = {"id": 2, "instructions": [{"id": 9, "opcode": "sort"}], "root_id": 9}
+    program.computations.insert(0, proto.Module(computations=[callee]).computations[0])
+    assert pairs(program) == ({1: 1}, [0])
+
+
 def test_an_optimizers_step_copies_no_parameter(run_program, tmp_path):
     source = """
         import torch_xla_triton, torch, torch_xla

@@ -7,14 +7,13 @@ from kernels import assert_equal
 from torch.nn import functional as F
 
 from torch_xla_triton.passes import pipeline
-from torch_xla_triton.xla import proto
 
 S = slice
 
 
 def updates_in(result):
     program = torch_xla._XLAC._get_xla_tensors_hlo_proto([result])
-    module = proto.Module.FromString(pipeline.rewrite(program, may_batch=True) or program)
+    module = pipeline.rewrite(program)
     opcodes = [each.opcode for part in module.computations for each in part.instructions]
     return opcodes.count("dynamic-update-slice")
 

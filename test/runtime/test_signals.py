@@ -8,7 +8,7 @@ import pytest
 import torch
 from kernels import assert_equal, xla
 
-from torch_xla_triton.passes import donation
+from torch_xla_triton.passes import pipeline
 from torch_xla_triton.runtime import cache
 
 
@@ -21,7 +21,7 @@ def interruptible():
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "size"), [(donation, "pair_donors", 1237), (cache, "folder", 1249)]
+    ("owner", "name", "size"), [(pipeline, "rewrite", 1237), (cache, "folder", 1249)]
 )
 def test_its_exception_is_not_lost(owner, name, size, monkeypatch, capfd, clean_graph):
     original = getattr(owner, name)

@@ -1,7 +1,7 @@
 """torch_xla 2.9 has one precision for all products, which it reads only when it lowers a graph.
 
 It ignores PyTorch's settings, and in a convolution's gradient its own as well. So that precision is
-left unnamed, which passes/precision.py takes to mean PyTorch's defaults. A call under other settings
+left unnamed, which passes/precision.py reads as PyTorch's defaults. A call under other settings
 becomes a node, which is lowered at once and names its precision. See Note [Modes].
 """
 

@@ -1,1 +1,1 @@
-"""Rewrites of a program's HLO, which run just before XLA compiles it."""
+"""Rewrites of a program's HLO. pipeline.py lists those that run before XLA compiles it."""

@@ -17,9 +17,9 @@ from torch_xla_triton.xla.custom_call import CustomCall
 
 TARGET = "triton_kernel_batch"
 
-# The GPU runs one batch while the host readies the next.
+# Batches are kept short so that the GPU can run one while the host prepares the next.
 _MAX_LAUNCHES = 128
-# All of a batch's buffers are live at once.
+# XLA cannot reuse a batch's buffers until all of it has run, so this bounds the extra memory.
 _MAX_BYTES = 32 << 20
 
 
@@ -51,7 +51,7 @@ class Batch:
         self._uses = uses
         self._buffers: list[_Slot] = []
         self._steps: list[list[_Slot]] = []
-        # Kept after a value is overwritten, which the buffer's own `value` then shows.
+        # A value stays listed after it is overwritten. The buffer's `value` then differs from it.
         self._buffer_of: dict[int, _Slot] = {}
         self._free: defaultdict[Array, list[_Slot]] = defaultdict(list)
         self._bytes = 0
@@ -104,7 +104,7 @@ class Batch:
         return buffer
 
     def instructions(self, call_id: int) -> list[Any]:
-        """The call, and then its results under the ids that they had."""
+        """The custom call, followed by its results, which keep the ids of the launches' results."""
         operands = [buffer for buffer in self._buffers if buffer.source is not None]
         results = [buffer for buffer in self._buffers if buffer.is_written]
         # A buffer that is written is addressed as a result.

@@ -1,4 +1,4 @@
-"""Replaces runs of small launches with batches, in a program that is about to be compiled.
+"""Replaces runs of small launches with batches.
 
 XLA spends more host time on each custom call than the GPU spends on a small kernel.
 """
@@ -13,35 +13,28 @@ from torch_xla_triton.xla.custom_call import CustomCall
 
 KERNEL_CALL = "triton_kernel_call"
 
-# A batch cuts XLA's command buffer in two, which a shorter run would not repay.
-_MIN_LAUNCHES = 16
-# A kernel that moves more than this keeps the GPU busy for as long as XLA needs.
+# A batch splits XLA's command buffer in two, which costs more than a shorter run would save.
+MIN_LAUNCHES = 16
+# A kernel with more data than this runs long enough to hide XLA's host time for the next one.
 _MAX_LAUNCH_BYTES = 4 << 20
 
 
-def may_apply(program: bytes) -> bool:
-    return program.count(KERNEL_CALL.encode()) >= _MIN_LAUNCHES
-
-
-def batch_small_launches(module: Any) -> bool:
-    """Changes an HloModuleProto, and says whether it did."""
+def batch_small_launches(module: Any) -> None:
     bodies = [(computation, list(computation.instructions)) for computation in module.computations]
     calls = _small_calls(bodies)
     new_ids = proto.new_ids(module)
     unused: set[int] = set()
     for computation, body in bodies:
-        if len(body) >= _MIN_LAUNCHES:
+        if len(body) >= MIN_LAUNCHES:
             unused |= _rewrite(computation, body, calls, new_ids)
-    if not unused:
-        return False
-    kept = [computation for computation, _ in bodies if computation.id not in unused]
-    del module.computations[:]
-    module.computations.extend(kept)
-    return True
+    if unused:
+        kept = [computation for computation, _ in bodies if computation.id not in unused]
+        del module.computations[:]
+        module.computations.extend(kept)
 
 
 def _small_calls(bodies: list[tuple[Any, list[Any]]]) -> dict[int, CustomCall]:
-    """By the id of the computation that holds each. torch_xla gives every launch a copy of it."""
+    """The small kernel calls, by the id of the computation that torch_xla wraps each one in."""
     calls: dict[int, CustomCall] = {}
     seen: dict[tuple[Any, ...], CustomCall | None] = {}
     for computation, (*_, root) in bodies:
@@ -68,7 +61,7 @@ def _rewrite(
 
     replacements: dict[int, list[Any]] = {}
     for batch in _batches(body, launches, owners, uses):
-        if len(batch.launches) >= _MIN_LAUNCHES:
+        if len(batch.launches) >= MIN_LAUNCHES:
             counters.add("TritonBatches")
             members = [owners[launch.results[0]] for launch in batch.launches]
             replacements |= {member: [] for member in members}
@@ -90,7 +83,7 @@ def _rewrite(
 def _launches(
     body: list[Any], calls: dict[int, CustomCall], uses: Counter[int]
 ) -> dict[int, Member]:
-    """Those that a batch can hold, by the id of their `call` instruction."""
+    """The launches that a batch can hold, by the id of their `call` instruction."""
     elements: defaultdict[int, dict[int, int]] = defaultdict(dict)
     for instruction in body:
         if instruction.opcode == "get-tuple-element":

@@ -1,4 +1,4 @@
-"""Keeps a loop over chunks in order, in a program that is about to be compiled.
+"""Keeps a loop over chunks in order, so that only one chunk's large product is alive.
 
 Code multiplies a matrix in slices so that only one large product is alive at a time, as a fused
 loss does with its logits. XLA sees no loop. It often finishes one of the loop's results for all
@@ -19,21 +19,19 @@ _MIN_CHUNKS = 3
 _MIN_PRODUCT_ELEMENTS = 1 << 20
 # A value with at most this share of a product's elements may be kept for every chunk.
 _SMALL_SHARE = 1 / 8
-# A product that takes more instructions than this to use up is not one iteration's.
+# A product with more dependent instructions than this is taken to outlive its iteration.
 _MAX_INSTRUCTIONS = 2000
 _MOVES = frozenset(("broadcast", "concatenate", "convert", "copy", "reshape", "transpose"))
 
-# By slice, its large products.
+# Maps the id of each slice to the ids of the large products that read it.
 Loop = dict[int, list[int]]
-# By the id of a product or a call, or of a computation, the elements of its largest product.
+# Maps the id of a product, a call or a computation to the element count of its largest product.
 Sizes = dict[int, int]
 
 
-def keep_in_order(module: Any) -> bool:
-    """Changes an HloModuleProto, and says whether it did."""
+def keep_in_order(module: Any) -> None:
     largest: Sizes = {}
-    is_changed = False
-    for computation in module.computations:  # Each comes after those that it calls.
+    for computation in module.computations:  # Callees are listed before their callers.
         sizes = _product_sizes(computation, largest)
         largest[computation.id] = max(sizes.values(), default=0)
         if largest[computation.id] < _MIN_PRODUCT_ELEMENTS or len(sizes) < _MIN_CHUNKS:
@@ -46,8 +44,6 @@ def keep_in_order(module: Any) -> bool:
             _order(graph, sizes, barriers, loop)
         if barriers.waits:
             proto.replace_instructions(computation, barriers.instructions(proto.new_ids(module)))
-            is_changed = True
-    return is_changed
 
 
 def _product_sizes(computation: Any, largest: Sizes) -> Sizes:
@@ -61,7 +57,7 @@ def _product_sizes(computation: Any, largest: Sizes) -> Sizes:
 
 
 def _loops(graph: Graph, sizes: Sizes) -> list[Loop]:
-    """One for each tensor that is multiplied in slices."""
+    """Finds a loop for each tensor that is multiplied in slices."""
     loops: defaultdict[tuple[int, bool], Loop] = defaultdict(dict)
     for product, size in sizes.items():
         if size < _MIN_PRODUCT_ELEMENTS:
@@ -83,7 +79,7 @@ def _order(graph: Graph, sizes: Sizes, barriers: Barriers, loop: Loop) -> None:
         return max((barriers.needs[value] & whole_loop).bit_count() for value in values)
 
     def is_first(product: int) -> bool:
-        """The others, such as a weight's gradient, are among the uses of the first."""
+        """False for one that depends on another of the loop's, as a weight's gradient does."""
         return not all(barriers.needs[operand] & whole_loop for operand in graph.operands[product])
 
     ends = {}
@@ -93,7 +89,7 @@ def _order(graph: Graph, sizes: Sizes, barriers: Barriers, loop: Loop) -> None:
             ends[part] = last
 
     def place(part: int) -> tuple[int, int]:
-        """The later a chunk is, the more of them a running sum needs."""
+        """Sorts chunks in the loop's order: a running sum depends on all earlier chunks."""
         return chunks_needed([_sum_with(graph, x) for x in ends[part]]), chunks_needed(ends[part])
 
     for earlier, later in itertools.pairwise(sorted(ends, key=place)):
@@ -105,13 +101,13 @@ def _order(graph: Graph, sizes: Sizes, barriers: Barriers, loop: Loop) -> None:
 
 
 def _ends(graph: Graph, sizes: Sizes, products: list[int]) -> list[int]:
-    """Once these are computed, nothing needs the products. Empty if the program returns one."""
+    """The values after which `products` can be freed. Empty if the program returns a product."""
     small = _SMALL_SHARE * max(sizes[product] for product in products)
 
     def is_end(value: int) -> bool:
         if graph.opcode(value) == "get-tuple-element" and graph.operands[value][0] in sizes:
             return graph.elements(value) <= small or _sum_with(graph, value) != value
-        # A further product is the end, but a call's several results are looked at one by one.
+        # Another product ends the search. A tuple does not: its elements are checked above.
         return graph.elements(value) <= max(small, sizes.get(value, 0))
 
     pending, seen = list(products), set(products)
@@ -127,7 +123,7 @@ def _ends(graph: Graph, sizes: Sizes, products: list[int]) -> list[int]:
 
 
 def _last_of(graph: Graph, barriers: Barriers, part: int, ends: list[int]) -> list[int]:
-    """Less those that come before others, such as a softmax's maximum, which XLA should fuse."""
+    """Drops the ends that others depend on. A barrier on a softmax's maximum would stop fusion."""
 
     def maker(end: int) -> int:
         return graph.origin(end, frozenset(("get-tuple-element",)))

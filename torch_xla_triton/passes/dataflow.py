@@ -1,4 +1,4 @@
-"""Which instructions of an HLO computation need which, and barriers that make one wait."""
+"""The dependencies between a computation's instructions, and barriers that add more of them."""
 
 import graphlib
 import math
@@ -53,14 +53,14 @@ class Barriers:
     def __init__(self, graph: Graph, chosen: list[int]) -> None:
         self._graph = graph
         self.bits = {value: 1 << index for index, value in enumerate(chosen)}
-        # What each value needs in the program as it came.
+        # For each value, the chosen values that it depends on before any barrier is added.
         self.needs: dict[int, int] = {}
         for value, operands in graph.operands.items():
             self.needs[value] = self.bits.get(value, 0)
             for operand in operands:
                 self.needs[value] |= self.needs[operand]
         self.waits: dict[int, list[int]] = {}
-        # By a chosen value's bit, what its users need because of barriers.
+        # For a chosen value's bit, the dependencies that barriers have added to its users.
         self._added_needs: dict[int, int] = {}
 
     def _all_needs(self, value: int) -> int:
@@ -71,7 +71,7 @@ class Barriers:
         return needs
 
     def can_wait(self, chosen: int, value: int) -> bool:
-        """Whether that would close no circle."""
+        """False if `value` depends on `chosen`, so that waiting for it would make a cycle."""
         return not self._all_needs(value) & self.bits[chosen]
 
     def wait(self, chosen: int, values: list[int]) -> None:
@@ -85,7 +85,7 @@ class Barriers:
         self.waits[chosen] = values
 
     def instructions(self, new_ids: Iterator[int]) -> list[Any]:
-        """All of the computation's, in a new order. Users get the barrier's copy of a value."""
+        """The computation's new body, in which users of a chosen value read it from its barrier."""
         body = dict(self._graph.instructions)
 
         def add(opcode: str, shape: Any, operands: list[int]) -> int:

@@ -1,4 +1,4 @@
-"""Tells XLA which result each donated parameter becomes, in a program that is about to be compiled.
+"""Tells XLA which result each donated parameter becomes.
 
 torch_xla only says that a parameter's buffer may be reused. XLA then pairs those with results of
 the same size in order, and wherever that is not a tensor's own new value, it has to keep or copy
@@ -11,32 +11,32 @@ from typing import Any
 
 _MAY_ALIAS = 1
 _MAX_STEPS = 12
-# These can write each element where they have read it.
+# These can run in place, since each element of the result needs only that element of the operands.
 _ELEMENTWISE = frozenset(
     (
         *("abs", "add", "and", "clamp", "convert", "divide", "maximum", "minimum", "multiply"),
         *("negate", "or", "reshape", "rsqrt", "select", "sqrt", "subtract", "xor"),
-        "broadcast",  # `expand` to the same shape is one.
+        "broadcast",  # torch_xla lowers `expand` to this, even if the shape stays the same.
     )
 )
 _UPDATING_FIRST_OPERAND = frozenset(("scatter", "dynamic-update-slice", "while"))
 
-# By parameter number, the steps from it to a value. A tuple has one for each of its elements.
+# Maps a parameter's number to how many elementwise steps lie between it and some value.
 Distances = dict[int, int]
+# A tuple has separate distances for each of its elements.
 Origins = Distances | list[Distances]
 
 
-def pair_donors(module: Any) -> bool:
-    """Changes an HloModuleProto, and says whether it did."""
+def pair_donors(module: Any) -> None:
     donors = {donor.parameter_number: donor for donor in module.buffer_donor.entries}
     if len(donors) < 2 or any(donor.parameter_shape_index for donor in donors.values()):
-        return False
+        return
     roots: dict[int, Origins] = {}
-    for computation in module.computations:  # Each comes after those that it calls.
+    for computation in module.computations:  # Callees are listed before their callers.
         roots[computation.id] = _origins_of_root(computation, roots)
     results, signature = roots[module.entry_computation_id], module.host_program_shape
     if not isinstance(results, list):
-        return False
+        return
 
     candidates = sorted(
         (steps, result, parameter)
@@ -57,7 +57,6 @@ def pair_donors(module: Any) -> bool:
     del module.buffer_donor.entries[:]
     for parameter in donors:
         module.buffer_donor.entries.add(parameter_number=parameter)
-    return bool(taken)
 
 
 def _type(shape: Any) -> tuple[Any, ...]:
@@ -87,6 +86,8 @@ def _origins(instruction: Any, operands: list[Any], roots: dict[int, Origins]) -
         return operands[0][instruction.tuple_index] if isinstance(operands[0], list) else {}
     if opcode == "call":
         inner = roots[instruction.called_computation_ids[0]]
+        if not inner:  # Also for a tuple that an instruction such as `sort` makes.
+            return {}
         parts = inner if isinstance(inner, list) else [inner]
     elif opcode == "custom-call":
         parts = [{} for _ in instruction.shape.tuple_shapes or [None]]
@@ -94,12 +95,13 @@ def _origins(instruction: Any, operands: list[Any], roots: dict[int, Origins]) -
             parts[next(iter(alias.output_shape_index), 0)] = {alias.operand_index: 0}
     else:
         return {}
-    outer = [_nearest([(operands[i], steps) for i, steps in part.items()]) for part in parts]
+    flat = (part if isinstance(part, dict) else {} for part in parts)  # Skips nested tuples.
+    outer = [_nearest([(operands[i], steps) for i, steps in part.items()]) for part in flat]
     return outer if instruction.shape.tuple_shapes else outer[0]
 
 
 def _nearest(ways: list[tuple[Distances, int]]) -> Distances:
-    """Each way is an operand's distances, and the steps that it adds."""
+    """Merges the operands' distances, each with a number of steps added, keeping the shortest."""
     nearest: Distances = {}
     for distances, added in ways:
         for parameter, steps in distances.items():

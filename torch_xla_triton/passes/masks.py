@@ -1,4 +1,4 @@
-"""Keeps a product with a mask a product, in a program that is about to be compiled.
+"""Stops XLA from dropping NaNs and infinities that are multiplied by a boolean mask.
 
 XLA turns `x * convert(mask)` into a selection, so a NaN or an infinity times False is zero. On CUDA
 it is NaN. XLA does not see the mask if it is converted to bytes first, which costs nothing in a
@@ -16,10 +16,8 @@ _BOOL, _BYTE = (ELEMENT_TYPES[dtype].number for dtype in (torch.bool, torch.int8
 _FLOATS = {element.number for dtype, element in ELEMENT_TYPES.items() if dtype.is_floating_point}
 
 
-def convert_through_bytes(module: Any) -> bool:
-    """Changes an HloModuleProto, and says whether it did."""
+def convert_through_bytes(module: Any) -> None:
     new_ids = proto.new_ids(module)
-    is_changed = False
     for computation in module.computations:
         masks, body = set(), []
         for instruction in computation.instructions:
@@ -36,8 +34,6 @@ def convert_through_bytes(module: Any) -> bool:
             body.append(instruction)
         if len(body) > len(computation.instructions):
             proto.replace_instructions(computation, body)
-            is_changed = True
-    return is_changed
 
 
 def _as_bytes(convert: Any, own_id: int) -> Any:

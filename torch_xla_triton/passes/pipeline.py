@@ -1,21 +1,50 @@
-"""What the adapter changes in a program before XLA compiles it."""
+"""The passes that every program goes through before XLA compiles it, in order."""
+
+import traceback
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from torch_xla_triton.passes import batching, chunks, donation, masks, precision, slice_writes
 from torch_xla_triton.xla import proto
 
 
-def rewrite(program: bytes, may_batch: bool) -> bytes | None:
-    """`program` is an HloModuleProto. None leaves it as it is."""
+class Pass(NamedTuple):
+    name: str
+    # Changes an HloModuleProto in place.
+    apply: Callable[[Any], None]
+    # The pass is skipped unless the serialized program has this text at least so many times.
+    # Searching bytes is much faster than walking the instructions in Python.
+    needs: str = ""
+    at_least: int = 1
+    # Whether it also runs under SPMD. A pass that replaces instructions would lose their shardings,
+    # and one that pairs buffers could pair two that are sharded differently.
+    takes_shardings: bool = False
+
+
+PASSES = [
+    Pass("exact-products", precision.make_products_exact, needs="dot", takes_shardings=True),
+    Pass("masks", masks.convert_through_bytes, needs="convert", takes_shardings=True),
+    Pass("slice-writes", slice_writes.write_in_place, needs="select"),
+    Pass("donation", donation.pair_donors),
+    Pass("batching", batching.batch_small_launches, batching.KERNEL_CALL, batching.MIN_LAUNCHES),
+    Pass("chunks", chunks.keep_in_order, needs="dot"),
+]
+
+
+def rewrite(program: bytes, skipped: Collection[str] = ()) -> Any:
+    """Parses an HloModuleProto, and applies all passes but those named in `skipped`."""
     module = proto.Module.FromString(program)
-    is_changed = b"dot" in program and precision.make_products_exact(module)
-    is_changed |= masks.convert_through_bytes(module)
-    # A batch would lose its launches' shardings, and a result may be sharded unlike its donor.
-    for computation in module.computations:
-        if any(instruction.HasField("sharding") for instruction in computation.instructions):
-            return module.SerializeToString() if is_changed else None
-    is_changed |= b"select" in program and slice_writes.write_in_place(module)
-    is_changed |= donation.pair_donors(module)
-    if may_batch and batching.may_apply(program):
-        is_changed |= batching.batch_small_launches(module)
-    is_changed |= b"dot" in program and chunks.keep_in_order(module)
-    return module.SerializeToString() if is_changed else None
+    is_sharded = any(i.HasField("sharding") for c in module.computations for i in c.instructions)
+    for each in PASSES:
+        if each.name in skipped or (is_sharded and not each.takes_shardings):
+            continue
+        if each.needs and program.count(each.needs.encode()) < each.at_least:
+            continue
+        try:
+            each.apply(module)
+        except Exception as error:
+            # Only the message gets through XLA to the user, so the traceback goes into it.
+            raise RuntimeError(
+                f"the pass '{each.name}' failed, which is a bug.\n{traceback.format_exc()}"
+            ) from error
+    return module

@@ -1,7 +1,8 @@
 """The precision of the products and convolutions in an HloModuleProto.
 
 Where an instruction names none, XLA multiplies float32 in TF32. That is PyTorch's default for a
-convolution, but not for a product.
+convolution, but not for a product, so `make_products_exact` runs on every program. The other
+functions edit the node of a single call that is made under other settings than the defaults.
 """
 
 from collections.abc import Iterator
@@ -27,14 +28,10 @@ def _in_single_precision(module: Any, opcode: str) -> Iterator[Any]:
         yield from (i for i in found if by_id[i.operand_ids[0]].shape.element_type in _SINGLE)
 
 
-def make_products_exact(module: Any) -> bool:
-    """Those in float32 that name no precision. Says whether there were any."""
-    unnamed = [
-        dot for dot in _in_single_precision(module, "dot") if not any(dot.precision.operands)
-    ]
-    for dot in unnamed:
-        dot.precision.operands[:] = [EXACT, EXACT]
-    return bool(unnamed)
+def make_products_exact(module: Any) -> None:
+    for dot in _in_single_precision(module, "dot"):
+        if not any(dot.precision.operands):
+            dot.precision.operands[:] = [EXACT, EXACT]
 
 
 def allow_tf32_in_products(module: Any) -> None:
@@ -48,7 +45,7 @@ def make_convolutions_exact(module: Any) -> None:
 
 
 def round_products_once(module: Any) -> None:
-    """cuBLAS may add up the parts of a product in its result's type, so that becomes float32."""
+    """cuBLAS may accumulate in the result's type, so a 16-bit result is computed as float32."""
     ids = proto.new_ids(module)
     for computation in module.computations:
         body = []

@@ -1,4 +1,4 @@
-"""Lets XLA write a small slice in place, in a program that is about to be compiled.
+"""Lets XLA write a small slice in place.
 
 torch_xla 2.9's `BuildUnselect` pads the slice and a mask to the size of the whole tensor, and
 selects. So each write passes over all of it, and XLA fuses a loop of them into kernels whose
@@ -18,10 +18,8 @@ from torch_xla_triton.xla.arrays import Array
 _MAX_SHARE = 1 / 8
 
 
-def write_in_place(module: Any) -> bool:
-    """Changes an HloModuleProto, and says whether it did."""
+def write_in_place(module: Any) -> None:
     new_ids = proto.new_ids(module)
-    is_changed = False
     for computation in module.computations:
         by_id = {instruction.id: instruction for instruction in computation.instructions}
         starts = [
@@ -32,8 +30,6 @@ def write_in_place(module: Any) -> bool:
         ]
         if starts:
             proto.replace_instructions(computation, [*starts, *computation.instructions])
-            is_changed = True
-    return is_changed
 
 
 def _is_small_write(select: Any, by_id: dict[int, Any]) -> bool:
@@ -52,7 +48,7 @@ def _is_small_write(select: Any, by_id: dict[int, Any]) -> bool:
 
 
 def _make_update(select: Any, by_id: dict[int, Any], new_ids: Iterator[int]) -> list[Any]:
-    """Returns the constants that it now needs, which say where the slice starts."""
+    """Turns `select` into an update in place. Returns its new operands, the slice's offsets."""
     padded, whole = by_id[select.operand_ids[1]], select.operand_ids[2]
     starts = [_constant(side.low, next(new_ids)) for side in padded.padding.sides]
     select.opcode = "dynamic-update-slice"

@@ -8,7 +8,7 @@ from torch_xla_triton import _C
 from torch_xla_triton.kernel.compiled import Binary
 from torch_xla_triton.passes import pipeline
 from torch_xla_triton.runtime import cache, discovery, libraries, options
-from torch_xla_triton.xla import memory_needs, proto, xlac
+from torch_xla_triton.xla import memory_needs, xlac
 
 
 class Interpreter(Protocol):
@@ -100,15 +100,14 @@ def _open(file: discovery.PluginFile) -> _C.Plugin:
 def _adopt(backend: Backend, machine: str, one_at_a_time: bool = False) -> None:
     global _current
     environment = f"{backend.file.package} {backend.file.version} {machine}"
-    may_batch = not _is_blocking()
+    skipped = ["batching"] if _is_blocking() else []
 
-    def changes(program: bytes, room: int) -> tuple[bytes | None, bytes, list[tuple[int, int]]]:
-        rewritten = pipeline.rewrite(program, may_batch)
-        module = proto.Module.FromString(rewritten or program)
+    def changes(program: bytes, room: int) -> tuple[bytes, bytes, list[tuple[int, int]]]:
+        module = pipeline.rewrite(program, skipped)
         flags = options.for_program(backend.name, program)
         if backend.on_gpu and memory_needs.for_tuning(module) > room:
             flags += options.without_tuning()
-        return rewritten, flags, memory_needs.results(module)
+        return module.SerializeToString(), flags, memory_needs.results(module)
 
     backend.plugin.adapt(
         backend.name,

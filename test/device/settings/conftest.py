@@ -5,7 +5,6 @@ import torch
 
 from torch_xla_triton.passes import pipeline
 from torch_xla_triton.runtime import options
-from torch_xla_triton.xla import proto
 
 SIZES = itertools.count(17)
 
@@ -29,7 +28,7 @@ def compiled(monkeypatch):
     def record(program, *args):
         changed = change(program, *args)
         is_deterministic = b"xla_gpu_deterministic_ops" in options.for_program("gpu", program)
-        programs.append((proto.Module.FromString(changed or program), is_deterministic))
+        programs.append((changed, is_deterministic))
         return changed
 
     monkeypatch.setattr(pipeline, "rewrite", record)
