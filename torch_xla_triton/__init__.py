@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch_xla_triton.api.custom_calls import custom_call, register_custom_call_target
     from torch_xla_triton.api.functional import triton_call
     from torch_xla_triton.api.initialization import init
+    from torch_xla_triton.api.printing import print_patches
     from torch_xla_triton.api.sharding import shard_map
     from torch_xla_triton.integrations.lightning import lightning_strategy
     from torch_xla_triton.integrations.transformers.decoding.loop import decode
@@ -24,6 +25,7 @@ __all__ = [
     "init",
     "lightning_strategy",
     "ops",
+    "print_patches",
     "register_custom_call_target",
     "replay",
     "shard_map",
@@ -36,6 +38,7 @@ _HOMES = {
     "decode": "integrations.transformers.decoding.loop",
     "init": "api.initialization",
     "lightning_strategy": "integrations.lightning",
+    "print_patches": "api.printing",
     "register_custom_call_target": "api.custom_calls",
     "replay": "steps.replay",
     "shard_map": "api.sharding",

@@ -2,7 +2,7 @@
 
 Note [Patches]
 
-A patch is declared beside its code, with one of three decorators. Declaring changes nothing:
+A patch is declared beside its code, with one of the functions below. Declaring changes nothing:
 `init()` imports every module of the package, and then applies what they have declared.
 
     @patch(torch.nn.Module, "_apply")
@@ -32,8 +32,8 @@ T = TypeVar("T")
 Function = Callable[..., Any]
 
 _FOR_TORCHSCRIPT = "__prepare_scriptable__"
-# These libraries are pinned, so an attribute that is missing from them is a fault of ours.
-_PINNED = ("torch", "torch_xla", "_XLAC")
+# Nothing works without these libraries, so an attribute that is missing from them is an error.
+_REQUIRED = ("torch", "torch_xla", "_XLAC", "triton")
 
 
 class Origin(NamedTuple):
@@ -49,9 +49,9 @@ class Origin(NamedTuple):
         while isinstance(function, functools.partial):
             function = function.func
         if cause is None and getattr(function, "__module__", "").startswith(__package__):
-            cause = (function.__doc__ or "").partition("\n\n")[0]
+            cause = function.__doc__
         file = frame.f_code.co_filename.rpartition(f"{__package__}/")[2]
-        return cls(file, frame.f_lineno, " ".join((cause or "").split()))
+        return cls(file, frame.f_lineno, " ".join((cause or "").partition("\n\n")[0].split()))
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -125,6 +125,17 @@ def at_init(*, first: bool = False, cause: str | None = None) -> Callable[[T], T
     return declare
 
 
+def provide_as(name: str, module_name: str) -> None:
+    """Makes one of our modules importable as `name`. Its docstring gives the cause."""
+    module, (package, _, attribute) = sys.modules[module_name], name.rpartition(".")
+
+    def enter(_: Any) -> Any:
+        sys.modules[name] = module
+        return module
+
+    _add(package, [attribute], Patch(_REPLACING, Origin.of_caller(None, module.__doc__), enter))
+
+
 def leave_uncompiled(function: Any) -> Any:
     """After a graph break, Dynamo would try to compile `function` and all that it calls."""
     if hasattr(function, "__code__"):
@@ -193,7 +204,7 @@ def _apply(owner_name: str, name: str, _module: Any = None) -> None:
         owner = _owners.get(owner_name) or pkgutil.resolve_name(owner_name)
         value = None if patches[0].rank == _REPLACING else getattr(owner, name)
     except AttributeError:
-        if owner_name.partition(":")[0].partition(".")[0] in _PINNED:
+        if owner_name.partition(":")[0].partition(".")[0] in _REQUIRED:
             raise
         # An error would also break the library's import for programs that never need the patch.
         warnings.warn(
@@ -212,8 +223,9 @@ def _apply(owner_name: str, name: str, _module: Any = None) -> None:
 
 
 def _wrapped(wrap: Function, original: Any) -> Any:
-    wrapper = leave_uncompiled(wrap(original))
+    if (wrapper := wrap(original)) is original:
+        return original
     if inspect.isfunction(original) and inspect.isfunction(wrapper):
         # TorchScript compiles a function's source. `import torch.distributed.optim` scripts Adam's.
         vars(wrapper)[_FOR_TORCHSCRIPT] = vars(original).get(_FOR_TORCHSCRIPT, lambda: original)
-    return wrapper
+    return leave_uncompiled(wrapper)

@@ -1,6 +1,6 @@
-"""What torch_xla 2.8 offered on GPUs. After `init()` this is `torch_xla.experimental.triton`."""
+"""torch_xla 2.9 removed what 2.8 offered for Triton kernels and custom calls on GPUs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,11 @@ import torch
 
 from torch_xla_triton.api import custom_calls
 from torch_xla_triton.kernel import jit
+from torch_xla_triton.patching import Function, patch, provide_as, replace
+from torch_xla_triton.xla import xlac
 from torch_xla_triton.xla.arrays import Array
+
+provide_as("torch_xla.experimental.triton", __name__)
 
 _LEGACY_PLATFORMS = ("cuda", "gpu", "cpu", "host")
 
@@ -38,6 +42,7 @@ def triton_call(*args: Any, kernel: Any, grid: Any, debug: bool = False, **meta:
     return Payload(kernel, grid, pointers, meta)
 
 
+@replace(xlac.BINDINGS, "_xla_gpu_custom_call", cause=__doc__)
 def gpu_custom_call(
     inputs: Sequence[torch.Tensor],
     payload: Payload,
@@ -67,13 +72,17 @@ def gpu_custom_call(
     return outputs
 
 
+@replace(xlac.BINDINGS, "_xla_register_custom_call_target", cause=__doc__)
 def register_custom_call_target(name: str, function: Any, platform: str) -> None:
     if platform.strip().lower() not in _LEGACY_PLATFORMS:
         raise ValueError(f"Custom call '{name}' is for the platform {platform!r}, not 'CUDA'.")
     custom_calls.register_custom_call_target(name, function, legacy=True)
 
 
-def route_legacy_targets(xla_custom_call: Callable[..., Any]) -> Callable[..., Any]:
+@patch(xlac.BINDINGS, "_xla_custom_call")
+def route_legacy_targets(xla_custom_call: Function) -> Function:
+    """A target with torch_xla 2.8's signature is reached only through our FFI handler."""
+
     def wrapper(
         inputs: Sequence[torch.Tensor],
         target: str,

@@ -47,12 +47,12 @@ def _start(wanted: str) -> None:
         from torch_xla_triton.host import handler  # A process on a GPU never loads it.
 
         backend.start_host(handler)
-    _import_declarations()
+    import_declarations()
     patches.install(on_host=wanted == "host")
     patching.apply_all()
 
 
-def _import_declarations() -> None:
+def import_declarations() -> None:
     """Any module may declare patches and operators' layers. See Note [Patches]."""
     package = Path(patching.__file__).parent
     for file in sorted(package.glob("*/**/*.py")):

@@ -6,7 +6,6 @@ does, and the next sync runs the whole step as one program.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,10 +18,9 @@ from torch_xla_triton.compile import partitioning, result_views
 from torch_xla_triton.compile.kernels import changing_scalars
 from torch_xla_triton.compile.programs import Program
 from torch_xla_triton.ops import dropout
+from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
-
-Function = Callable[..., Any]
 
 NAME = "xla_triton"
 # The names of torch_xla's back end, which the import of `torchxla` has registered.
@@ -49,11 +47,12 @@ def openxla(module: torch.fx.GraphModule, examples: list[Any], **options: Any) -
 openxla._tags = ()  # type: ignore[attr-defined]
 
 
+@at_init()
 def register() -> None:
-    """torch_xla's own back end gives way to `openxla`.
+    """torch_xla's own back end loses pending values, so `openxla` takes its names.
 
-    To compile, it runs the graph on its real inputs and then clears all that is pending. That loses
-    other tensors' values, and its results share buffers with its inputs.
+    To compile, it runs the graph on its real inputs and then clears all that is pending. Its
+    results also share buffers with its inputs.
     """
     torch._dynamo.register_backend(xla_triton, NAME)
     registry._COMPILER_FNS.update(dict.fromkeys(_TORCH_XLAS, openxla))
@@ -110,8 +109,9 @@ def _uses_xla(module: torch.fx.GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and storage.is_on_xla(value) for value in values)
 
 
+@patch(torch._TorchCompileInductorWrapper, "__call__")
 def take_xla_graphs(compile_with_inductor: Function) -> Function:
-    """Wraps `torch.compile`'s default back end, which cannot compile for XLA."""
+    """Inductor, the default back end of `torch.compile`, cannot compile for XLA."""
 
     @functools.wraps(compile_with_inductor)
     def wrapper(self: Any, module: torch.fx.GraphModule, examples: list[Any]) -> Function:
@@ -122,11 +122,12 @@ def take_xla_graphs(compile_with_inductor: Function) -> Function:
     return wrapper
 
 
+@patch(torch._TorchCompileInductorWrapper, "__init__")
+@patch(torch._TorchCompileWrapper, "__init__")
 def restore_dynamic_shapes(init: Function) -> Function:
-    """Wraps the constructors of `torch.compile`'s default back end, and of a named one.
+    """Importing torch_xla makes Dynamo compile again for every new size and number.
 
-    Importing torch_xla makes Dynamo compile again for every new size and number, up to its limit. A
-    program here takes any sizes, so these get PyTorch's own defaults back.
+    A program here takes any sizes, so our back ends get PyTorch's own defaults back.
     """
 
     @functools.wraps(init)

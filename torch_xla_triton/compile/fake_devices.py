@@ -4,17 +4,18 @@ PyTorch's fake tensors fill in the current index for other devices, but not for 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch_xla
 
+from torch_xla_triton.patching import Function, patch
+
 _ANY_XLA_DEVICE = torch.device("xla")
 
 
-def with_index(new: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `FakeTensor.__new__`."""
+@patch(torch._subclasses.FakeTensor, "__new__", cause=__doc__)
+def with_index(new: Function) -> Function:
 
     @functools.wraps(new)
     def wrapper(

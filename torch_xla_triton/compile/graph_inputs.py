@@ -8,7 +8,7 @@ only takes longer to trace.
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,16 +18,14 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 from torch_xla_triton.compile.kernels import traced
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import geometry, storage
 from torch_xla_triton.xla import counters
 
-Function = Callable[..., Any]
 
-GRAPH = OutputGraph
-
-
+@patch(OutputGraph, "call_user_compiler", innermost=True)
 def keep_memory_whole(call_user_compiler: Function) -> Function:
-    """Wraps the method with which Dynamo hands a graph to its back end."""
+    """A compiled graph would lose the memory around its inputs, and that which they share."""
 
     @functools.wraps(call_user_compiler)
     def wrapper(self: Any, module: fx.GraphModule, examples: list[Any]) -> Function:

@@ -1,16 +1,16 @@
 """Keeps CUDA's strides in compiled graphs, where PyTorch would lose them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._prims_common import suggest_memory_format
 
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function, patch
 
 
+@patch(torch._C, "_conv_determine_backend_memory_format")
 def convolve_as_cudnn(choose_format: Function) -> Function:
-    """Wraps the function that tells a compiler the memory format of a convolution's results."""
+    """A compiler would take a convolution's result on XLA never to be channels last."""
 
     def wrapper(image: torch.Tensor, weight: torch.Tensor, backend: Any) -> torch.memory_format:
         if image.device.type != "xla" or image.dtype == torch.float64:

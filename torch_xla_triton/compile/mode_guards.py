@@ -1,24 +1,21 @@
-"""Makes Dynamo compile again under other settings. See Note [Modes].
-
-Its own guards leave out cuDNN's settings and the choice among attention's back ends.
-"""
+"""Makes Dynamo compile again under other settings. See Note [Modes]."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch.utils._pytree import tree_leaves
 
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.xla import modes
 
-Function = Callable[..., Any]
 
-
+@patch(OutputGraph, "call_user_compiler")
 def guard_xla_graphs(call_user_compiler: Function) -> Function:
-    """Wraps the method with which Dynamo hands a graph to its back end."""
+    """Dynamo's guards leave out cuDNN's settings and the choice among attention's back ends."""
 
     @functools.wraps(call_user_compiler)
     def wrapper(self: Any, module: torch.fx.GraphModule, examples: list[Any]) -> Function:

@@ -1,15 +1,15 @@
-"""`torch.autocast("cuda")` silently leaves XLA tensors in float32, and `custom_fwd` ignores them.
+"""`torch.autocast("cuda")` and `custom_fwd` would silently leave XLA tensors in float32.
 
 Up to torch_xla 2.8 both applied to them on a GPU, and accelerate and Lightning still rely on that.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch_xla.amp
 
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function, at_init, leave_uncompiled, patch, replace
 
 _CUSTOM_FWD_CODE = torch.amp.custom_fwd(lambda: None, device_type="cuda").__code__
 
@@ -19,6 +19,21 @@ def _set(enabled: bool, dtype: torch.dtype) -> None:
     torch.set_autocast_dtype("xla", dtype)
 
 
+@replace(torch_xla.amp.autocast, "__init__")
+@leave_uncompiled
+def _on_any_device(
+    self: Any,
+    device: Any,
+    enabled: bool = True,
+    dtype: torch.dtype | None = None,
+    cache_enabled: bool = True,
+) -> None:
+    """2.9's `torch_xla.amp.autocast` knows only TPUs. On GPUs, 2.8's default was float16."""
+    kind = torch.device(device).type
+    torch.autocast.__init__(self, kind, dtype or torch.float16, enabled, cache_enabled)
+
+
+@patch(torch.autocast, "__init__")
 def without_checks(init: Function) -> Function:
     """PyTorch would ask for a GPU that it may not see, and refuse float32 for XLA alone."""
 
@@ -43,6 +58,7 @@ def without_checks(init: Function) -> Function:
     return wrapper
 
 
+@patch(torch.autocast, "__enter__", cause=__doc__)
 def enter_for_xla_too(enter: Function) -> Function:
     @functools.wraps(enter)
     def wrapper(self: Any) -> Any:
@@ -55,6 +71,7 @@ def enter_for_xla_too(enter: Function) -> Function:
     return wrapper
 
 
+@patch(torch.autocast, "__exit__", cause=__doc__)
 def exit_for_xla_too(exit: Function) -> Function:
     @functools.wraps(exit)
     def wrapper(self: Any, *exception: Any) -> Any:
@@ -65,6 +82,7 @@ def exit_for_xla_too(exit: Function) -> Function:
     return wrapper
 
 
+@patch("torch.utils.checkpoint", "_get_autocast_kwargs")
 def recompute_in_the_same_region(get_arguments: Function) -> Function:
     """A checkpoint restores autocast only for its tensors' device, but code may ask about CUDA."""
 
@@ -78,21 +96,23 @@ def recompute_in_the_same_region(get_arguments: Function) -> Function:
     return wrapper
 
 
-def extend_custom_fwd_in_all(base: type) -> None:
-    """For the subclasses of `autograd.Function` that there are, and those that are yet to come.
-
-    A library applies `custom_fwd` when it is imported, which is often before `init()`.
-    """
-    pending = [base]
+@at_init()
+def _extend_existing_functions() -> None:
+    """A library applies `custom_fwd` when it is imported, which is often before `init()`."""
+    pending: list[type] = [torch.autograd.Function]
     while pending:
         _extend_custom_fwd(kind := pending.pop())
         pending += kind.__subclasses__()
 
-    def extend_subclass(kind: type, **options: Any) -> None:
-        super(base, kind).__init_subclass__(**options)  # type: ignore[arg-type]
-        _extend_custom_fwd(kind)
 
-    base.__init_subclass__ = classmethod(extend_subclass)  # type: ignore[assignment, method-assign]
+def _extend_new_function(kind: Any, **options: Any) -> None:
+    super(torch.autograd.Function, kind).__init_subclass__(**options)
+    _extend_custom_fwd(kind)
+
+
+replace(torch.autograd.Function, "__init_subclass__", cause=__doc__)(
+    classmethod(_extend_new_function)
+)
 
 
 def _extend_custom_fwd(kind: type) -> None:

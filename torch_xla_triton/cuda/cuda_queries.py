@@ -1,6 +1,7 @@
-"""`torch.cuda`'s queries and device guards refuse an XLA device. Here they answer for its GPU.
+"""`torch.cuda`'s queries and device guard refuse an XLA device, which code written for CUDA passes
+them as `x.device`.
 
-Code written for CUDA passes them `x.device`. None of this needs a CUDA build of torch.
+Here they answer for its GPU. None of this needs a CUDA build of torch.
 """
 
 import ctypes
@@ -8,12 +9,12 @@ import functools
 import os
 import resource
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch_xla.core.xla_model as xm
 from torch._dynamo import utils as dynamo_utils
+from torch._dynamo.device_interface import CudaInterface
 from torch._dynamo.variables import ctx_manager
 
 from torch_xla_triton import _C
@@ -21,12 +22,10 @@ from torch_xla_triton.compile.constants import fold_while_compiling
 from torch_xla_triton.device import device_module
 from torch_xla_triton.launch import device as devices
 from torch_xla_triton.launch.streams import Stream
+from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.runtime import backend
 from torch_xla_triton.xla import xlac
 
-Function = Callable[..., Any]
-
-COMPILED_GUARD = ctx_manager.CUDADeviceVariable
 # The CUDA driver's number for each, and the value of the host back end's imaginary Hopper.
 _ATTRIBUTES = {
     "L2_cache_size": (38, 50 << 20),
@@ -72,7 +71,6 @@ class Properties:
         return f"Properties({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
 
 
-dynamo_utils.common_constant_types.add(Properties)
 _properties_of = functools.cache(Properties)
 
 
@@ -131,18 +129,30 @@ def answer_for_xla(query: Function, answer: Function) -> Function:
     return fold_while_compiling(wrapper) if answer is _properties else wrapper
 
 
+for _name, _answer in ANSWERS.items():
+    patch(torch.cuda, _name, cause=__doc__)(functools.partial(answer_for_xla, answer=_answer))
+
+
+@at_init()
+def _tell_dynamo() -> None:
+    """Dynamo has its own copy of `current_stream`, and does not know that `Properties` is fixed."""
+    CudaInterface.current_stream = staticmethod(torch.cuda.current_stream)
+    dynamo_utils.common_constant_types.add(Properties)
+
+
+@patch(torch.cuda.device, "__init__", cause=__doc__)
 def remember_xla_device(init: Function) -> Function:
-    """Wraps the constructor of the guard `torch.cuda.device`, which does nothing for index -1."""
 
     @functools.wraps(init)
     def wrapper(self: Any, device: Any) -> None:
         if is_xla(device):
-            self._xla_device, device = device, -1
+            self._xla_device, device = device, -1  # PyTorch's guard does nothing for -1.
         init(self, device)
 
     return wrapper
 
 
+@patch(torch.cuda.device, "__enter__", cause=__doc__)
 def enter_xla_device(enter: Function) -> Function:
     @functools.wraps(enter)
     def wrapper(self: Any) -> None:
@@ -154,6 +164,7 @@ def enter_xla_device(enter: Function) -> Function:
     return wrapper
 
 
+@patch(torch.cuda.device, "__exit__", cause=__doc__)
 def leave_xla_device(exit: Function) -> Function:
     @functools.wraps(exit)
     def wrapper(self: Any, *exception: Any) -> bool:
@@ -164,8 +175,9 @@ def leave_xla_device(exit: Function) -> Function:
     return wrapper
 
 
+@patch(ctx_manager.CUDADeviceVariable, "create")
 def compile_without_guard(create: Function) -> Function:
-    """Wraps Dynamo's stand-in for the guard. A launch goes to its tensors' device without one."""
+    """Dynamo's stand-in for the guard refuses an XLA device. A compiled launch needs no guard."""
 
     @functools.wraps(create)
     def wrapper(tx: Any, device: Any, **kwargs: Any) -> Any:

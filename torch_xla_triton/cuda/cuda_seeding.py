@@ -1,24 +1,26 @@
-"""`torch.cuda`'s functions for seeding, saving and restoring, which here reach XLA too.
+"""Programs seed, save and restore random state through `torch.cuda`, which does not reach XLA's.
 
-Where there is no CUDA device, the state that they give is XLA's. Where there is one, it has to be
-the bytes that CUDA's generators take, so XLA's state goes with it as an attribute.
+Where there is no CUDA device, the state that they get here is XLA's. Where there is one, it has to
+be the bytes that CUDA's generators take, so XLA's state goes with it as an attribute.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_xla_triton.cuda.cuda_queries import is_xla
 from torch_xla_triton.device import seeding
-
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function, patch
 
 _ATTRIBUTE = "xla_rng_state"
 _MAX_REMEMBERED = 64
 # `clone()` drops attributes. This has the last of XLA's states that went with each of CUDA's.
 _remembered: dict[tuple[Any, ...], int] = {}
+
+
+def _patch(name: str) -> Function:
+    return patch(torch.cuda.random, name, aliases=[f"torch.cuda:{name}"], cause=__doc__)
 
 
 def _counterpart(device: Any) -> int | None:
@@ -44,6 +46,7 @@ def _without_cuda(on_xla: Function, on_cuda: Function) -> Function:
     return wrapper
 
 
+@_patch("get_rng_state")
 def _get_both(get_rng_state: Function) -> Function:
     @functools.wraps(get_rng_state)
     def wrapper(device: Any = "cuda") -> torch.Tensor:
@@ -64,6 +67,7 @@ def _get_both(get_rng_state: Function) -> Function:
     return wrapper
 
 
+@_patch("set_rng_state")
 def _set_both(set_rng_state: Function) -> Function:
     @functools.wraps(set_rng_state)
     def wrapper(new_state: torch.Tensor, device: Any = "cuda") -> None:
@@ -83,16 +87,7 @@ def _set_both(set_rng_state: Function) -> Function:
     return wrapper
 
 
-# By their names in `torch.cuda` and `torch.cuda.random`.
-WRAPPERS: dict[str, Function] = {
-    "get_rng_state": _get_both,
-    "set_rng_state": _set_both,
-    **{
-        name: functools.partial(_also, getattr(seeding, name))
-        for name in ("manual_seed", "manual_seed_all", "seed", "seed_all")
-    },
-    **{
-        name: functools.partial(_without_cuda, getattr(seeding, name))
-        for name in ("get_rng_state_all", "set_rng_state_all", "initial_seed")
-    },
-}
+for _name in ("manual_seed", "manual_seed_all", "seed", "seed_all"):
+    _patch(_name)(functools.partial(_also, getattr(seeding, _name)))
+for _name in ("get_rng_state_all", "set_rng_state_all", "initial_seed"):
+    _patch(_name)(functools.partial(_without_cuda, getattr(seeding, _name)))

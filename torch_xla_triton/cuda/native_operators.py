@@ -1,12 +1,12 @@
 """An operator that only CUDA C++ implements would fail on XLA with a complaint about the CPU."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from torch_xla_triton.dispatch import custom_ops
+from torch_xla_triton.patching import Function, patch
 
 _OTHER_KEYS = ("CPU", "XLA", "CompositeImplicitAutograd", *custom_ops.PORTABLE_KEYS)
 
@@ -28,8 +28,9 @@ def _is_native(name: str) -> bool:
     )
 
 
-def refuse_on_lookup(get_packet: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the function with which `torch.ops` first finds an operator."""
+@patch(torch._ops, "_get_packet", cause=__doc__)
+def refuse_on_lookup(get_packet: Function) -> Function:
+    """`torch.ops` calls `_get_packet` when it first looks an operator up."""
 
     @functools.wraps(get_packet)
     def wrapper(qualname: str, op_module: str) -> Any:

@@ -3,17 +3,14 @@
 Its tutorials and tests use it for their reference results.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from triton._C.libtriton import nvidia
 
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
-
-Function = Callable[..., Any]
-
-HANDLE = nvidia.cublas.CublasLt
 
 
 def _matmul(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
@@ -34,14 +31,14 @@ def _gemm(
     out.copy_(product + beta * bias.float() if beta else product)
 
 
-# By the method's name.
-METHODS: dict[str, Function] = {"matmul": _matmul, "gemm": _gemm}
-
-
-def multiply_on_xla(method: Function, on_xla: Function) -> Function:
+def _for_xla(on_xla: Function, method: Function) -> Function:
     def wrapper(self: Any, left: Any, *args: Any) -> None:
         if isinstance(left, torch.Tensor) and storage.is_on_xla(left):
             return on_xla(left, *args)
         return method(self, left, *args)
 
     return wrapper
+
+
+patch(nvidia.cublas.CublasLt, "matmul", cause=__doc__)(partial(_for_xla, _matmul))
+patch(nvidia.cublas.CublasLt, "gemm", cause=__doc__)(partial(_for_xla, _gemm))

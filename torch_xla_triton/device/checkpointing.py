@@ -1,19 +1,18 @@
-"""`torch.utils.checkpoint` saves no memory on XLA.
+"""`torch.utils.checkpoint` would save no memory on XLA, which sees that the recomputation equals
+the forward pass, and keeps the first results.
 
-Both passes are in one graph, so XLA sees that the recomputation equals the forward pass, and keeps
-the first results instead. An optimization barrier on the inputs hides that.
+An optimization barrier on the inputs hides that they are equal.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import checkpoint
 
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
-
-Function = Callable[..., Any]
 
 
 def _is_activation(value: Any) -> bool:
@@ -31,6 +30,7 @@ def _behind_barrier(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
+@patch(checkpoint, "detach_variable", cause=__doc__)
 def hide_reentrant_inputs(detach_variable: Function) -> Function:
     @functools.wraps(detach_variable)
     def wrapper(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -39,8 +39,9 @@ def hide_reentrant_inputs(detach_variable: Function) -> Function:
     return wrapper
 
 
+@patch(checkpoint._CheckpointFrame, "__init__", cause=__doc__)
 def hide_inputs(init_frame: Function) -> Function:
-    """Wraps the constructor of what a non-reentrant checkpoint keeps for the backward pass."""
+    """For `use_reentrant=False`."""
 
     @functools.wraps(init_frame)
     def wrapper(self: Any, recompute: Function, *args: Any, **kwargs: Any) -> None:

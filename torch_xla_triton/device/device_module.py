@@ -1,7 +1,7 @@
-"""`torch.xla`, which torch_xla 2.9 does not provide.
+"""PyTorch and libraries expect a module like `torch.cuda` for each device type, and torch_xla 2.9
+provides no `torch.xla`.
 
-PyTorch and libraries expect a module like `torch.cuda` for each device type. Checkpointing and
-`fork_rng` use it to draw the same random numbers twice.
+Checkpointing and `fork_rng` use it to draw the same random numbers twice.
 """
 
 import contextlib
@@ -12,9 +12,11 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 from torch_xla_triton.device import seeding
+from torch_xla_triton.device.seeding import Device
+from torch_xla_triton.patching import provide_as
 from torch_xla_triton.xla import graphs, xlac
 
-Device = int | str | torch.device | None
+provide_as("torch.xla", __name__)
 
 # Checkpointing saves a device's random state only if this is set.
 _initialized = True

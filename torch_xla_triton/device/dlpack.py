@@ -1,10 +1,10 @@
-"""DLPack for XLA tensors, which torch_xla 2.9 allows on its own CPU device only.
+"""torch_xla 2.9 allows DLPack only for tensors on its own CPU device.
 
-torch speaks the protocol, for an ordinary tensor with the same memory. See Note [Shared tensors].
+Here torch implements the protocol, for an ordinary tensor with the same memory. See Note [Shared
+tensors].
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +12,10 @@ import torch_xla
 from torch.utils.dlpack import DLDeviceType
 
 from torch_xla_triton.device import sharing
+from torch_xla_triton.patching import Function, patch, replace
 from torch_xla_triton.runtime import backend, memory
 from torch_xla_triton.tensors import layouts, storage
-
-Function = Callable[..., Any]
+from torch_xla_triton.xla import xlac
 
 
 def _check_torch() -> None:
@@ -28,6 +28,7 @@ def _check_type(dtype: torch.dtype) -> None:
         raise BufferError(f"DLPack cannot share this tensor: it {problem}.")
 
 
+@replace("torch_xla.utils.dlpack", "from_xla_cuda_to_cuda", cause=__doc__)
 def from_xla_cuda_to_cuda(tensor: torch.Tensor) -> torch.Tensor:
     """A CUDA tensor that shares an XLA tensor's memory. On the host back end, a CPU tensor."""
     if not (isinstance(tensor, torch.Tensor) and storage.is_lazy(tensor)):
@@ -46,10 +47,15 @@ def from_xla_cuda_to_cuda(tensor: torch.Tensor) -> torch.Tensor:
     return sharing.lend(tensor)
 
 
+# The bindings serve programs that imported torch_xla's functions before `init()`.
+@replace("torch_xla.utils.dlpack", "to_dlpack", cause=__doc__)
+@replace(xlac.BINDINGS, "_to_dlpack", cause=__doc__)
 def to_dlpack(xla_tensor: torch.Tensor) -> Any:
     return torch.to_dlpack(from_xla_cuda_to_cuda(xla_tensor))
 
 
+@replace("torch_xla.utils.dlpack", "from_dlpack", cause=__doc__)
+@replace(xlac.BINDINGS, "_from_dlpack", cause=__doc__)
 def from_dlpack(ext_tensor: Any) -> torch.Tensor:
     _check_torch()
     ordinary = torch.from_dlpack(ext_tensor)
@@ -65,8 +71,8 @@ def from_dlpack(ext_tensor: Any) -> torch.Tensor:
     return sharing.borrow(ordinary, device)
 
 
+@patch(torch.Tensor, "__dlpack__", cause=__doc__)
 def export(method: Function) -> Function:
-    """Wraps `Tensor.__dlpack__`."""
 
     @functools.wraps(method)
     def wrapper(self: torch.Tensor, **options: Any) -> Any:
@@ -82,8 +88,8 @@ def export(method: Function) -> Function:
     return wrapper
 
 
+@patch(torch.Tensor, "__dlpack_device__", cause=__doc__)
 def name_device(method: Function) -> Function:
-    """Wraps `Tensor.__dlpack_device__`."""
 
     @functools.wraps(method)
     def wrapper(self: torch.Tensor) -> tuple[Any, int]:

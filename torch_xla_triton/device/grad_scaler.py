@@ -1,12 +1,18 @@
-"""`torch_xla.amp.GradScaler`, which torch_xla 2.9 removed with its CUDA support."""
+"""torch_xla 2.9 removed its `GradScaler` along with its CUDA support."""
 
 import inspect
 from typing import Any
 
 import torch
 import torch_xla
+import torch_xla.amp
+
+from torch_xla_triton.patching import provide_as, replace
+
+provide_as("torch_xla.amp.grad_scaler", __name__)
 
 
+@replace(torch_xla.amp, "GradScaler", cause=__doc__)
 class GradScaler(torch.amp.GradScaler):
     """PyTorch's scaler, with torch_xla 2.8's arguments.
 

@@ -1,21 +1,23 @@
-"""`module.to("xla")` replaces each parameter with a new object, once for each module that has it.
-
-That silently unties shared weights, and leaves an earlier optimizer with the old ones. PyTorch
-keeps the object only where `Tensor.data` can be assigned, which it cannot across XLA's border.
-"""
+"""Keeps a parameter the same object when it moves to or from XLA."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
 
 
-def keep_identity(apply: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `Module._apply`, which converts a module's children and then its own parameters."""
+@patch(torch.nn.Module, "_apply")
+def keep_identity(apply: Function) -> Function:
+    """`module.to("xla")` would replace each parameter with a new object, which unties shared
+    weights and leaves an earlier optimizer with the old ones.
+
+    PyTorch keeps the object only where `Tensor.data` can be assigned, and it cannot be assigned
+    between XLA and another device.
+    """
 
     @functools.wraps(apply)
     def wrapper(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -8,19 +8,23 @@ import contextlib
 import functools
 import secrets
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch_xla
 
 from torch_xla_triton import _tensors
+from torch_xla_triton.patching import Function, at_init, patch, replace
 from torch_xla_triton.xla import graphs, random_state, xlac
 
-Function = Callable[..., Any]
 Device = int | str | torch.device | None
 
+_OWN_STATE = "We keep our own random state, since torch_xla's changes at every sync."
+_SEED_ID = xlac.BINDINGS._get_seed_info_id()
 
+
+@at_init()
 def accept_generators() -> None:
     """`torch.Generator("xla")` fails. The random operators take the CPU's, so it gives one."""
     _tensors.give_cpu_generators()
@@ -33,6 +37,7 @@ def _stream(device: Device) -> random_state.Stream:
     )
 
 
+@replace(xlac.BINDINGS, "_xla_get_rng_seed", cause=_OWN_STATE)
 @torch.compiler.disable
 def get_state(device: Device = None) -> int:
     if not xlac.runtime_is_initialized():
@@ -40,6 +45,7 @@ def get_state(device: Device = None) -> int:
     return _stream(device).save()
 
 
+@replace(xlac.BINDINGS, "_xla_set_rng_seed", cause=_OWN_STATE)
 @torch.compiler.disable
 def set_state(state: int, device: Device = None) -> None:
     if xlac.runtime_is_initialized():
@@ -105,8 +111,9 @@ def set_rng_state_all(new_states: Any) -> None:
         set_rng_state(state, device)
 
 
+@patch(torch.random, "fork_rng")
 def fork_xla_too(fork_rng: Function) -> Function:
-    """Wraps `torch.random.fork_rng`, whose default is all devices, but only CUDA's."""
+    """By default `fork_rng` saves and restores only the CPU's and CUDA's random states."""
 
     @functools.wraps(fork_rng)
     @contextlib.contextmanager
@@ -129,19 +136,10 @@ def _kept() -> Iterator[None]:
             set_state(state, device) if had_started else random_state.seed_all(state)
 
 
-def new_root_after(sync: Function) -> Function:
-    """Wraps torch_xla's sync. The next step's graph must not depend on the draws of this one."""
-
-    @functools.wraps(sync)
-    def wrapper(device: str, *args: Any, **kwargs: Any) -> None:
-        random_state.end_step(xlac.with_index(torch.device(device or "xla")))
-        sync(device, *args, **kwargs)
-
-    return wrapper
-
-
+@patch("torch_xla.experimental.scan", "_scan_impl_flat")
+@patch("torch_xla.experimental.gradient_accumulation", "_gradient_accumulation_impl")
 def with_own_root(trace: Function) -> Function:
-    """Wraps a function of torch_xla's that traces a loop's body, and seeds each round."""
+    """torch_xla traces a loop's body once and seeds each round, so its draws need one seed."""
 
     @functools.wraps(trace)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -151,8 +149,9 @@ def with_own_root(trace: Function) -> Function:
     return wrapper
 
 
+@patch("torch_xla._dynamo.dynamo_bridge", "extract_compiled_graph", "extract_graph_helper")
 def without_drawing(extract: Function) -> Function:
-    """Wraps the tracing of the `openxla` back end, whose graph takes a seed each time it runs."""
+    """torch_xla's Dynamo graphs take a seed when they run, so tracing must not use up draws."""
 
     @functools.wraps(extract)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -162,20 +161,22 @@ def without_drawing(extract: Function) -> Function:
     return wrapper
 
 
+@patch(xlac.BINDINGS, "_get_tensors_xla_device_data_node")
 def call_the_root_a_seed(find_inputs: Function) -> Function:
-    """Wraps the binding with which those two find a graph's seed among its inputs."""
+    """torch_xla's loops and Dynamo graphs look for the seed among a graph's inputs by its id."""
 
     @functools.wraps(find_inputs)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         ids, inputs = find_inputs(*args, **kwargs)
         if (stream := random_state.stand_in()) is not None and stream.root is not None:
             root = graphs.tensor_id(stream.root)
-            ids = [xlac.SEED_ID if id == root else id for id in ids]
+            ids = [_SEED_ID if id == root else id for id in ids]
         return ids, inputs
 
     return wrapper
 
 
+@replace(xlac.BINDINGS, "_get_base_seed_as_tensor", cause=_OWN_STATE)
 def state_as_tensor(device: str) -> torch.Tensor:
     stream = _stream(device)
     return random_state.upload(stream.state, stream.device)

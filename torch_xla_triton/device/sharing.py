@@ -10,19 +10,18 @@ side's writes. Then it waits for the graph, and copies any new value into the sh
 nothing pending needs the old one.
 """
 
+import contextlib
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 import torch_xla
 
+from torch_xla_triton.patching import Function
 from torch_xla_triton.runtime import memory
 from torch_xla_triton.tensors import geometry, storage
 from torch_xla_triton.xla import graphs, xlac
 from torch_xla_triton.xla.locking import exclusive
-
-Function = Callable[..., Any]
 
 _shares: dict[torch.UntypedStorage, "_Share"] = {}
 
@@ -69,25 +68,24 @@ def _forget_unused() -> None:
     memory.release_lenders()
 
 
-def meet_at_sync(step_marker: Function) -> Function:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # Pending operators may read the memory of a shared tensor that is gone.
-        devices = {lender.device for lender in memory.lenders()}
-        if not (devices or _shares):
-            return step_marker(*args, **kwargs)
-        with exclusive:
-            for device in devices:
-                memory.wait_for_stream(device)
-            for share in _shares.values():
-                storage.unwrap(share.base)  # Takes in the writes to its views.
-            result = step_marker(*args, **kwargs)
-            xlac.wait_for_device()
-            for share in _shares.values():
-                share.write_back()
-            _forget_unused()
-        return result
+def around_sync() -> contextlib.AbstractContextManager[None]:
+    # Pending operators may read the memory of a shared tensor that is gone.
+    devices = {lender.device for lender in memory.lenders()}
+    return _exchanging_writes(devices) if devices or _shares else contextlib.nullcontext()
 
-    return wrapper
+
+@contextlib.contextmanager
+def _exchanging_writes(devices: set[torch.device]) -> Iterator[None]:
+    with exclusive:
+        for device in devices:
+            memory.wait_for_stream(device)
+        for share in _shares.values():
+            storage.unwrap(share.base)  # Applies the writes to its views.
+        yield
+        xlac.wait_for_device()
+        for share in _shares.values():
+            share.write_back()
+        _forget_unused()
 
 
 def lend(tensor: torch.Tensor) -> torch.Tensor:

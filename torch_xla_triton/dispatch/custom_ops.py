@@ -6,7 +6,6 @@ views, and have no strides. An operator that mutates its arguments it does not c
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.jit._builtins import _register_builtin
 from torch.utils._pytree import tree_leaves
 
+from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.tensors import storage
-
-Function = Callable[..., Any]
 
 _DEVICES = (None, "xla")
 _FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
@@ -26,7 +24,7 @@ PORTABLE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunct
 # The operators of PyTorch and torch_xla, whose kernels are written for bare values.
 _BUILT_IN = (
     *("aten", "prims", "rngprims", "xla", "quantized_decomposed", "_c10d_functional"),
-    *("inductor", "onnx", "onnx_symbolic"),
+    *("inductor", "onnx", "onnx_symbolic", "c10d"),
 )
 
 # By the operator's name, its kernel for any device.
@@ -138,7 +136,9 @@ def _needs_adapting(name: str, key: str) -> bool:
     return is_foreign and key in ("XLA", *PORTABLE_KEYS)
 
 
+@at_init(first=True)
 def adapt_existing_operators() -> None:
+    """Operators that were defined before `init()` would run with functionalization off."""
     for operator in list(OPDEFS.values()):
         _adapt(operator)
     kernels = (entry.replace("/", "::", 1).split("/") for entry in torch.library._impls)
@@ -166,8 +166,9 @@ def set_xla_kernel(name: str, kernel: Function, owner: Any = None, key: str = "X
         (owner or _library_for(name)).m.impl(name, key, kernel, False)
 
 
+@patch(torch.library.Library, "impl", innermost=True)
 def adapt_library_kernels(impl: Function) -> Function:
-    """Wraps `Library.impl`."""
+    """A Python kernel would run with functionalization off, and lose writes through views."""
 
     @functools.wraps(impl)
     def wrapper(self: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
@@ -183,7 +184,10 @@ def adapt_library_kernels(impl: Function) -> Function:
     return wrapper
 
 
+@patch(CustomOpDef, "register_kernel")
 def adapt_new_operators(register_kernel: Function) -> Function:
+    """A `custom_op`'s body would run with functionalization off, and lose writes through views."""
+
     @functools.wraps(register_kernel)
     def wrapper(self: CustomOpDef, device_types: Any, fn: Any = None, /) -> Any:
         def register(body: Function) -> Any:

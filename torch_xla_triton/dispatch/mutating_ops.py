@@ -1,10 +1,6 @@
-"""Runs the functional forms that compilers give to custom operators that mutate their arguments.
-
-PyTorch's own would unwrap XLA tensors, whose views then lose their writes.
-"""
+"""Runs the functional forms that compilers give to custom operators that mutate their arguments."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +8,8 @@ from torch._higher_order_ops import auto_functionalize as forms
 from torch.utils._pytree import tree_map_only
 
 from torch_xla_triton.dispatch.custom_ops import xla_tensors
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
-
-Function = Callable[..., Any]
 
 
 def _on_copies_of_arguments(operator: Any, **kwargs: Any) -> Any:
@@ -32,14 +27,9 @@ def _on_copies_of_bases(operator: Any, **kwargs: Any) -> Any:
     return (*results, *bases) if isinstance(results, tuple) else (results, *bases)
 
 
-# Each higher-order operator, with what it does on real XLA tensors.
-FUNCTIONAL_FORMS = {
-    forms.AutoFunctionalized: _on_copies_of_arguments,
-    forms.AutoFunctionalizedV2: _on_copies_of_bases,
-}
+def _mutate_copies(body: Function, call: Function) -> Function:
+    """PyTorch's functional form would unwrap XLA tensors, whose views then lose their writes."""
 
-
-def mutate_copies(call: Function, body: Function) -> Function:
     @functools.wraps(call)
     def wrapper(self: Any, operator: Any, /, **kwargs: Any) -> Any:
         tensors = xla_tensors((), kwargs) if isinstance(operator, torch._ops.OpOverload) else []
@@ -48,3 +38,11 @@ def mutate_copies(call: Function, body: Function) -> Function:
         return call(self, operator, **kwargs)
 
     return wrapper
+
+
+patch(forms.AutoFunctionalized, "__call__")(
+    functools.partial(_mutate_copies, _on_copies_of_arguments)
+)
+patch(forms.AutoFunctionalizedV2, "__call__")(
+    functools.partial(_mutate_copies, _on_copies_of_bases)
+)

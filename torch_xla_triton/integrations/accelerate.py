@@ -1,15 +1,16 @@
-"""On XLA, accelerate 1.15 looks each parameter up by its old name once it has prepared a model.
-
-If it has also compiled the model, the names have gained a prefix, and it raises a KeyError.
-"""
+"""Lets accelerate prepare a model that it also compiles."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
+from torch_xla_triton.patching import Function, patch
 
-def also_without_prefix(named_parameters: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `Accelerator._get_named_parameters`."""
+
+@patch("accelerate.accelerator:Accelerator", "_get_named_parameters")
+def also_without_prefix(named_parameters: Function) -> Function:
+    """On XLA, accelerate 1.15 looks a prepared model's parameters up by their old names. Compiling
+    has given the names a prefix, so it would raise a KeyError.
+    """
 
     @functools.wraps(named_parameters)
     def wrapper(accelerator: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime import Autotuner
 
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.launch import driver, trials
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.runtime import backend, cache
 from torch_xla_triton.tensors import addresses, geometry, storage
 from torch_xla_triton.xla import counters, random_state, xlac
-
-Function = Callable[..., Any]
 
 
 class _NothingToStore(Exception):
@@ -89,8 +89,9 @@ def _source_key(tensor: torch.Tensor) -> int:
     return addresses.start_of_memory(tensor) if storage.is_lazy(tensor) else id(tensor)
 
 
+@patch(Autotuner, "_bench")
 def try_on_private_copies(bench: Function) -> Function:
-    """Wraps `Autotuner._bench`, which gives the times of one config."""
+    """Timing a config would add its launches to the user's graph, and time only their tracing."""
 
     @functools.wraps(bench)
     def wrapper(self: Any, /, *args: Any, config: Any, **meta: Any) -> list[float]:
@@ -130,8 +131,9 @@ def try_on_private_copies(bench: Function) -> Function:
     return wrapper
 
 
+@patch(Autotuner, "check_disk_cache")
 def store_only_real_times(check_disk_cache: Function) -> Function:
-    """Wraps `Autotuner.check_disk_cache`, which stores whatever its benchmark leaves."""
+    """The autotuner would store a config on disk even if it was chosen without being timed."""
 
     @functools.wraps(check_disk_cache)
     def wrapper(self: Any, key: Any, configs: Any, benchmark: Callable[[], None]) -> bool:
@@ -155,8 +157,9 @@ def _is_storable(key: Sequence[Any], configs: Sequence[Any]) -> bool:
     return all(isinstance(value, int | float | str | None) for value in values)
 
 
+@patch(Autotuner, "prune_configs")
 def store_with_compiled_graphs(prune_configs: Function) -> Function:
-    """Wraps the first step of a search. A cached graph is of no use if another config wins."""
+    """A cached graph is of no use if another config wins in the next process."""
 
     @functools.wraps(prune_configs)
     def wrapper(self: Any, kwargs: dict[str, Any]) -> Any:

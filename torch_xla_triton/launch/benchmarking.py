@@ -1,14 +1,9 @@
-"""`triton.testing.do_bench` for work on XLA tensors.
-
-Triton's own drops each result, and a lazy tensor that nobody holds is never computed. It would also
-count the time of tracing, during which the GPU is idle.
-"""
+"""`triton.testing.do_bench` for work on XLA tensors."""
 
 import functools
 import inspect
 import sys
 import time
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -20,24 +15,32 @@ import triton.testing
 from triton.language.extra.cuda import globaltimer
 
 from torch_xla_triton.launch import hooks, streams
+from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.runtime import backend
 from torch_xla_triton.xla import xlac
 
-Function = Callable[..., Any]
-
-FUNCTIONS = ("do_bench", "do_bench_cudagraph")
+_FUNCTIONS = ("do_bench", "do_bench_cudagraph")
 _MIN_RUNS, _MAX_RUNS = 5, 200
 _CACHE_WORDS, _BLOCK = 32 << 20, 4096
 
 
-def modules_that_have(name: str) -> list[ModuleType]:
-    """`triton.testing`, and those that have imported the function from it."""
-    function = getattr(triton.testing, name)
-    modules = (module for module in list(sys.modules.values()) if type(module) is ModuleType)
-    return [module for module in modules if vars(module).get(name) is function]
+@at_init()
+def _update_imported_copies() -> None:
+    """A module may have imported `do_bench` by name before `init()`."""
+    modules = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
+    for name in _FUNCTIONS:
+        ours = getattr(triton.testing, name)
+        for module in modules:
+            if module.get(name) is ours.__wrapped__:
+                module[name] = ours
 
 
+@patch(triton.testing, *_FUNCTIONS)
 def time_xla_work(do_bench: Function) -> Function:
+    """Triton drops each result, and a lazy tensor that nobody holds is never computed. It would
+    also count the time of tracing, during which the GPU is idle.
+    """
+
     @functools.wraps(do_bench)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(do_bench).bind(*args, **kwargs)

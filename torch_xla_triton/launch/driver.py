@@ -16,6 +16,7 @@ from triton.backends.nvidia.driver import ty_to_cpp
 
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.launch import device, pointers, streams
+from torch_xla_triton.patching import at_init
 from torch_xla_triton.runtime import backend
 from torch_xla_triton.tensors import storage
 
@@ -164,3 +165,9 @@ class Driver(DriverBase):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_only_native(name), name)
+
+
+@at_init()
+def _set_tritons_driver() -> None:
+    """Triton's own driver needs a CUDA build of torch, and knows nothing of XLA's device."""
+    triton.runtime.driver.set_active(Driver())

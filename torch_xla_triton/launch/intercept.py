@@ -1,4 +1,4 @@
-"""The three doors by which Triton launches a kernel, each led to `Launcher.launch`."""
+"""Sends each of Triton's three ways to launch a kernel to `Launcher.launch`."""
 
 import functools
 from collections.abc import Callable
@@ -6,16 +6,21 @@ from typing import Any
 
 import torch
 import triton
+from triton.compiler import CompiledKernel
 
 from torch_xla_triton.kernel import jit
 from torch_xla_triton.launch import driver, hooks, shortcut
-from torch_xla_triton.launch.launcher import Launcher
+from torch_xla_triton.launch.transforms import TransformingLauncher
+from torch_xla_triton.patching import Function, patch
 
-Function = Callable[..., Any]
+launcher = TransformingLauncher()
+_our_run: Function | None = None
 
 
-def jit_run(run: Function, launcher: Launcher) -> Function:
-    """Wraps `JITFunction.run`, which would read addresses that XLA tensors do not have."""
+@patch(triton.JITFunction, "run")
+def jit_run(run: Function) -> Function:
+    """Triton's launch would read addresses that XLA tensors do not have."""
+    global _our_run
 
     @functools.wraps(run)
     def wrapper(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
@@ -27,17 +32,19 @@ def jit_run(run: Function, launcher: Launcher) -> Function:
             return launcher.compile(self, grid, args, kwargs, load=False)[0]
         return run(self, *args, grid=grid, warmup=True, **kwargs)
 
+    launcher.tritons_run, _our_run = run, wrapper
     return wrapper
 
 
-def jit_getitem(getitem: Function, launcher: Launcher) -> Function:
-    """Wraps `kernel[grid]`, whose Python frames on the way to `run` slow a repeated launch."""
-    our_run, launch = triton.JITFunction.run, launcher.launch
+@patch(triton.JITFunction, "__getitem__")
+def jit_getitem(getitem: Function) -> Function:
+    """The Python frames between `kernel[grid]` and `run` slow a repeated launch."""
+    launch = launcher.launch
 
     @functools.wraps(getitem)
     def wrapper(self: Any, grid: Any) -> Any:
         # Whoever has replaced `run` since then must see every launch.
-        is_plain = getattr(self.run, "__func__", None) is our_run and not hooks.are_set()
+        is_plain = getattr(self.run, "__func__", None) is _our_run and not hooks.are_set()
         if is_plain and shortcut.TABLE in self.__dict__:
             return functools.partial(shortcut.repeat, launch, self, grid)
         return getitem(self, grid)
@@ -45,8 +52,9 @@ def jit_getitem(getitem: Function, launcher: Launcher) -> Function:
     return wrapper
 
 
-def compiled_run(run: property, launcher: Launcher) -> property:
-    """Wraps `CompiledKernel.run`, which `compiled[grid](...)` and caching wrappers call."""
+@patch(CompiledKernel, "run")
+def compiled_run(run: property) -> property:
+    """`compiled[grid](...)` and libraries that cache kernels launch without `JITFunction.run`."""
 
     @torch.compiler.disable
     def launch(

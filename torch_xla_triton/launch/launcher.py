@@ -1,7 +1,6 @@
 """A launch, from `kernel[grid](...)` to a node in the lazy graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from triton.compiler import CompiledKernel
@@ -17,11 +16,10 @@ from torch_xla_triton.xla import counters
 from torch_xla_triton.xla.locking import exclusive
 
 
-@dataclass(frozen=True)
 class Launcher:
-    # `JITFunction.run` as it was before our patch.
+    # `JITFunction.run` as it was before our patch, which sets this.
     tritons_run: Callable[..., Any]
-    # Takes a launch whose tensors stand in for others while a compiler traces.
+    # Takes a launch on a compiler's stand-in tensors. compile/kernels/launches.py sets it.
     trace: Callable[[Launch], None]
 
     def launch(

@@ -16,33 +16,33 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch._C import _functorch
 from torch._functorch import vmap
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from triton.runtime import Autotuner
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton.kernel import arguments, mapped
 from torch_xla_triton.kernel.compiled import Kernel
 from torch_xla_triton.launch import device
 from torch_xla_triton.launch.launcher import Launcher
 from torch_xla_triton.launch.request import Launch
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import graphs, xlac
-
-Function = Callable[..., Any]
-
-VMAP = vmap
 
 is_active = torch._C._are_functorch_transforms_active
 # For each level of vmap, the id of the last XLA tensor from before it.
 _last_outer_tensor: dict[int, int] = {}
 
 
+@patch(vmap, "_vmap_increment_nesting")
 def note_entry(enter: Function) -> Function:
-    """Wraps the start of a `vmap`, so that the tensors that its function makes can be told."""
+    """A launch under `vmap` has to know which tensors the mapped function has made itself."""
 
     def wrapper(*args: Any) -> int:
         level = enter(*args)
@@ -147,8 +147,9 @@ def with_room_for_examples(like: torch.Tensor, inputs: Sequence[torch.Tensor]) -
     return zero.new_empty(like.shape, dtype=like.dtype).copy_(like)
 
 
+@patch(Autotuner, "_bench", outermost=True)
 def tune_on_one_example(bench: Function) -> Function:
-    """Wraps the timing of one of an autotuner's configs."""
+    """Under `vmap` the autotuner would get wrappers of all the examples, which it cannot time."""
 
     @functools.wraps(bench)
     def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,8 +167,9 @@ def tune_on_one_example(bench: Function) -> Function:
     return wrapper
 
 
+@patch(TensorDescriptor, "__post_init__")
 def check_one_example(check: Function) -> Function:
-    """Wraps `TensorDescriptor.__post_init__`, which asks for an address."""
+    """A descriptor's check asks for an address, which a tensor under `vmap` does not have."""
 
     def wrapper(self: Any) -> None:
         if not (is_active() and self.base.device.type == "xla"):

@@ -8,6 +8,7 @@ import os
 import uuid
 from pathlib import Path
 
+from torch_xla_triton.patching import at_init, replace
 from torch_xla_triton.runtime import options
 from torch_xla_triton.xla import counters
 
@@ -18,8 +19,9 @@ _READ_ONLY = "XLA_PERSISTENT_CACHE_READ_ONLY"
 _TORCH_XLA_FOLDER = "XLA_PERSISTENT_CACHE_PATH"
 
 
+@replace("torch_xla.runtime", "initialize_cache")
 def use_folder(path: str | os.PathLike[str], readonly: bool = False) -> None:
-    """Stands in for `torch_xla.runtime.initialize_cache`."""
+    """torch_xla's own cache would add entries in every process, and never read one."""
     location = Path(path).expanduser().absolute()
     if location.exists() and not location.is_dir():
         raise NotADirectoryError(f"The compilation cache needs a folder, but {location} is a file.")
@@ -27,8 +29,9 @@ def use_folder(path: str | os.PathLike[str], readonly: bool = False) -> None:
     os.environ[_READ_ONLY] = str(int(readonly))
 
 
+@at_init()
 def take_over_from_torch_xla() -> None:
-    """torch_xla's own cache would add entries in every process, and never read one."""
+    """torch_xla would start its own cache if it found this variable."""
     if path := os.environ.pop(_TORCH_XLA_FOLDER, ""):
         os.environ[_FOLDER] = path
 

@@ -31,35 +31,35 @@ from typing import Any
 import torch
 
 from torch_xla_triton import _C, _tensors
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.xla import xlac
 
-Function = Callable[..., Any]
+# Each computes its first argument, a tensor or a list of them.
+_READS = ("_xla_sync_multi", xlac.READ_ALL, "_unsafe_buffer_pointer", "_get_local_shards")
+# Taken before steps/sync.py patches it.
+_sync = partial(xlac.BINDINGS._xla_sync_live_tensors, "", [], True)
 
 
 def install(recover: Callable[[int], str]) -> None:
     """`recover` is called after a graph has failed to start, and gives what to tell the user."""
     libtorch = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cpu.so")
-    sync = partial(xlac.BINDINGS._xla_sync_live_tensors, "", [], True)
     _tensors.install_executor(
         xlac.BINDINGS.__file__,
         libtorch,
         _C.SET_EXECUTION_REQUEST,
-        sync,
+        _sync,
         _forget_collectives,
         recover,
     )
 
 
 def _forget_collectives() -> None:
-    getattr(xlac.BINDINGS, xlac.END_OF_COLLECTIVES)("", None)
+    xlac.BINDINGS._set_all_reduce_token("", None)
 
 
-def sync_by_our_rules(sync: Function) -> Function:
-    return lambda *args, **kwargs: _tensors.sync(partial(sync, *args, **kwargs))
-
-
+@patch(xlac.BINDINGS, *_READS)
 def compute_first(read: Function) -> Function:
-    """For a binding that would compute its first argument, a tensor or a list of them."""
+    """These bindings would run a graph by torch_xla's rules, and not by Note [What runs]."""
 
     def wrapper(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         _tensors.compute([tensors] if isinstance(tensors, torch.Tensor) else tensors)

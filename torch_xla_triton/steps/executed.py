@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 from torch._dynamo import callback_handler
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import ExactWeakKeyDictionary, orig_code_map
 from torch.optim.lr_scheduler import LRScheduler
 
-from torch_xla_triton.patching import leave_uncompiled
+from torch_xla_triton.patching import leave_uncompiled, patch
 from torch_xla_triton.steps import sources
 from torch_xla_triton.steps.sources import Origin
 
@@ -43,8 +44,9 @@ _OUTSIDE = {
 _inlined = ExactWeakKeyDictionary()
 
 
+@patch(OutputGraph, "call_user_compiler")
 def remember_inlined(call_user_compiler: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the method with which Dynamo hands a graph to its back end."""
+    """`replay` watches the code that a step runs, but code that Dynamo inlines has no frame."""
 
     @functools.wraps(call_user_compiler)
     def wrapper(self: Any, *args: Any) -> Any:

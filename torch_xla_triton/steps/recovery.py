@@ -21,6 +21,8 @@ from typing import NamedTuple
 import torch
 
 from torch_xla_triton import _tensors, dispatch
+from torch_xla_triton.patching import at_init
+from torch_xla_triton.runtime import execution
 from torch_xla_triton.steps import training_steps
 from torch_xla_triton.steps.recorder import live_objects
 from torch_xla_triton.tensors import storage
@@ -130,3 +132,11 @@ def _values_before(
 
 def _is_pending(value: torch.Tensor) -> bool:
     return xlac.are_pending([value])[0]
+
+
+@at_init()
+def _install_executor() -> None:
+    """torch_xla donates buffers that others still read, cuts other threads' steps, gives different
+    graphs one hash, and loses every pending tensor if a graph cannot start.
+    """
+    execution.install(recover)

@@ -9,28 +9,22 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer, lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from torch_xla_triton import _tensors
+from torch_xla_triton.patching import Function, at_init, leave_uncompiled, patch
 from torch_xla_triton.tensors import storage
-
-Function = Callable[..., Any]
 
 # How many steps, and calls of optimizers and schedulers, can be undone.
 _MAX_KEPT = 32
-
-SCHEDULERS = [
-    each
-    for each in vars(lr_scheduler).values()
-    if isinstance(each, type)
-    and issubclass(each, lr_scheduler.LRScheduler)
-    and "step" in vars(each)
-]
-
 
 # For each optimizer, the ids of all the values in its state, and the counts among them.
 _known_counts: MutableMapping[Optimizer, tuple[list[int], list[torch.Tensor]]]
@@ -107,7 +101,10 @@ def take() -> tuple[list[list[int]], list[HostState]]:
     return taken
 
 
+@patch(torch.autograd, "_engine_run_backward")
 def note_backward(run_backward: Function) -> Function:
+    """To undo a step whose graph cannot start, we must know when its forward pass began."""
+
     @functools.wraps(run_backward)
     def wrapper(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         first: Any = outputs[0] if outputs else None
@@ -149,6 +146,8 @@ def after_optimizer(optimizer: Optimizer, *_: Any) -> None:
 
 
 def note_scheduler(step: Function) -> Function:
+    """A scheduler's step is undone along with a training step whose graph cannot start."""
+
     @functools.wraps(step)
     def wrapper(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         # Its constructor steps too, and that is never undone.
@@ -167,11 +166,19 @@ def note_scheduler(step: Function) -> Function:
     return wrapper
 
 
-def forget_after(sync: Function) -> Function:
+for _kind in vars(lr_scheduler).values():
+    _is_scheduler = isinstance(_kind, type) and issubclass(_kind, lr_scheduler.LRScheduler)
+    if _is_scheduler and "step" in vars(_kind):
+        patch(_kind, "step")(note_scheduler)
+
+
+@at_init()
+def _watch_optimizers() -> None:
+    """An optimizer's state on the host is restored if its step's graph cannot start."""
+    register_optimizer_step_pre_hook(leave_uncompiled(before_optimizer))
+    register_optimizer_step_post_hook(leave_uncompiled(after_optimizer))
+
+
+def forget_computed() -> None:
     """An optimizer's old state may hold tensors that it has since replaced."""
-
-    def wrapper(*args: Any, **kwargs: Any) -> None:
-        sync(*args, **kwargs)
-        _steps.forget_computed()
-
-    return wrapper
+    _steps.forget_computed()

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.xla import xlac
 
 # `next` on an itertools.count is atomic, so counting takes no lock. It is also the only way to read
@@ -17,6 +18,10 @@ from torch_xla_triton.xla import xlac
 _steps: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 _accounted_for: defaultdict[str, int] = defaultdict(int)
 _lock = threading.Lock()
+_READERS = (
+    *("_xla_counter_names", "_xla_counter_value", "_clear_xla_counters"),
+    *("_xla_metrics_report", "_short_xla_metrics_report"),
+)
 
 
 def add(name: str) -> None:
@@ -27,7 +32,10 @@ def adder(name: str) -> Callable[[], object]:
     return _steps[name].__next__
 
 
-def report_first(read_metrics: Callable[..., Any]) -> Callable[..., Any]:
+@patch(xlac.BINDINGS, *_READERS)
+def report_first(read_metrics: Function) -> Function:
+    """Our counts reach torch_xla only when they are read, since each increment leaks memory."""
+
     @functools.wraps(read_metrics)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with _lock:

@@ -13,49 +13,12 @@ from torch_xla_triton import _tensors
 
 BINDINGS = torch_xla._XLAC
 
-# Bindings that api/patches wraps, by what they have in common.
-METRICS_READERS = (
-    "_xla_counter_names",
-    "_xla_counter_value",
-    "_xla_metrics_report",
-    "_short_xla_metrics_report",
-    "_clear_xla_counters",
-)
-WAITERS_THAT_HOLD_THE_GIL = (
-    "_run_cached_graph",
-    "_get_graph_hash",
-    "_get_local_shards",
-    "_prepare_to_exit",
-    "_to_dlpack",
-    "_unsafe_buffer_pointer",
-)
-# Every sync calls it. After collectives, it can wait for their graph while it holds the GIL.
-END_OF_COLLECTIVES = "_set_all_reduce_token"
-# Each with the position of the tensor, or list of tensors, that it overwrites.
-IN_PLACE_COLLECTIVES = {
-    "_xla_all_reduce_inplace": 1,
-    "_xla_all_gather_out": 0,
-    "_xla_all_gather_coalesced_out": 0,
-    "_xla_reduce_scatter_out": 1,
-    "_xla_reduce_scatter_coalesced_out": 1,
-}
-SYNCS = ("_xla_step_marker", "_xla_sync_live_tensors")
-# Each computes its first argument.
-READS = ("_xla_sync_multi", "_xla_get_cpu_tensors", "_unsafe_buffer_pointer", "_get_local_shards")
-# What goes through all the values that are alive.
-SWEEPS = (*SYNCS, "_clear_pending_irs")
-GET_SEED, SET_SEED = "_xla_get_rng_seed", "_xla_set_rng_seed"
-SEED_AS_TENSOR = "_get_base_seed_as_tensor"
-# It gives a graph's inputs, each with its tensor's id, or with SEED_ID.
-FIND_INPUTS = "_get_tensors_xla_device_data_node"
-SEED_ID = BINDINGS._get_seed_info_id()
-REMOVED_GPU_CUSTOM_CALL = "_xla_gpu_custom_call"
-REGISTER_CUSTOM_CALL_TARGET = "_xla_register_custom_call_target"
-CUSTOM_CALL = "_xla_custom_call"
+# The binding with which `xm.save` reads a list of tensors.
+READ_ALL = "_xla_get_cpu_tensors"
+SWEEPS = ("_xla_step_marker", "_xla_sync_live_tensors", "_clear_pending_irs")
 REPLACE_VALUE = "_replace_xla_tensor"
 GET_PRECISION = "_xla_get_mat_mul_precision"
 SET_PRECISION = "_xla_set_mat_mul_precision"
-READ_ALL = "_xla_get_cpu_tensors"
 
 runtime_is_initialized = BINDINGS._xla_runtime_is_initialized
 computation_from_proto = BINDINGS._xla_op_computation_from_module_proto

@@ -32,7 +32,6 @@ from torch_xla_triton.aten import (
 )
 from torch_xla_triton.dispatch import promotion, scalars, shape_checks, widening
 from torch_xla_triton.ops import max_pool_calls, normalization
-from torch_xla_triton.ops.attention import flex
 from torch_xla_triton.xla import graph_hashes, xlac
 
 
@@ -82,9 +81,6 @@ def _repair_operators() -> None:
         dispatch.wrap(f"{name}_backward", "XLA", nll_loss.backward)
     dispatch.reroute("pdist", reductions.pairwise_distances)
     dispatch.implement("_pdist_forward", reductions.pairwise_distances)
-    wrap(flex.MODULE, "_validate_device", flex.accept_xla)
-    wrap(flex.OPERATORS, "create_fw_bw_graph", flex.trace_on_fakes)
-    flex.keep_wrappers()
     for name, wrapper in (*factorizations.WRAPPERS.items(), *edge_cases.WRAPPERS.items()):
         dispatch.wrap(name, "XLA", wrapper)
     for name in edge_cases.PADS:

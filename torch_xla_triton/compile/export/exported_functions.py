@@ -7,19 +7,16 @@ operators pass through one of ours, whose gradient raises. Saved programs hold t
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._dynamo import variables
 from torch.autograd.function import _SingleLevelFunction
-from torch.export import _trace
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-Function = Callable[..., Any]
-
-EXPORT, IN_DYNAMO = _trace, variables.AutogradFunctionVariable
+from torch_xla_triton.patching import Function, patch
 
 _OPERATOR = "torch_xla_triton::without_backward"
 _PYTORCHS_OWN = ("aten", "prims", "higher_order")
@@ -83,8 +80,12 @@ def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
     return tuple(map(guard, results)) if isinstance(results, tuple) else guard(results)
 
 
+@patch("torch.export._trace", "_export_to_aten_ir_make_fx")
 def watch(trace: Function) -> Function:
-    """Wraps export's tracing. `Function.apply` calls `_apply`, also if it was bound earlier."""
+    """Export drops the backward pass of an `autograd.Function`, so its gradient has to raise.
+
+    `Function.apply` calls `_apply`, also if it was bound earlier.
+    """
 
     @functools.wraps(trace)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -94,8 +95,9 @@ def watch(trace: Function) -> Function:
     return wrapper
 
 
+@patch(variables.AutogradFunctionVariable, "call_apply")
 def watch_in_dynamo(call_apply: Function) -> Function:
-    """For `strict=True`, where Dynamo may inline the forward pass before export traces it."""
+    """With `strict=True`, Dynamo may inline a Function's forward pass before export traces it."""
 
     def wrapper(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         since = len(tx.output.graph.nodes)

@@ -1,7 +1,6 @@
 """What `torch.export` needs on XLA, and so that its file stands alone. See Note [Stored calls]."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +11,8 @@ from torch.export.pt2_archive import _package
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
-
-Function = Callable[..., Any]
-
-ARCHIVE, DECOMPOSING, TRACER = _package, exported_program, _NonStrictTorchFunctionHandler
 
 
 def _as_constant(tensor: torch.Tensor) -> torch.Tensor:
@@ -26,10 +22,11 @@ def _as_constant(tensor: torch.Tensor) -> torch.Tensor:
         return storage.unwrap(tensor)
 
 
+@patch(_NonStrictTorchFunctionHandler, "_override")
 def take_xla_constants(override: Function) -> Function:
-    """Wraps the last look that export takes at a call, which may have a real XLA tensor.
+    """A real XLA tensor in a call that export traces would put a wrapper around the fake result.
 
-    That one's wrapper (see Note [Views]) would make a wrapper around the stand-in result too.
+    Note [Views] describes wrappers.
     """
 
     def wrapper(self: Any, function: Function, *arguments: Any) -> Any:
@@ -38,15 +35,17 @@ def take_xla_constants(override: Function) -> Function:
     return wrapper
 
 
+@patch(_package, "_is_tensor_subclass")
 def pickle_xla_tensors(needs_pickle: Function) -> Function:
-    """Wraps the choice of how to store a weight. Its raw bytes would come back on the CPU."""
+    """Export would store a weight as raw bytes, which come back on the CPU."""
     return lambda tensor: tensor.is_xla or needs_pickle(tensor)
 
 
+@patch(exported_program, "_split_decomp_table_to_cia_and_python_decomp")
 def never_keep_propagation(split: Function) -> Function:
-    """Wraps the choice of operators that `run_decompositions({})` leaves whole.
+    """`run_decompositions({})` would keep `_propagate_xla_data` whole, which then fails.
 
-    Each in-place operator on XLA calls this one, which fails there and otherwise does nothing.
+    Each in-place operator on XLA calls it, and decomposed it does nothing.
     """
 
     def wrapper(table: Any) -> Any:
@@ -76,8 +75,9 @@ def _with_launches(program: ExportedProgram) -> ExportedProgram:
     return decomposed
 
 
+@patch(_package, "_package_exported_programs")
 def open_triton_ops(package: Function) -> Function:
-    """Wraps the writing of programs. Only a process with its source would know a `triton_op`."""
+    """Only a process with its source would know a saved `triton_op`, so its launches are saved."""
 
     @functools.wraps(package)
     def wrapper(writer: Any, programs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ records the launch as it was written instead, and the next tracer makes it on it
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,16 +29,14 @@ from torch_xla_triton.compile.kernels import changing_scalars
 from torch_xla_triton.compile.kernels.captured import CapturedCall, launch_captured
 from torch_xla_triton.kernel import arguments
 from torch_xla_triton.launch import shortcut
+from torch_xla_triton.patching import Function, patch
 
-Function = Callable[..., Any]
 Variables = dict[str, VariableTracker]
 
-BUILDER = VariableBuilder
-WRAP_TRITON = TracingTritonHOPifier
 
-
+@patch(VariableBuilder, "_wrap")
 def recognize_kernels(wrap: Function) -> Function:
-    """Wraps the method with which Dynamo decides what a Python object is."""
+    """torch's own capture of a launch loses aliases and tuned configs, and takes no tuples."""
 
     @functools.wraps(wrap)
     def wrapper(self: Any, value: Any) -> Any:
@@ -64,8 +62,9 @@ def _bound_kernel(builder: Any, launcher: functools.partial[Any]) -> VariableTra
     return kernel.call_method(builder.tx, "__getitem__", [grid], {})
 
 
+@patch(TracingTritonHOPifier, "call_triton_kernel")
 def launch_on_tracers_tensors(call_triton_kernel: Function) -> Function:
-    """Wraps what a kernel from `torch.library.wrap_triton` does when it is called."""
+    """A kernel from `torch.library.wrap_triton` would go to torch's own capture of a launch."""
 
     @functools.wraps(call_triton_kernel)
     def wrapper(self: Any, variable: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> Any:
@@ -78,8 +77,9 @@ def launch_on_tracers_tensors(call_triton_kernel: Function) -> Function:
     return wrapper
 
 
+@patch(TensorDescriptor, "__post_init__", outermost=True)
 def check_descriptor_at_launch(check: Function) -> Function:
-    """Wraps `TensorDescriptor.__post_init__`, whose `data_ptr()` would break the graph."""
+    """A descriptor's check calls `data_ptr()`, which would break Dynamo's graph."""
 
     def wrapper(self: Any) -> None:
         if not (torch.compiler.is_dynamo_compiling() and self.base.device.type == "xla"):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_xla_triton.compile.kernels import changing_scalars, operators, traced
-from torch_xla_triton.launch import sites
+from torch_xla_triton.launch import intercept, sites
 from torch_xla_triton.launch.buffers import Buffers
 from torch_xla_triton.launch.plan import Outline
 from torch_xla_triton.launch.request import Launch
@@ -34,6 +34,9 @@ def trace(launch: Launch) -> None:
     counters.add("TritonLaunches")
     results = operators.trace(plan.call, plan.operands(launch, buffers, scalars))
     buffers.write_back(plan.outputs, results)
+
+
+intercept.launcher.trace = trace
 
 
 class _TracedBuffers(Buffers):

@@ -1,18 +1,19 @@
 """Launches in the body of `torch_xla.experimental.scan`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
 from torch_xla_triton.compile.kernels import operators, traced
+from torch_xla_triton.patching import Function, patch
 
 
-def rehearse_backward(trace_body: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the step in which scan runs its body's backward on dummies, only to get its graph.
+@patch("torch_xla.experimental.scan", "value_and_grad_partitioned")
+def rehearse_backward(trace_body: Function) -> Function:
+    """scan always runs its body's backward pass on dummies, where a launch would raise.
 
-    A body may then lack a gradient until one is asked for.
+    A body may lack a gradient until one is asked for.
     """
 
     @functools.wraps(trace_body)
@@ -23,11 +24,12 @@ def rehearse_backward(trace_body: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def refuse_writes_to_inputs(aot_function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps scan's tracer. scan would mistake an input's new value for the body's first result."""
+@patch("torch_xla.experimental.scan", "aot_function")
+def refuse_writes_to_inputs(aot_function: Function) -> Function:
+    """scan would mistake the new value of a written input for its body's first result."""
 
     @functools.wraps(aot_function)
-    def wrapper(body: Callable[..., Any], **options: Any) -> Any:
+    def wrapper(body: Function, **options: Any) -> Any:
         def checked(*args: Any) -> Any:
             results = body(*args)
             for writer in filter(None, map(traced.writer_of, tree_leaves(args))):

@@ -8,14 +8,13 @@ import importlib.util
 import marshal
 import os
 import sys
-from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from torch_xla_triton.cuda.as_cuda import rewriting
-
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function, patch
 
 # The packages that need only `init()`, each with the settings that spare it a search for a GPU.
 DEFAULT_PACKAGES: dict[str, dict[str, str]] = {
@@ -48,8 +47,9 @@ def _is_chosen(name: str, path: str) -> bool:
     )
 
 
+@patch(SourceFileLoader, "get_code")
 def rewrite_chosen_modules(get_code: Function) -> Function:
-    """Wraps `SourceFileLoader.get_code`, which every import of a Python file calls."""
+    """Packages written for CUDA are rewritten as they are imported. See Note [As CUDA]."""
 
     @functools.wraps(get_code)
     def wrapper(self: Any, fullname: str) -> CodeType:

@@ -4,7 +4,6 @@ import functools
 import re
 import sys
 import threading
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -14,8 +13,7 @@ from torch._library.utils import has_tensor_arg
 from torch_xla_triton import dispatch
 from torch_xla_triton.cuda.as_cuda import placing
 from torch_xla_triton.dispatch import custom_ops
-
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function, patch
 
 _MOVES_DATA = re.compile(r"copy|clone|_scatter|_like|^new_|^lift|_view")
 
@@ -38,8 +36,9 @@ def _caller_is_rewritten() -> bool:
     return frame is not None and placing.is_rewritten(frame)
 
 
+@patch(torch.library.Library, "impl")
 def also_for_xla(impl: Function) -> Function:
-    """Wraps `Library.impl`, in which every way of registering a Python kernel ends."""
+    """Rewritten code registers its kernels for CUDA only. Every way to do so ends in `impl`."""
 
     @functools.wraps(impl)
     def wrapper(

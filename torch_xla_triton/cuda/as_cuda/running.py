@@ -13,6 +13,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
 
 from torch_xla_triton.cuda.as_cuda import expressions, importing, rewriting
+from torch_xla_triton.patching import at_init
 
 Globals = dict[str, Any]
 
@@ -42,8 +43,12 @@ def _update_functions(modules: Sequence[tuple[Globals, CodeType]]) -> None:
                 function.__code__ = found[0]
 
 
+@at_init()
 def catch_up_with_default_packages() -> None:
-    """Programs usually import these first. What their modules worked out then stays as it is."""
+    """Programs usually import the default `as_cuda` packages before they call `init()`.
+
+    Their functions get rewritten code. Values that their modules have computed stay as they are.
+    """
     modules = [
         (vars(module), importing.rewritten_code(module.__loader__))
         for name, module in list(sys.modules.items())

@@ -1,10 +1,13 @@
-"""The options of DistributedDataParallel that cannot work on XLA tensors."""
+"""Two options of DistributedDataParallel cannot work on XLA tensors, and are refused by name."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from torch_xla_triton.patching import patch
 from torch_xla_triton.tensors import storage
 
 _REFUSED = {
@@ -13,6 +16,7 @@ _REFUSED = {
 }
 
 
+@patch(torch.nn.parallel.DistributedDataParallel, "__init__", cause=__doc__)
 def refuse_options(initialize: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialize)
     def wrapper(*args: Any, **kwargs: Any) -> None:

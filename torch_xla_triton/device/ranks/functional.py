@@ -1,12 +1,7 @@
-"""The dispatcher's collectives, on XLA tensors. See Note [Ranks].
-
-torch_xla's functional collectives ignore their group. The other operators, through which Gloo's and
-NCCL's groups work, would fall back to copies on the CPU, whose results are dropped.
-"""
+"""The dispatcher's collectives, on XLA tensors. See Note [Ranks]."""
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -16,11 +11,9 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 
 from torch_xla_triton.device.ranks.exchange import Exchange
 from torch_xla_triton.device.ranks.group import Group
-from torch_xla_triton.patching import leave_uncompiled
+from torch_xla_triton.patching import Function, at_init, leave_uncompiled, patch
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
-
-Function = Callable[..., Any]
 
 _functional = torch.library.Library("_c10d_functional", "IMPL")
 _of_groups = torch.library.Library("c10d", "IMPL")
@@ -84,12 +77,17 @@ _KERNELS: dict[str, Function] = {
 }
 
 
+@patch("torch.distributed._functional_collectives", "_maybe_wrap_tensor")
 def leave_unwrapped(wrap: Function) -> Function:
     """PyTorch puts a result in a subclass that waits for it, whose views do not work on XLA."""
     return lambda result: wait_tensor(result) if result.is_xla else wrap(result)
 
 
-def install() -> None:
+@at_init(first=True)
+def _register_collectives() -> None:
+    """torch_xla's functional collectives ignore their group. The other operators, through which
+    Gloo's and NCCL's groups work, would fall back to copies on the CPU, whose results are dropped.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, kernel in _KERNELS.items():

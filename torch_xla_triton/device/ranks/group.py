@@ -14,7 +14,7 @@ from torch_xla.distributed import xla_backend
 
 from torch_xla_triton.device.ranks import transports, world
 from torch_xla_triton.device.ranks.exchange import Exchange, as_bytes, from_bytes
-from torch_xla_triton.patching import leave_uncompiled
+from torch_xla_triton.patching import at_init, leave_uncompiled
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
 
@@ -233,12 +233,14 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Grou
     return group
 
 
-def install() -> None:
+@at_init()
+def _register_backend() -> None:
+    """torch_xla's groups are lazy, so ranks that differ would pair the wrong collectives."""
     # DDP calls them from C++, also inside a compiled model.
     for method in vars(Group).values():
         leave_uncompiled(method)
     dist.Backend.register_backend("xla", _create, devices="xla")
-    # torch_xla's version only tells its own groups their ranks, and drops some arguments.
+    # torch_xla's `new_group` only tells its own groups their ranks, and drops some arguments.
     dist.new_group = xla_backend._orig_new_group_fn
     # A program may make its groups first, and PyTorch and DDP hold on to them.
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)

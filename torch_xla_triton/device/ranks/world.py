@@ -4,17 +4,17 @@ import functools
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 import torch_xla.runtime as xr
+from torch.distributed.rendezvous import _rendezvous_handlers
 
+from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.runtime import backend, options
 from torch_xla_triton.xla import xlac
-
-Function = Callable[..., Any]
 
 # torch_xla's, for `xla://`.
 _DEFAULT_MASTER_PORT = 12355
@@ -39,8 +39,14 @@ def replica() -> int | None:
     return xr.global_ordinal()
 
 
+@patch(xlac.BINDINGS, "_xla_get_replication_devices_count")
+@patch(xr, "global_device_count")
 def count_ranks(count: Function) -> Function:
-    """Wraps each of the two counts from which torch_xla works out its world size."""
+    """torch_xla counts only the ranks that its own launchers have started.
+
+    `world_size` calls these two. It is not patched itself, as a program may have imported it
+    already.
+    """
 
     def wrapper() -> int:
         _, size = place()
@@ -49,7 +55,10 @@ def count_ranks(count: Function) -> Function:
     return wrapper
 
 
+@patch(xlac.BINDINGS, "_xla_get_default_device_ordinal")
 def answer_with_rank(ordinal: Function) -> Function:
+    """torch_xla's `global_ordinal` knows the rank only if XLA reaches the other processes."""
+
     def wrapper() -> int:
         rank, size = place()
         return rank if size > xr.process_count() else ordinal()
@@ -57,6 +66,7 @@ def answer_with_rank(ordinal: Function) -> Function:
     return wrapper
 
 
+@patch(xr, "local_ordinal")
 def answer_with_local_rank(local_ordinal: Function) -> Function:
     """torch_xla knows the local rank only from its own launchers."""
 
@@ -67,6 +77,7 @@ def answer_with_local_rank(local_ordinal: Function) -> Function:
     return wrapper
 
 
+@patch(dist.distributed_c10d, "_update_default_pg")
 def count_again(set_default_group: Function) -> Function:
     """torch_xla keeps its first answers, which may be from before there was a group."""
 
@@ -78,7 +89,6 @@ def count_again(set_default_group: Function) -> Function:
 
 
 def rendezvous(url: str, **settings: Any) -> Iterator[tuple[dist.Store, int, int]]:
-    """For `xla://`. torch_xla's ignores the rank and world size that it is given."""
     given, process = dict(parse_qsl(urlparse(url).query)), options.current_process()
     size = int(given.get("world_size", process.world_size))
     if size == 1 and threading.current_thread() is not threading.main_thread():
@@ -88,6 +98,12 @@ def rendezvous(url: str, **settings: Any) -> Iterator[tuple[dist.Store, int, int
     port = options.integer("MASTER_PORT", _DEFAULT_MASTER_PORT)
     rank = int(given.get("rank", process.rank))
     return dist.rendezvous(f"tcp://{address}:{port}", rank, size, **settings)
+
+
+@at_init()
+def _register_rendezvous() -> None:
+    """torch_xla's handler of `xla://` ignores the rank and world size that it is given."""
+    _rendezvous_handlers["xla"] = rendezvous
 
 
 def refuse_threads() -> None:

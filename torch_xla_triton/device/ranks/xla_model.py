@@ -1,23 +1,59 @@
 """The collectives of torch_xla's `xla_model`, which stay lazy. See Note [Ranks]."""
 
 import functools
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
 from torch_xla_triton.device.ranks import world
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
 
-Function = Callable[..., Any]
-
+# Each with the position of the tensor, or list of tensors, that it overwrites.
+_IN_PLACE = {
+    "_xla_all_reduce_inplace": 1,
+    "_xla_all_gather_out": 0,
+    "_xla_all_gather_coalesced_out": 0,
+    "_xla_reduce_scatter_out": 1,
+    "_xla_reduce_scatter_coalesced_out": 1,
+}
+_OTHERS = (
+    *("_xla_all_reduce", "_xla_all_gather", "_xla_all_gather_coalesced", "_xla_all_to_all"),
+    *("_xla_reduce_scatter", "_xla_reduce_scatter_coalesced", "_xla_collective_permute"),
+    *("_xla_send", "_xla_recv"),
+)
 _gather_into = xlac.BINDINGS._xla_all_gather_out
 
 
+@patch(xm, "set_replication")
+def only_if_launched(set_replication: Function) -> Function:
+    """accelerate declares every device that it sees a replica. Only `torch_xla.launch` starts a
+    thread for each, so elsewhere the first collective would wait for the others for ever.
+    """
+
+    @functools.wraps(set_replication)
+    def wrapper(device: torch.device, devices: Sequence[Any]) -> None:
+        is_alone = (
+            len(devices) > 1
+            and "PJRT_LOCAL_PROCESS_RANK" not in os.environ
+            and threading.current_thread() is threading.main_thread()
+        )
+        set_replication(device, [] if is_alone else devices)
+
+    return wrapper
+
+
+@patch(xlac.BINDINGS, *_IN_PLACE, *_OTHERS)
 def only_within_reach(collective: Function) -> Function:
+    """Where XLA does not reach the other ranks, a collective would silently leave them out."""
+
     def wrapper(*args: Any) -> Any:
         world.check_reach()
         return collective(*args)
@@ -26,7 +62,7 @@ def only_within_reach(collective: Function) -> Function:
 
 
 def write_to_aliases(collective: Function, position: int) -> Function:
-    """torch_xla changes the value of the argument at `position`, and tells none of its aliases."""
+    """torch_xla changes the value of a collective's output, and tells none of its aliases."""
 
     def wrapper(*args: Any) -> Any:
         written = args[position]
@@ -44,11 +80,17 @@ def write_to_aliases(collective: Function, position: int) -> Function:
     return wrapper
 
 
-def keep_token_finite(collective: Function) -> Function:
-    """torch_xla orders collectives by a zero, which it adds to each one's input.
+for _name, _position in _IN_PLACE.items():
+    _wrap = functools.partial(write_to_aliases, position=_position)
+    patch(xlac.BINDINGS, _name, innermost=True)(_wrap)
 
-    It multiplies that token by the first element of each result. After an infinity or a NaN, all
-    the later collectives of the step would give NaNs.
+
+@patch(xm, "all_gather", "all_to_all", "collective_permute", "reduce_scatter")
+def keep_token_finite(collective: Function) -> Function:
+    """After one result with an infinity or a NaN, all the step's later collectives would give NaNs.
+
+    torch_xla orders collectives by a token: a zero, which it adds to each one's input. It
+    multiplies that token by the first element of each result.
     """
 
     @functools.wraps(collective)
@@ -70,6 +112,7 @@ def keep_token_finite(collective: Function) -> Function:
     return wrapper
 
 
+@patch(xm, "collective_broadcast")
 def clear_before_broadcast(broadcast: Function) -> Function:
     """torch_xla multiplies the other ranks' tensors by zero, which leaves their NaNs in the sum."""
 

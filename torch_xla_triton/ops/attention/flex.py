@@ -1,26 +1,21 @@
-"""PyTorch's `flex_attention` refuses XLA tensors, though its unfused form runs on any device.
-
-It would also take their wrappers off, since it mistakes them for those of a compiler's pass.
-"""
+"""PyTorch's `flex_attention` on XLA tensors, in its unfused form."""
 
 import functools
-import importlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._subclasses import FakeTensorMode
 
+from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.tensors import storage
 
-Function = Callable[..., Any]
 
-MODULE = importlib.import_module("torch.nn.attention.flex_attention")
-OPERATORS = importlib.import_module("torch._higher_order_ops.flex_attention")
-
-
+@patch("torch.nn.attention.flex_attention", "_validate_device")
 def accept_xla(validate: Function) -> Function:
+    """`flex_attention` refuses XLA tensors, though its unfused form runs on any device."""
+
     def wrapper(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
         if query.device.type != "xla":
             validate(query, key, value)
@@ -28,6 +23,7 @@ def accept_xla(validate: Function) -> Function:
     return wrapper
 
 
+@patch("torch._higher_order_ops.flex_attention", "create_fw_bw_graph")
 def trace_on_fakes(trace_gradient: Function) -> Function:
     """PyTorch traces a `score_mod` on fake tensors and one real one, which would wrap the fakes."""
 
@@ -40,9 +36,11 @@ def trace_on_fakes(trace_gradient: Function) -> Function:
     return wrapper
 
 
+@at_init()
 def keep_wrappers() -> None:
-    for name in ("flex_attention", "flex_attention_backward"):
-        kernels = getattr(OPERATORS, name).py_kernels
+    """`flex_attention` would take XLA tensors' wrappers off, as if they were a compiler's."""
+    for operator in (flex_attention, flex_attention_backward):
+        kernels = operator.py_kernels
         unfused = kernels[DispatchKey.CompositeExplicitAutograd]
         before = kernels[DispatchKey.Functionalize]
         kernels[DispatchKey.Functionalize] = functools.partial(_run, unfused, before)

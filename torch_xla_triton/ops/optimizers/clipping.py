@@ -1,16 +1,15 @@
-"""The two halves of `clip_grad_norm_`, each of which would trace operators for every gradient."""
+"""Each half of `clip_grad_norm_` would trace operators for every gradient. Here it is a node."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.utils import clip_grad
 
 from torch_xla_triton.ops.optimizers import turns, updates
 from torch_xla_triton.ops.optimizers.torch_optim import are_plain, update_all
+from torch_xla_triton.patching import Function, patch, replace
 from torch_xla_triton.xla import xlac
-
-Function = Callable[..., Any]
 
 
 def _as_list(tensors: Any) -> list[torch.Tensor]:
@@ -25,6 +24,7 @@ def _are_ours(tensors: list[torch.Tensor]) -> bool:
     )
 
 
+@patch(clip_grad, "_get_total_norm", aliases=["torch.nn.utils:get_total_norm"], cause=__doc__)
 def route_total_norm(original: Function) -> Function:
     @functools.wraps(original)
     def wrapper(
@@ -45,6 +45,12 @@ def route_total_norm(original: Function) -> Function:
     return wrapper
 
 
+@patch(
+    clip_grad,
+    "_clip_grads_with_norm_",
+    aliases=["torch.nn.utils:clip_grads_with_norm_"],
+    cause=__doc__,
+)
 def route_clipping(original: Function) -> Function:
     @functools.wraps(original)
     def wrapper(
@@ -62,3 +68,10 @@ def route_clipping(original: Function) -> Function:
             update_all(members, updates.scaled(members, factor))
 
     return wrapper
+
+
+replace(
+    torch.nn.utils,
+    "clip_grad_norm_",
+    cause="torch_xla has put its own there, which calls neither half.",
+)(clip_grad.clip_grad_norm_)

@@ -16,10 +16,10 @@ import torch
 import torch_xla
 
 from torch_xla_triton.ops.optimizers import turns, updates
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
 
-Function = Callable[..., Any]
 Tensors = Sequence[torch.Tensor]
 # The keys are those of a parameter group.
 Settings = Mapping[str, Any]
@@ -202,12 +202,23 @@ def _route(
     return wrapper
 
 
-route_adam = functools.partial(_route, update=_adam)
-route_sgd = functools.partial(_route, update=_sgd)
+@patch("torch.optim.adam", "adam")
+@patch("torch.optim.adamw", "adam")
+def _route_adam(adam: Function) -> Function:
+    """PyTorch's Adam would trace a dozen operators for each parameter. Here all are one node."""
+    return _route(adam, _adam)
 
 
+@patch("torch.optim.sgd", "sgd")
+def _route_sgd(sgd: Function) -> Function:
+    """PyTorch's SGD would trace several operators for each parameter. Here all are one node."""
+    return _route(sgd, _sgd)
+
+
+@patch("torch.optim.adam", "_device_dtype_check_for_fused")
+@patch("torch.optim.sgd", "_device_dtype_check_for_fused")
 def allow_fused(check_device: Function) -> Function:
-    """Wraps the check with which `fused=True` refuses a device."""
+    """`fused=True` refuses XLA tensors."""
 
     @functools.wraps(check_device)
     def wrapper(parameter: torch.Tensor, *args: Any, **kwargs: Any) -> None:

@@ -7,12 +7,12 @@ each token's graph would hold all the tokens before it.
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch_xla
 
 from torch_xla_triton.integrations.transformers.decoding.loop import decode
+from torch_xla_triton.patching import Function, patch
 
 
 @functools.cache
@@ -30,7 +30,9 @@ def _end_the_graph(*args: Any, **kwargs: Any) -> bool:
     return False
 
 
-def complete_the_arguments(generate: Callable[..., Any]) -> Callable[..., Any]:
+@patch("transformers.generation.utils:GenerationMixin", "generate")
+def complete_the_arguments(generate: Function) -> Function:
+    """`generate` keeps its streamer and stop strings from `decode`, and without it never syncs."""
     signature = inspect.signature(generate)
 
     @functools.wraps(generate)
@@ -56,7 +58,7 @@ def complete_the_arguments(generate: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _add_criterion(named: dict[str, Any], criterion: Callable[..., Any]) -> None:
+def _add_criterion(named: dict[str, Any], criterion: Function) -> None:
     from transformers import StoppingCriteriaList
 
     given = named.get("stopping_criteria") or ()
