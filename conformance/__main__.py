@@ -12,14 +12,12 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
+from conformance import outcomes
+from conformance.outcomes import Record
 from conformance.suites import SUITES, Suite
 from conformance.worker import Job
 
-Record = dict[str, Any]
-
-_FAILURES = ("error", "mismatch", "timeout", "crash")
 _CANNOT_START = 2
 
 
@@ -70,8 +68,8 @@ def _read(file: Path) -> Record:
     record = json.loads(file.read_text())
     if record["outcome"] == "running":
         stack = file.with_suffix(".stack").read_text()
-        record |= {"outcome": "timeout" if stack.startswith("Timeout") else "crash"}
-        record |= {"message": stack[:4000]}
+        outcome = outcomes.TIMEOUT if stack.startswith("Timeout") else outcomes.CRASH
+        record |= {"outcome": outcome, "message": stack[:4000]}
     return record
 
 
@@ -82,6 +80,22 @@ def _run(job: Job, root: Path, processes: int) -> dict[str, Record]:
     with ThreadPoolExecutor(processes) as pool:
         list(pool.map(lambda _: _work(job, root), range(processes)))
     return {record["test"]: record for record in map(_read, folder.glob("*.json"))}
+
+
+def _rerun(
+    job: Job, tests: list[str], folder: str, root: Path, processes: int
+) -> dict[str, Record]:
+    if not tests:
+        return {}
+    job = job._replace(
+        tests=sorted({test.partition("::")[0] for test in tests}),
+        only=tests,
+        results=str(Path(job.results).with_name(folder)),
+        skip=0,
+        sample=len(tests),
+        deadline=math.inf,
+    )
+    return _run(job, root, min(processes, len(tests)))
 
 
 def _has_cuda() -> bool:
@@ -102,6 +116,7 @@ def _check(name: str, suite: Suite, root: Path, options: argparse.Namespace) -> 
         as_cuda=["test", *sorted(modules), *suite.helpers],
         results=str(options.output.resolve() / name / "xla"),
         only=[],
+        first=[failure.test for failure in suite.expected_failures],
         keyword=options.keyword,
         skip=options.skip,
         sample=options.sample,
@@ -109,16 +124,20 @@ def _check(name: str, suite: Suite, root: Path, options: argparse.Namespace) -> 
         deadline=time.time() + options.budget,
     )
     on_xla = _run(job, root, options.processes)
-    failed = sorted(test for test, record in on_xla.items() if record["outcome"] in _FAILURES)
+    crowded = [test for test, record in on_xla.items() if record["outcome"] in outcomes.CROWDED]
+    on_xla |= _rerun(job, crowded, "xla-alone", root, processes=1)
+    failed = [
+        test
+        for test, record in on_xla.items()
+        if record["outcome"] in outcomes.FAILURES
+        and not outcomes.expected_reason(record, suite.expected_failures)
+    ]
     on_cuda = {}
-    if failed and _has_cuda():
-        results = str(Path(job.results).with_name("cuda"))
-        files = sorted({test.partition("::")[0] for test in failed})
-        job = job._replace(device="cuda", tests=files, only=failed, results=results)
-        on_cuda = _run(
-            job._replace(skip=0, deadline=math.inf), root, min(options.processes, len(failed))
-        )
-    return _report(name, suite, on_xla, on_cuda)
+    if _has_cuda():
+        on_cuda = _rerun(job._replace(device="cuda"), failed, "cuda", root, options.processes)
+    elif failed:
+        print("There is no CUDA device, so the failures were not rerun.")
+    return report(name, suite, on_xla, on_cuda)
 
 
 def _gist(message: str) -> str:
@@ -126,22 +145,23 @@ def _gist(message: str) -> str:
     return " ".join(re.split(r'  File ".*\n(?:    .*\n)+', message)[-1].split())[:300]
 
 
-def _report(name: str, suite: Suite, on_xla: dict[str, Record], on_cuda: dict[str, Record]) -> bool:
-    """A failure counts against us unless it was seen to fail on CUDA tensors too."""
+def report(name: str, suite: Suite, on_xla: dict[str, Record], on_cuda: dict[str, Record]) -> bool:
+    """Whether tests have passed, and each failure is expected or is one on CUDA tensors too."""
     counts: Counter[str] = Counter()
     for test, record in sorted(on_xla.items()):
         outcome = record["outcome"]
-        if on_cuda.get(test, {}).get("outcome") in (*_FAILURES, "skipped"):
+        if reason := outcomes.expected_reason(record, suite.expected_failures):
+            print(f"expected {outcome}: {test}\n    {reason}")
+            outcome = "expected failure"
+        elif outcomes.fails_on_cuda_too(record, on_cuda.get(test)):
             outcome = "not passed on CUDA either"
-        elif outcome in _FAILURES:
-            print(f"{outcome}: {test}\n    {_gist(record['message'])}")
+        elif outcome in outcomes.FAILURES:
+            print(f"UNEXPECTED {outcome}: {test}\n    {_gist(record['message'])}")
         counts[outcome] += 1
-    expected = counts["passed"] + sum(counts[outcome] for outcome in _FAILURES)
-    share = counts["passed"] / max(expected, 1)
-    print(f"{name}: {share:.1%} of {expected} pass (target {suite.target:.0%}): {dict(counts)}")
-    if expected > counts["passed"] and not on_cuda:
-        print("There is no CUDA device, so the failures were not rerun.")
-    return share >= suite.target and not counts["mismatch"]
+    unexpected = sum(counts[outcome] for outcome in outcomes.FAILURES)
+    counted = counts["passed"] + counts["expected failure"] + unexpected
+    print(f"{name}: {counts['passed']} of {counted} pass: {dict(counts)}")
+    return counts["passed"] > 0 and not unexpected
 
 
 def main() -> int:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from conformance.outcomes import ERROR, MEMORY_BOUND, ExpectedFailure
+
 _UNUSED = shutil.ignore_patterns("resources", "docs", "examples", "benchmark", "tutorials")
 
 
@@ -20,8 +22,7 @@ class Suite(NamedTuple):
     tests: tuple[str, ...]
     # Modules that make tensors for the tests, apart from those in the folder.
     helpers: tuple[str, ...]
-    # The share that must pass, of the tests that pass on CUDA tensors.
-    target: float
+    expected_failures: tuple[ExpectedFailure, ...] = ()
 
     def fetch(self, downloads: Path) -> Path:
         version = importlib.metadata.version(self.distribution)
@@ -47,9 +48,35 @@ def _from_conda_forge(version: str, scratch: Path) -> Path:
     return next(scratch.glob("**/test-files/**/python/test")).parent
 
 
+_LIGER_FAILURES = (
+    ExpectedFailure(
+        "test/transformers/test_fused_linear_score_centering.py"
+        "::test_peak_memory_does_not_scale_with_tokens_times_vocab",
+        MEMORY_BOUND,
+        # Whole blocks explain a peak below 400 MiB. Keeping every chunk's logits would take more.
+        r"peak [23]\d\d\.\d MiB",
+        "XLA's allocator counts whole blocks, so the peak is more than the graph asks for.",
+    ),
+    ExpectedFailure(
+        "test/transformers/test_swiglu.py::test_triton_silumul_cuda_graph",
+        ERROR,
+        "A CUDA graph cannot capture",
+        "A CUDA graph cannot hold XLA's work.",
+    ),
+    ExpectedFailure(
+        "test/ops/test_fused_linear_cross_entropy.py"
+        "::TestFusedLinearCrossEntropyAddmm::test_mm_out_gate_uses_legacy_autocast_query_on_old_torch",
+        ERROR,
+        "takes 0 positional arguments",
+        "It replaces torch.is_autocast_enabled with an old form, which cannot be asked about XLA.",
+    ),
+)
+
 SUITES = {
     "triton": Suite(
-        "triton", _from_conda_forge, ("test/unit/language",), ("triton._internal_testing",), 0.99
+        "triton", _from_conda_forge, ("test/unit/language",), ("triton._internal_testing",)
     ),
-    "liger": Suite("liger-kernel", _from_sdist, ("test/transformers", "test/ops"), (), 0.98),
+    "liger": Suite(
+        "liger-kernel", _from_sdist, ("test/transformers", "test/ops"), (), _LIGER_FAILURES
+    ),
 }

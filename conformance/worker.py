@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from conformance import outcomes
+
 # After one of these, the process cannot use the GPU again.
 _FATAL = ("CUDA_ERROR_", "CUDA error", "illegal memory access")
 # XLA never gives memory back, so after a large test a new process makes room for the others.
@@ -32,6 +34,8 @@ class Job(NamedTuple):
     results: str
     # Only these tests, if any are given.
     only: list[str]
+    # The test functions that are run first, so that every sample has them.
+    first: list[str]
     keyword: str
     skip: int
     sample: int
@@ -39,15 +43,16 @@ class Job(NamedTuple):
     deadline: float
 
 
-def spread(items: list[Any]) -> list[Any]:
+def spread(items: list[Any], first: list[str]) -> list[Any]:
     """One random case of each test function, then a second of each, and so on."""
     shuffled = sorted(items, key=lambda item: item.nodeid)
     random.Random(0).shuffle(shuffled)
     cases = defaultdict(list)
     for item in shuffled:
-        cases[item.nodeid.partition("[")[0]].append(item)
+        cases[outcomes.function_of(item.nodeid)].append(item)
     functions = sorted(cases)
     random.Random(0).shuffle(functions)
+    functions.sort(key=lambda function: function not in first)
     rounds = itertools.zip_longest(*(cases[function] for function in functions))
     return [item for item in itertools.chain.from_iterable(rounds) if item]
 
@@ -85,7 +90,7 @@ class Runner:
     def pytest_runtestloop(self, session: Any) -> bool:
         job, folder = self._job, Path(self._job.results)
         items = [item for item in session.items if not job.only or item.nodeid in job.only]
-        for position, item in enumerate(spread(items)[job.skip :]):
+        for position, item in enumerate(spread(items, job.first)[job.skip :]):
             counted = len(list(folder.glob("*.json"))) - len(list(folder.glob("*.skipped")))
             if counted >= job.sample or time.time() > job.deadline:
                 break
@@ -129,8 +134,9 @@ class Runner:
         if self._record["outcome"] == "running" and (call.when == "call" or not report.passed):
             self._record["outcome"] = report.outcome
             if report.failed:
-                is_mismatch = call.excinfo and call.excinfo.errisinstance(AssertionError)
-                self._record["outcome"] = "mismatch" if is_mismatch else "error"
+                # A strict xfail that passes has failed with no exception.
+                kind = outcomes.kind_of_failure(call.excinfo) if call.excinfo else outcomes.ERROR
+                self._record["outcome"] = kind
                 self._record["message"] = _without_pytest(report.longreprtext)[-4000:]
         return report
 
