@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import report, schedule
+from benchmarks import correctness, report, schedule
 from benchmarks.schedule import Contestant
 
 # GiB of GPU memory in eager PyTorch, and otherwise.
@@ -43,9 +43,16 @@ CONTESTANTS = {
         for workload, peers in report.PEERS.items()
         for way in ("xla", *peers)
     },
+    **{
+        f"shallow/{name}/{way}": Contestant(
+            "training:run_shallow", f"{name}/{way}", way != "xla", 4
+        )
+        for name in report.SHALLOW_WORKLOADS
+        for way in ("xla", "eager")
+    },
     **{f"cached/{workload}": _training(workload, "xla+cached") for workload in report.PEERS},
     "uncompiled/llama/xla": _training("llama", "xla+eager"),
-    "uncompiled/llama/cuda": _training("llama", "eager"),
+    "uncompiled/llama/eager": _training("llama", "eager"),
     **{
         name: contestant
         for size in report.DECODING_BATCHES
@@ -125,23 +132,31 @@ def ask_about_the_gpu(fields: str) -> str:
     return subprocess.check_output(query, text=True).splitlines()[0]
 
 
+def conclude(figures: dict[str, Any]) -> int:
+    """Prints what went wrong, and gives the exit status."""
+    for name in correctness.unchecked(figures):
+        print(f"{name} is not checked, since its eager run is missing", file=sys.stderr)
+    failures = correctness.failures(figures)
+    for name, fault in failures.items():
+        reason = correctness.EXPECTED_FAILURES.get(name)
+        how = f"failed as expected ({reason})" if reason else "FAILED"
+        print(f"{name} {how}: {fault}", file=sys.stderr)
+    return 1 if failures.keys() - correctness.EXPECTED_FAILURES.keys() else 0
+
+
 def main() -> int:
     options = parse_options()
     figures: dict[str, Any] = {"gpu": ask_about_the_gpu("name,driver_version")}
     gib = float(ask_about_the_gpu("memory.total")) / 1024 if options.gib is None else options.gib
-    failures = []
+    referee = correctness.Referee()
     with tempfile.TemporaryDirectory() as scratch:
         finished = schedule.run(options.contestants, lambda c: start(c, options, scratch), gib)
         for name, results in finished:
-            if results is None:
-                failures.append(f"{name} failed")
-            figures |= {f"{name}:{key}": value for key, value in (results or {}).items()}
+            figures |= referee.figures(name, results)
             if options.json:
-                options.json.write_text(json.dumps(figures, indent=1))
-    print(report.table(figures))
-    for failure in (failures := failures + report.diverging_losses(figures)):
-        print(failure, file=sys.stderr)
-    return 1 if failures else 0
+                options.json.write_text(json.dumps(figures))
+    print(report.text(figures))
+    return conclude(figures)
 
 
 if __name__ == "__main__":

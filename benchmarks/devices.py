@@ -41,6 +41,10 @@ class Cuda:
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
+    def forget_peak(self) -> None:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
     def peak_bytes(self) -> int:
         return torch.cuda.max_memory_allocated()
 

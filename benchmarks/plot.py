@@ -14,11 +14,10 @@ _CURVES = {"llama/eager": ("PyTorch eager", "-"), "llama/xla": ("torch_xla_trito
 
 
 def _draw_ratios(axes: Axes, figures: dict[str, Any]) -> None:
-    shown = ("step (ms)", "peak (GiB)", "a token)")
-    rows = [row for row in report.rows(figures) if row.what.endswith(shown)]
+    rows = report.charted_rows(figures)
     ratios = [figures[row.ours] / figures[row.peer] for row in rows]
     bars = axes.barh(
-        [f"{row.what} / {row.peer_name}" for row in rows],
+        [f"{row.what} / {row.peer_name}".replace("`", "") for row in rows],
         [ratio - 1 for ratio in ratios],
         left=1,
         color=["tab:blue" if ratio <= 1 else "tab:orange" for ratio in ratios],
@@ -41,10 +40,10 @@ def _draw_losses(axes: Axes, figures: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
-    parser.add_argument("json", type=Path)
+    parser.add_argument("json", type=Path, nargs="+")
     parser.add_argument("image", type=Path)
     options = parser.parse_args()
-    figures = json.loads(options.json.read_text())
+    figures = report.merged([json.loads(file.read_text()) for file in options.json])
 
     figure = Figure(figsize=(13, 7.5), layout="constrained")
     figure.suptitle(figures["gpu"])

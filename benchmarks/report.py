@@ -1,12 +1,13 @@
-"""Sets each of our figures beside its peer's."""
+"""Sets each of our figures beside its peer's, in the tables that the README and the docs hold."""
 
 import math
 import statistics
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-# By a number of steps, how far a loss may be from eager's until then, as a share of its first.
-# Rounding differences grow as training goes on.
-_LOSS_TOLERANCES = {20: 0.03, None: 0.1}
+from benchmarks import correctness
+from benchmarks.correctness import Figures
+
 _ON_CUDA = ("eager", "compile", "compile+graphs")
 _WITH_LIGER = (*_ON_CUDA, "liger", "liger+compile")
 # Each training workload's peers. Liger has kernels for the first three only.
@@ -14,6 +15,7 @@ PEERS = {
     **dict.fromkeys(("llama", "qwen", "moe"), _WITH_LIGER),
     **dict.fromkeys(("gpt2", "bert", "vit", "resnet"), _ON_CUDA),
 }
+SHALLOW_WORKLOADS = ("gpt2", "bert", "resnet")
 DECODING_BATCHES = (1, 16)
 LIBRARY_CASES = {
     "torch_rms_norm": "F.rms_norm",
@@ -30,66 +32,86 @@ _LARGE_KERNELS = {
     "in_place": "update in place",
     "slice": "write to a slice",
 }
+_PEER_TITLES = {
+    "eager": "eager PyTorch",
+    "compile": "`torch.compile`",
+    "compile+graphs": "`torch.compile` with CUDA graphs",
+    "liger": "Liger",
+    "liger+compile": "Liger with `torch.compile`",
+}
 
 
 class Row(NamedTuple):
+    """`ours` and `peer` name figures."""
+
     what: str
     ours: str
     peer_name: str
     peer: str
 
 
-def training_rows(figures: dict[str, Any]) -> list[Row]:
-    """The step beside that of its fastest peer, and the rest beside `torch.compile`'s."""
-    rows = []
-    for name, peers in PEERS.items():
-        best = min(peers, key=lambda peer: figures.get(f"{name}/{peer}:step_ms", math.inf))
-        rows.append(Row(f"{name} step (ms)", f"{name}/xla:step_ms", best, f"{name}/{best}:step_ms"))
-    for title, ours, key in (
-        ("peak (GiB)", "{}/xla", "peak_gib"),
-        ("first step (s)", "{}/xla", "first_step_s"),
-        ("first step, cached (s)", "cached/{}", "first_step_s"),
-    ):
-        rows += [
-            Row(f"{name} {title}", f"{ours.format(name)}:{key}", "compile", f"{name}/compile:{key}")
-            for name in PEERS
-        ]
-    return rows
+def _beside(ours: str, peer_name: str, peer: str, titles: dict[str, str]) -> list[Row]:
+    """A row for each figure that two contestants share."""
+    return [Row(what, f"{ours}:{key}", peer_name, f"{peer}:{key}") for key, what in titles.items()]
 
 
-_ROWS = [
-    Row("llama peak (GiB)", "llama/xla:peak_gib", "liger", "llama/liger:peak_gib"),
-    *(
-        Row(
-            f"llama, not compiled: {title}",
-            f"uncompiled/llama/xla:{key}",
-            "eager",
-            f"uncompiled/llama/cuda:{key}",
-        )
-        for key, title in (("step_ms", "step (ms)"), ("peak_gib", "peak (GiB)"))
-    ),
-    *(
-        Row(
-            f"decoding, batch {size} (ms a token)",
-            f"decode/xla/{size}:token_ms",
-            "static cache, CUDA graphs",
-            f"decode/cuda/{size}:token_ms",
-        )
-        for size in DECODING_BATCHES
-    ),
-    *(
-        Row(
-            f"{title} ({unit})",
-            f"large/xla:{case}.{key}",
-            "Triton on CUDA",
-            f"large/cuda:{case}.{key}",
-        )
-        for key, unit in (("us", "µs"), ("mib", "MiB"))
-        for case, title in _LARGE_KERNELS.items()
-    ),
-    Row("trace a launch (µs)", "launch/xla:trace_us", "eager launch", "launch/cuda:eager_us"),
+_UNCOMPILED = _beside(
+    "uncompiled/llama/xla",
+    "eager",
+    "uncompiled/llama/eager",
+    {"step_ms": "llama, not compiled: step (ms)", "peak_gib": "llama, not compiled: peak (GiB)"},
+)
+_DECODING = [
     Row(
-        "trace one on a slice (µs)",
+        f"decoding, batch {size} (ms a token)",
+        f"decode/xla/{size}:token_ms",
+        "static cache, CUDA graphs",
+        f"decode/cuda/{size}:token_ms",
+    )
+    for size in DECODING_BATCHES
+]
+_LAUNCHES = [
+    Row("trace a launch (µs)", "launch/xla:trace_us", "eager launch", "launch/cuda:eager_us"),
+    *_beside(
+        "launch/xla",
+        "jax-triton",
+        "launch/jax",
+        {
+            "new_batch_us": "execute a launch, new input and output (µs)",
+            "all_new_us": "execute a launch, all read a new buffer (µs)",
+            "mixed_us": "execute a launch, new input, XLA operators between (µs)",
+            "same_buffers_us": "execute a launch, same buffers (µs)",
+        },
+    ),
+    Row(
+        "execute a launch, same buffers (µs)",
+        "launch/xla:same_buffers_us",
+        "CUDA graph",
+        "launch/cuda:graph_us",
+    ),
+    Row(
+        "a launch under `torch.compile` (µs)",
+        "launch/compiled:us",
+        "CUDA graph",
+        "launch/cuda:short_graph_us",
+    ),
+    *_beside(
+        "launch/xla", "eager launch", "launch/cuda", {"one_launch_us": "a graph of one launch (µs)"}
+    ),
+    *_beside(
+        "scaling/10000",
+        "1,000 launches",
+        "scaling/1000",
+        {
+            "trace_ms": "10,000 launches: trace (ms)",
+            "compile_ms": "10,000 launches: compile (ms)",
+            "host_mib": "10,000 launches: host memory (MiB)",
+        },
+    ),
+]
+_VIEWS = [
+    Row(
+        "trace a launch on a slice (µs)",
         "views/launches:slice_us",
         "on a whole tensor",
         "views/launches:whole_us",
@@ -100,45 +122,39 @@ _ROWS = [
         "100 rows",
         "views/launches:rows_ms",
     ),
-    *(
+    *_beside(
+        "views/xla",
+        "without `init()`",
+        "views/stock",
+        {f"{view}_us": f"reshape a {view} (µs)" for view in ("slice", "transpose")},
+    ),
+]
+_PAIRS = {
+    "uncompiled": _UNCOMPILED,
+    "decoding": _DECODING,
+    "attention": [
         Row(
-            f"reshape a {view} (µs)",
-            f"views/xla:{view}_us",
-            "without `init()`",
-            f"views/stock:{view}_us",
+            f"{title}{how} (µs)",
+            f"attention/xla:{ours}.{key}",
+            f"SDPA, {peer}",
+            f"attention/cuda:{peer}.{key}",
         )
-        for view in ("slice", "transpose")
+        for ours, how, peer in (("ours", "", "cudnn"), ("triton", ", in Triton", "flash"))
+        for key, title in (("forward_us", "forward"), ("both_us", "forward and backward"))
+    ],
+    "large kernels": _beside(
+        "large/xla",
+        "Triton on CUDA",
+        "large/cuda",
+        {
+            f"{case}.{key}": f"{title} ({unit})"
+            for key, unit in (("us", "µs"), ("mib", "MiB"))
+            for case, title in _LARGE_KERNELS.items()
+        },
     ),
-    Row(
-        "execute it, same buffers (µs)",
-        "launch/xla:same_buffers_us",
-        "jax-triton",
-        "launch/jax:same_buffers_us",
-    ),
-    Row(
-        "execute it, same buffers (µs)",
-        "launch/xla:same_buffers_us",
-        "CUDA graph",
-        "launch/cuda:graph_us",
-    ),
-    *(
-        Row(f"execute it, {title} (µs)", f"launch/xla:{key}", "jax-triton", f"launch/jax:{key}")
-        for key, title in (
-            ("new_batch_us", "new input and output"),
-            ("all_new_us", "all read a new buffer"),
-            ("mixed_us", "new input, XLA operators between"),
-        )
-    ),
-    Row(
-        "a graph of one launch (µs)",
-        "launch/xla:one_launch_us",
-        "eager launch",
-        "launch/cuda:one_launch_us",
-    ),
-    Row(
-        "all of it, compiled (µs)", "launch/compiled:us", "CUDA graph", "launch/cuda:short_graph_us"
-    ),
-    *(
+    "launches": _LAUNCHES,
+    "views": _VIEWS,
+    "exchange": [
         Row(f"1 GiB {title} (ms)", f"exchange/xla:{key}_ms", "CUDA copy", "exchange/xla:copy_ms")
         for key, title in (
             ("to_xla", "to XLA"),
@@ -146,114 +162,188 @@ _ROWS = [
             ("from_dlpack", "shared with XLA"),
             ("to_dlpack", "first shared by XLA"),
         )
-    ),
-    *(
-        Row(
-            f"10,000 launches: {title}",
-            f"scaling/10000:{key}",
-            "1,000 launches",
-            f"scaling/1000:{key}",
-        )
-        for key, title in (
-            ("trace_ms", "trace (ms)"),
-            ("compile_ms", "compile (ms)"),
-            ("host_mib", "host (MiB)"),
-        )
-    ),
-    *(
-        Row(
-            f"attention {title}{how} (µs)",
-            f"attention/xla:{ours}.{key}",
-            f"SDPA, {peer}",
-            f"attention/cuda:{peer}.{key}",
-        )
-        for ours, how, peer in (("ours", "", "cudnn"), ("triton", ", in Triton", "flash"))
-        for key, title in (("forward_us", "forward"), ("both_us", "and backward"))
-    ),
-    *(
-        Row(
-            f"{title} and backward{note} (µs)",
-            f"library/xla/{name}:{key}",
-            "on CUDA",
-            f"library/cuda/{name}:{key}",
-        )
+    ],
+    "libraries": [
+        row
         for name, title in LIBRARY_CASES.items()
-        for key, note in (("device_us", ""), ("total_us", ", with tracing"))
-    ),
-    *(
-        Row(
-            f"{title} and backward (MiB)",
-            f"library/xla/{name}:added_mib",
+        for row in _beside(
+            f"library/xla/{name}",
             "on CUDA",
-            f"library/cuda/{name}:added_mib",
+            f"library/cuda/{name}",
+            {"device_us": f"{title} (µs)", "total_us": f"{title}, with tracing (µs)"}
+            | ({"added_mib": f"{title} (MiB)"} if name.endswith("cross_entropy") else {}),
         )
-        for name, title in LIBRARY_CASES.items()
-        if name.endswith("linear_cross_entropy")
-    ),
-]
+    ],
+}
 
 
-def rows(figures: dict[str, Any]) -> list[Row]:
-    """Those that have both their figures."""
-    every = (*training_rows(figures), *_ROWS)
+class Table:
+    """Its rows leave out what the run did not measure, and `missing` names those figures."""
+
+    def __init__(self, figures: Figures, labels: Sequence[str], numbers: Sequence[str]) -> None:
+        self._figures, self._labels, self._numbers = figures, labels, numbers
+        self.rows: list[Sequence[str]] = []
+        self.missing: list[str] = []
+
+    def read(self, *keys: str) -> list[float] | None:
+        missing = [key for key in keys if key not in self._figures]
+        self.missing += missing
+        return None if missing else [self._figures[key] for key in keys]
+
+    def ratio(self, row: Row) -> float | None:
+        pair = self.read(row.ours, row.peer)
+        return pair and pair[0] / pair[1]
+
+    def markdown(self) -> str:
+        first, *others = (*self._labels, *self._numbers)
+        gpu = self._figures["gpu"].partition(",")[0]
+        titles = (f"{first} on an {gpu}".strip(), *others)
+        header, *rows = (f"| {' | '.join(cells)} |" for cells in (titles, *self.rows))
+        rule = "|" + "---|" * len(self._labels) + "--:|" * len(self._numbers)
+        return "\n".join([header, rule, *rows])
+
+
+def _step_rows(figures: Figures) -> dict[str, Row]:
+    """Each step beside that of its fastest peer, among those that train correctly."""
+    rows, failed = {}, correctness.failures(figures)
+    for name, peers in PEERS.items():
+        times = {
+            peer: figures.get(f"{name}/{peer}:step_ms", math.inf)
+            for peer in peers
+            if f"{name}/{peer}" not in failed
+        }
+        best = min(times, key=times.__getitem__, default="eager")
+        ours, theirs = f"{name}/xla:step_ms", f"{name}/{best}:step_ms"
+        rows[name] = Row(f"{name} step (ms)", ours, _PEER_TITLES[best], theirs)
+    return rows
+
+
+def _peak_row(name: str) -> Row:
+    ours, theirs = f"{name}/xla:peak_gib", f"{name}/compile:peak_gib"
+    return Row(f"{name} peak (GiB)", ours, _PEER_TITLES["compile"], theirs)
+
+
+def charted_rows(figures: Figures) -> list[Row]:
+    every = (*_step_rows(figures).values(), *map(_peak_row, PEERS), *_UNCOMPILED, *_DECODING)
     return [row for row in every if row.ours in figures and row.peer in figures]
 
 
-def _every_contestant(figures: dict[str, Any]) -> list[str]:
-    ways = ("xla", *_WITH_LIGER)
-    lines = [f"| ms a step, peak GiB | {' | '.join(ways)} |", "|---|" + "--:|" * len(ways)]
+def _text(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}"
+
+
+def _needs_every_peer(table: Table, name: str) -> None:
+    """A peer that did not run might have been the fastest."""
+    peers = {f"{name}/{peer}" for peer in PEERS[name]} - correctness.EXPECTED_FAILURES.keys()
+    table.read(*(f"{peer}:step_ms" for peer in sorted(peers)))
+
+
+def _headlines(figures: Figures) -> Table:
+    table, steps = Table(figures, ("", "peer"), ("time", "memory")), _step_rows(figures)
+    for name, title in ("llama", "Llama"), ("gpt2", "GPT-2"), ("resnet", "ResNet"):
+        _needs_every_peer(table, name)
+        if time := table.ratio(steps[name]):
+            peak = _text(table.ratio(_peak_row(name)))
+            table.rows.append((f"training {title}", steps[name].peer_name, _text(time), peak))
+    by_figure = {row.ours: row for rows in _PAIRS.values() for row in rows}
+    for what, peer, key in (
+        ("decoding, batch 1", "a static cache with CUDA graphs", "decode/xla/1:token_ms"),
+        ("a large Triton softmax", "the same kernel on CUDA tensors", "large/xla:softmax.us"),
+        ("200 tiny launches, compiled", "a CUDA graph", "launch/compiled:us"),
+    ):
+        if time := table.ratio(by_figure[key]):
+            table.rows.append((what, peer, _text(time), ""))
+    return table
+
+
+def _training_ratios(figures: Figures) -> Table:
+    table, times = Table(figures, ("", "fastest peer"), ("time", "memory")), []
+    for name, row in _step_rows(figures).items():
+        _needs_every_peer(table, name)
+        if time := table.ratio(row):
+            times.append(time)
+            peak = _text(table.ratio(_peak_row(name)))
+            table.rows.append((name, row.peer_name, _text(time), peak))
+    if times:
+        table.rows.append(("geometric mean", "", _text(statistics.geometric_mean(times)), ""))
+    return table
+
+
+def _training_steps(figures: Figures) -> Table:
+    ways, failed = ("xla", *_WITH_LIGER), correctness.failures(figures)
+    table = Table(figures, ("ms a step, peak GiB,",), ways)
+
+    def cell(name: str, way: str) -> str:
+        if f"{name}/{way}" in failed:
+            return "fails"
+        keys = f"{name}/{way}:step_ms", f"{name}/{way}:peak_gib"
+        pair = way in ("xla", *PEERS[name]) and table.read(*keys)
+        return "{:.1f}, {:.1f}".format(*pair) if pair else ""
+
     for name in PEERS:
-        cells = [
-            [figures.get(f"{name}/{way}:{key}") for key in ("step_ms", "peak_gib")] for way in ways
-        ]
-        texts = ["" if None in cell else "{:.1f}, {:.1f}".format(*cell) for cell in cells]
-        lines.append(f"| {name} | {' | '.join(texts)} |")
-    return lines
+        if any(cells := [cell(name, way) for way in ways]):
+            table.rows.append((name, *cells))
+    return table
 
 
-def table(figures: dict[str, Any]) -> str:
-    lines = [figures["gpu"], "", "| what | ours | peer | | ratio |", "|---|--:|---|--:|--:|"]
-    steps = []
-    for row in rows(figures):
-        ours, peer = figures[row.ours], figures[row.peer]
-        lines.append(
-            f"| {row.what} | {ours:.4g} | {row.peer_name} | {peer:.4g} | {ours / peer:.2f} |"
-        )
-        if row.ours.removesuffix("/xla:step_ms") in PEERS:
-            steps.append(ours / peer)
-    if steps:
-        lines += [
-            "",
-            f"Geometric mean of the steps' ratios: {statistics.geometric_mean(steps):.2f}",
-        ]
-        lines += ["", *_every_contestant(figures)]
-    extra = [count for key, count in figures.items() if key.endswith("fills_and_copies")]
-    if extra:
-        lines += ["", f"Fills and copies in the large kernels' optimized HLO: {sum(extra)}"]
-    if gaps := _loss_gaps(figures):
-        worst = ", ".join(f"{name} {gap:.1%}" for name, gap in gaps.items())
-        lines += ["", f"Largest difference from eager's loss, as a share of its first: {worst}"]
-    return "\n".join(lines)
+def _first_steps(figures: Figures) -> Table:
+    titles = "`torch.compile`, cold", "ours, cold", "ratio", "ours, with the cache", "ratio"
+    table = Table(figures, ("first step (s)",), titles)
+    for name in PEERS:
+        contestants = f"{name}/compile", f"{name}/xla", f"cached/{name}"
+        if times := table.read(*(f"{each}:first_step_s" for each in contestants)):
+            peer, *ours = times
+            cells = [text for time in ours for text in (f"{time:.1f}", _text(time / peer))]
+            table.rows.append((name, f"{peer:.1f}", *cells))
+    return table
 
 
-def _loss_gaps(figures: dict[str, Any], steps: int | None = None) -> dict[str, float]:
-    gaps = {}
-    for key, losses in figures.items():
-        name, _, figure = key.partition(":")
-        workload = next((part for part in name.split("/") if part in PEERS), None)
-        eager = "uncompiled/llama/cuda" if name.startswith("uncompiled") else f"{workload}/eager"
-        reference = figures.get(f"{eager}:losses")
-        if figure == "losses" and reference and losses is not reference:
-            pairs = zip(losses[:steps], reference[:steps], strict=True)
-            gaps[name] = max(abs(a - b) / reference[0] if a == a else 1 for a, b in pairs)
-    return gaps
+def _checks(figures: Figures) -> Table:
+    table = Table(figures, ("our error as a share of its bound,",), ("worst gradient", "losses"))
+    verdicts = correctness.verdicts(figures)
+    for name in (*PEERS, *(f"shallow/{name}" for name in SHALLOW_WORKLOADS)):
+        if table.read(f"{name}/xla:comparisons"):
+            _, *errors = verdicts[f"{name}/xla"]
+            table.rows.append((name, *map(_text, errors)))
+    return table
 
 
-def diverging_losses(figures: dict[str, Any]) -> list[str]:
-    names = {
-        name
-        for steps, tolerance in _LOSS_TOLERANCES.items()
-        for name, gap in _loss_gaps(figures, steps).items()
-        if gap > tolerance
+def _pairs(figures: Figures, rows: list[Row]) -> Table:
+    table = Table(figures, ("", "peer"), ("ours", "peer's", "ratio"))
+    for row in rows:
+        if pair := table.read(row.ours, row.peer):
+            numbers = (f"{number:.4g}" for number in pair)
+            table.rows.append((row.what, row.peer_name, *numbers, _text(pair[0] / pair[1])))
+    return table
+
+
+def tables(figures: Figures) -> dict[str, Table]:
+    return {
+        "headlines": _headlines(figures),
+        "training ratios": _training_ratios(figures),
+        "training steps": _training_steps(figures),
+        "first steps": _first_steps(figures),
+        "training checks": _checks(figures),
+        **{name: _pairs(figures, rows) for name, rows in _PAIRS.items()},
     }
-    return [f"{name} trains differently from eager" for name in sorted(names)]
+
+
+def merged(parts: list[Figures]) -> Figures:
+    """A contestant's figures come from the last part that ran it."""
+    if len(kinds := {part["gpu"] for part in parts}) > 1:
+        raise SystemExit(f"The figures are from different GPUs: {sorted(kinds)}")
+    figures: Figures = {}
+    for part in parts:
+        rerun = {key.partition(":")[0] for key in part}
+        figures = {k: v for k, v in figures.items() if k.partition(":")[0] not in rerun} | part
+    return figures
+
+
+def text(figures: Figures) -> str:
+    paragraphs = [f"GPU and driver: {figures['gpu']}"]
+    for name, table in tables(figures).items():
+        if table.rows:
+            paragraphs += [f"## {name.capitalize()}", table.markdown()]
+    if extra := [count for key, count in figures.items() if key.endswith("fills_and_copies")]:
+        paragraphs.append(f"Fills and copies in the large kernels' optimized HLO: {sum(extra)}")
+    return "\n\n".join(paragraphs)

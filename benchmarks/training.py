@@ -3,83 +3,116 @@
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks import gradients
 from benchmarks.devices import Device, open_device, seconds
-from benchmarks.workloads import TRAINING
+from benchmarks.workloads import SHALLOW, TRAINING, Batch, Workload
 
-WARM_UP_STEPS, TIMED_STEPS = 5, 40
+WARM_UP_STEPS, TIMED_STEPS, SHALLOW_STEPS = 5, 40, 20
 _BATCHES = 8
 
 
-def prepare(name: str, way: str, scratch: Path) -> tuple[Device, Callable[[], torch.Tensor]]:
-    """Gives the device, and a function that takes a step and returns its loss."""
-    workload, parts = TRAINING[name], way.split("+")
+class Loop:
+    def __init__(self, workload: Workload, way: str, device: Device) -> None:
+        self.workload, self.device, parts = workload, device, way.split("+")
+        if "liger" in parts:
+            import liger_kernel.transformers as liger
+
+            kind = workload.model_class.config_class.model_type
+            getattr(liger, f"apply_liger_kernel_to_{kind}")()
+        self.model = self._forward = workload.build()
+        is_compiled = way not in ("eager", "liger", "xla+eager")
+        if "xla" in parts and is_compiled and self.model.config.model_type != "resnet":
+            from torch_xla_triton.ops import use_flash_attention
+
+            use_flash_attention(self.model)
+        batches = workload.batches(self.model.config, _BATCHES)
+        batches = [{k: v.to(device.name) for k, v in batch.items()} for batch in batches]
+        self._feed = itertools.cycle(batches)
+        parameters = self.model.to(device.name).parameters()
+        self._optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
+        if is_compiled:
+            mode = "reduce-overhead" if "graphs" in parts else None
+            self._forward = torch.compile(self.model, mode=mode)
+        self._losses: list[torch.Tensor] = []
+        self._evidence: dict[str, Any] = {"has_dropout": workload.has_dropout}
+        if way == "eager":
+            self._evidence["nudged_gradients"] = gradients.with_nudged_weights(
+                self.model, lambda model: self._loss(model, batches[0])
+            )
+            device.forget_peak()
+        device.finish()
+
+    def _loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        with torch.autocast(self.device.name, torch.bfloat16, enabled=self.workload.autocast):
+            return model(**batch).loss
+
+    def _step(self) -> None:
+        loss = self._loss(self._forward, next(self._feed))
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        # A CUDA graph writes its results to the same memory in every step.
+        loss = loss.detach().clone()
+        self._losses.append(loss)
+        self.device.end_step()
+
+    def train(self, steps: int) -> None:
+        for _ in range(steps):
+            self._step()
+        self.device.finish()
+
+    def keep_first_gradients(self) -> None:
+        self._evidence["gradients"] = gradients.of_first_step(self.model, self._optimizer)
+
+    def evidence(self) -> dict[str, Any]:
+        """What `correctness` judges."""
+        return self._evidence | {"losses": [loss.item() for loss in self._losses]}
+
+
+def _open_device(name: str, way: str, scratch: Path) -> Device:
     # Empty caches, except for the ways that follow "xla" and "compile".
     cache = scratch / f"{name}-{way.removesuffix('+cached').removesuffix('+graphs')}"
     os.environ["TRITON_CACHE_DIR"] = str(cache / "kernels")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
-    device = open_device("xla" if "xla" in parts else "cuda", cache / "graphs")
+    return open_device("xla" if way.startswith("xla") else "cuda", cache / "graphs")
 
-    if "liger" in parts:
-        import liger_kernel.transformers as liger
 
-        getattr(liger, f"apply_liger_kernel_to_{workload.model_class.config_class.model_type}")()
-    model = workload.build()
-    is_compiled = way not in ("eager", "liger", "xla+eager")
-    if "xla" in parts and is_compiled and name != "resnet":
-        from torch_xla_triton.ops import use_flash_attention
-
-        use_flash_attention(model)
-    batches = workload.batches(model.config, _BATCHES)
-    feed = itertools.cycle([{k: v.to(device.name) for k, v in batch.items()} for batch in batches])
-    optimizer = torch.optim.AdamW(model.to(device.name).parameters(), 1e-4, fused=True)
-    if is_compiled:
-        model = torch.compile(model, mode="reduce-overhead" if "graphs" in parts else None)
-
-    def step() -> torch.Tensor:
-        with torch.autocast(device.name, torch.bfloat16, enabled=workload.autocast):
-            loss = model(**next(feed)).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        # A CUDA graph writes its results to the same memory in every step.
-        loss = loss.detach().clone()
-        device.end_step()
-        return loss
-
-    device.finish()
-    return device, step
+def _span(loop: Loop, steps: int) -> tuple[float, float]:
+    start = time.time()
+    loop.train(steps)
+    return start, time.time()
 
 
 def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
-    device, step = prepare(*variant.split("/"), scratch)
-    losses: list[torch.Tensor] = []
-
-    def train(count: int) -> float:
-        return seconds(lambda: (losses.extend(step() for _ in range(count)), device.finish()))
-
-    start = time.time()
-    train(1)
-    first_step = start, time.time()
-    if variant.endswith("+cached"):
+    name, way = variant.split("/")
+    loop = Loop(TRAINING[name], way, _open_device(name, way, scratch))
+    spans = {"first_step_span": _span(loop, 1)}
+    if way.endswith("+cached"):
         yield {}
-        yield {"first_step_span": first_step}
+        yield spans
         return
-    train(WARM_UP_STEPS - 1)
-    warm_up = start, time.time()
-    device.release_memory()
+    loop.keep_first_gradients()
+    spans["rest_of_warm_up_span"] = _span(loop, WARM_UP_STEPS - 1)
+    loop.device.release_memory()
     yield {}
-    train(2)
-    step_ms = train(TIMED_STEPS) / TIMED_STEPS * 1e3
-    yield {
-        "first_step_span": first_step,
-        "warm_up_span": warm_up,
-        "step_ms": step_ms,
-        "peak_gib": device.peak_bytes() / 2**30,
-        "losses": [loss.item() for loss in losses],
-    }
+    loop.train(2)
+    step_ms = seconds(lambda: loop.train(TIMED_STEPS)) / TIMED_STEPS * 1e3
+    peak_gib = loop.device.peak_bytes() / 2**30
+    yield spans | {"step_ms": step_ms, "peak_gib": peak_gib} | loop.evidence()
+
+
+def run_shallow(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
+    """Nothing is timed, so it all happens while the others prepare."""
+    name, way = variant.split("/")
+    loop = Loop(SHALLOW[name], way, _open_device(f"shallow-{name}", way, scratch))
+    loop.train(1)
+    loop.keep_first_gradients()
+    loop.train(SHALLOW_STEPS - 1)
+    yield {}
+    yield loop.evidence()

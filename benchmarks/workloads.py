@@ -18,10 +18,14 @@ class Workload(NamedTuple):
     length: int
     # Float32 weights under bf16 autocast, or else bf16 weights.
     autocast: bool
+    has_dropout: bool = False
 
     @property
     def model_class(self) -> Any:
         return getattr(transformers, self.model)
+
+    def but(self, batch_size: int, **settings: Any) -> "Workload":
+        return self._replace(batch_size=batch_size, settings=self.settings | settings)
 
     def build(self) -> Any:
         kind = self.model_class
@@ -82,10 +86,22 @@ TRAINING = {
     "llama": Workload("LlamaForCausalLM", _decoder(8, 2048, 8192, 16, 16), _text, 2, 4096, False),
     "qwen": Workload("Qwen2ForCausalLM", _QWEN, _text, 4, 2048, False),
     "moe": Workload("Qwen3MoeForCausalLM", _MOE, _text, 2, 2048, False),
-    "gpt2": Workload("GPT2LMHeadModel", {"use_cache": False}, _text, 8, 1024, True),
-    "bert": Workload("BertForMaskedLM", {}, _masked_text, 32, 512, True),
+    "gpt2": Workload("GPT2LMHeadModel", {"use_cache": False}, _text, 8, 1024, True, True),
+    "bert": Workload("BertForMaskedLM", {}, _masked_text, 32, 512, True, True),
     "vit": Workload("ViTForImageClassification", _CLASSES, _images, 64, 224, True),
     "resnet": Workload("ResNetForImageClassification", _CLASSES, _images, 128, 224, True),
+}
+# Dropout's masks differ between contestants, and a deep ResNet's first gradient is mostly rounding.
+# That would hide many faults, so these shallow copies with no dropout are checked too.
+SHALLOW = {
+    name: workload._replace(has_dropout=False)
+    for name, workload in {
+        "gpt2": TRAINING["gpt2"].but(2, n_layer=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
+        "bert": TRAINING["bert"].but(
+            8, num_hidden_layers=2, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+        ),
+        "resnet": TRAINING["resnet"].but(16, depths=[1, 1], hidden_sizes=[256, 512]),
+    }.items()
 }
 DECODING = Workload(
     "LlamaForCausalLM", _decoder(16, 2048, 8192, 32, 8) | {"use_cache": True}, _text, 1, 128, False

@@ -1,0 +1,143 @@
+"""The benchmark passes a training run that only rounds differently, and fails a broken one."""
+
+import json
+import math
+import random
+
+import pytest
+import torch
+
+from benchmarks import correctness, gradients, report, training
+from benchmarks.__main__ import CONTESTANTS, conclude
+from benchmarks.devices import Xla
+from benchmarks.workloads import SHALLOW, TRAINING
+
+TINY = {"n_layer": 2, "n_embd": 64, "n_head": 1, "vocab_size": 128, "n_positions": 64}
+WITHOUT_DROPOUT = SHALLOW["gpt2"].but(4, **TINY)._replace(length=64)
+WITH_DROPOUT = TRAINING["gpt2"].but(4, **TINY)._replace(length=64)
+LAYER = "transformer.h.1.attn.c_proj.weight"
+
+
+class Cpu:
+    name = "cpu"
+    end_step = finish = forget_peak = staticmethod(lambda: None)
+
+
+def results(workload, way="xla+eager", device=Cpu, fault=None):
+    """The default way is the plain loop, without what eager adds to be the reference."""
+    loop = training.Loop(workload, way, device)
+    if fault:
+        fault(loop.model.get_parameter(LAYER))
+    loop.train(1)
+    loop.keep_first_gradients()
+    loop.train(1)
+    return loop.evidence()
+
+
+def judged(ours, eager):
+    referee = correctness.Referee()
+    figures = referee.figures("gpt2/xla", ours) | referee.figures("gpt2/eager", eager)
+    assert list(correctness.verdicts(figures)) == ["gpt2/xla"]
+    return json.loads(json.dumps(figures))
+
+
+@pytest.fixture(scope="module")
+def eager():
+    return results(WITHOUT_DROPOUT, "eager")
+
+
+def changed(change):
+    return lambda parameter: parameter.register_hook(change)
+
+
+FAULTS = {
+    "missing": lambda parameter: parameter.requires_grad_(False),
+    "zero": changed(torch.zeros_like),
+    "wrong sign": changed(torch.neg),
+    "doubled": changed(lambda gradient: 2 * gradient),
+    "a tenth too small": changed(lambda gradient: 0.9 * gradient),
+    "transposed": changed(lambda gradient: gradient.t().contiguous()),
+    "an eighth of the rows missing": changed(
+        lambda gradient: gradient.index_fill(0, torch.arange(8), 0)
+    ),
+    "not a number": changed(lambda gradient: gradient * math.nan),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_broken_gradient_in_one_layer_fails(eager, fault):
+    figures = judged(results(WITHOUT_DROPOUT, fault=FAULTS[fault]), eager)
+    assert LAYER in correctness.failures(figures)["gpt2/xla"]
+    assert conclude(figures) == 1
+
+
+def test_float32_passes_beside_bf16(eager, monkeypatch):
+    monkeypatch.setattr(training.Loop, "_loss", lambda _, model, batch: model(**batch).loss)
+    exact = results(WITHOUT_DROPOUT)
+    assert exact["gradients"] != eager["gradients"]
+    assert conclude(judged(exact, eager)) == 0
+
+
+def test_our_compiled_step_passes(eager, fresh_compiler):
+    assert conclude(judged(results(WITHOUT_DROPOUT, "xla", Xla()), eager)) == 0
+
+
+def test_other_masks_pass_and_do_not_hide_a_wrong_sign():
+    eager = results(WITH_DROPOUT, "eager")
+    honest = results(WITH_DROPOUT)
+    assert honest["losses"] != eager["losses"]
+    assert conclude(judged(honest, eager)) == 0
+    assert conclude(judged(results(WITH_DROPOUT, fault=FAULTS["wrong sign"]), eager)) == 1
+
+
+@pytest.mark.parametrize("name", report.SHALLOW_WORKLOADS)
+def test_a_shallow_model_has_no_dropout(name):
+    config = SHALLOW[name].model_class.config_class(**SHALLOW[name].settings)
+    rates = {key: rate for key, rate in config.to_dict().items() if "drop" in key}
+    rates.pop("summary_first_dropout", None)  # Of a head that this model does not have.
+    assert not any(rates.values())
+
+
+@pytest.mark.parametrize("shape", [(5,), (509, 509), (3000, 64)])
+def test_a_sketch_keeps_distances(shape):
+    first, second = torch.randn(shape) + 1, torch.randn(shape)
+    distance = math.dist(gradients.sketch(first), gradients.sketch(second))
+    assert distance == pytest.approx(torch.dist(first, second).item(), rel=0.1)
+
+
+def test_losses():
+    eager = [6 + 5 * 0.9**step for step in range(47)]
+    spiked = [*eager[:9], eager[9] + 2, *eager[10:]]
+    assert correctness.loss_error(spiked, eager, has_dropout=True) < 1
+    assert correctness.loss_error(spiked, eager, has_dropout=False) > 1
+    stalled = [max(loss, 8) for loss in eager]
+    for losses in stalled, [*eager[:-1], math.nan], [eager[0] + 0.5, *eager[1:]]:
+        for has_dropout in False, True:
+            assert correctness.loss_error(losses, eager, has_dropout) > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("qwen/liger+compile", 0), ("qwen/liger", 1), ("qwen/xla", 1)]
+)
+def test_only_a_listed_peer_may_stop(name, status):
+    assert conclude(correctness.Referee().figures(name, None)) == status
+
+
+def made_up_figures():
+    figures = {"gpu": "NVIDIA X1, 1.2"}
+    for name in CONTESTANTS:
+        if name.endswith(("/xla", "/eager")) and name.split("/")[-2] in report.PEERS:
+            figures |= {f"{name}:losses": [2.0, 1.0], f"{name}:has_dropout": False}
+            figures[f"{name}:comparisons"] = {"weight": [1, 1, 0.01, 0.01]}
+    for table in report.tables(figures).values():
+        figures |= {key: random.uniform(1, 2) for key in table.missing}
+    assert {key.partition(":")[0] for key in figures} == {"gpu", *CONTESTANTS}
+    return figures
+
+
+def test_a_peer_that_trains_wrongly_is_not_the_fastest():
+    figures = made_up_figures() | {"llama/liger+compile:step_ms": 0.1}
+    assert report.tables(figures)["headlines"].rows[0][1] == "Liger with `torch.compile`"
+    figures["llama/liger+compile:comparisons"] = {"weight": [1, 1, 2, 0.01]}
+    figures |= {"llama/liger+compile:losses": [2.0, 1.0], "llama/liger+compile:has_dropout": False}
+    assert report.tables(figures)["headlines"].rows[0][1] != "Liger with `torch.compile`"
