@@ -11,10 +11,10 @@ from torch_xla_triton.xla import importing as _importing
 if TYPE_CHECKING:
     from torch_xla_triton import ops
     from torch_xla_triton.api.custom_calls import custom_call, register_custom_call_target
-    from torch_xla_triton.api.functional import triton_call
     from torch_xla_triton.api.initialization import init
     from torch_xla_triton.api.printing import print_patches
-    from torch_xla_triton.api.sharding import shard_map
+    from torch_xla_triton.api.shard_map import shard_map
+    from torch_xla_triton.api.triton_call import triton_call
     from torch_xla_triton.integrations.lightning import lightning_strategy
     from torch_xla_triton.integrations.transformers.decoding.loop import decode
     from torch_xla_triton.steps.replay import replay
@@ -41,8 +41,8 @@ _HOMES = {
     "print_patches": "api.printing",
     "register_custom_call_target": "api.custom_calls",
     "replay": "steps.replay",
-    "shard_map": "api.sharding",
-    "triton_call": "api.functional",
+    "shard_map": "api.shard_map",
+    "triton_call": "api.triton_call",
 }
 
 

@@ -7,7 +7,7 @@ from torch_xla.experimental import plugins
 
 from torch_xla_triton.api.entry_points import DEVICE_BACKENDS, GpuPlugin, HostPlugin
 from torch_xla_triton.api.start import start
-from torch_xla_triton.cuda.as_cuda import choosing, importing, running
+from torch_xla_triton.cuda.as_cuda import already_loaded, importing, package_names
 from torch_xla_triton.runtime import backend as backends
 from torch_xla_triton.runtime import cache
 from torch_xla_triton.xla import xlac
@@ -41,7 +41,7 @@ def init(
         raise ValueError(f"backend must be 'auto', 'gpu' or 'host', not {backend!r}")
     if wanted == "auto" and _named_backend() == "host" and not backends.is_started():
         wanted = "host"
-    names = choosing.checked_names(as_cuda)
+    names = package_names.checked_names(as_cuda)
     start(wanted)
     if not xlac.runtime_is_initialized():
         _select_device(backends.current().name)
@@ -49,7 +49,7 @@ def init(
         cache.use_folder(cache_dir)
     importing.packages.update(set(names) - {"__main__"})
     if "__main__" in names:
-        running.take_over_main()
+        already_loaded.take_over_main()
 
 
 def _named_backend() -> str | None:

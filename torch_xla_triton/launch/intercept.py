@@ -10,7 +10,7 @@ from triton.compiler import CompiledKernel
 
 from torch_xla_triton.kernel import jit
 from torch_xla_triton.launch import driver, hooks, shortcut
-from torch_xla_triton.launch.transforms import TransformingLauncher
+from torch_xla_triton.launch.torch_func import TransformingLauncher
 from torch_xla_triton.patching import Function, patch
 
 launcher = TransformingLauncher()

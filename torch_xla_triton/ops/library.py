@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import _C
-from torch_xla_triton.launch import device, transforms
+from torch_xla_triton.launch import device, torch_func
 from torch_xla_triton.patching import leave_uncompiled
 from torch_xla_triton.runtime import backend
 
@@ -60,7 +60,7 @@ def also_under_torch_func(operator: Any, save: Function, backward: Function) -> 
 
 def needs_gradient(tensor: torch.Tensor) -> bool:
     """Under `vmap`, `requires_grad` is always false."""
-    return torch.is_grad_enabled() and any(t.requires_grad for t in transforms.layers(tensor))
+    return torch.is_grad_enabled() and any(t.requires_grad for t in torch_func.layers(tensor))
 
 
 def is_under_torch_func() -> bool:

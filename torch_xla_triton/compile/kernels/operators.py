@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.launch import stored
+from torch_xla_triton.launch import stored_calls
 from torch_xla_triton.xla.custom_call import CustomCall
 
 Reader = Callable[[str], CustomCall]
@@ -26,7 +26,7 @@ def _lower(inputs: list[torch.Tensor], call: str) -> list[torch.Tensor]:
 
 
 def _lower_stored(inputs: list[torch.Tensor], text: str) -> list[torch.Tensor]:
-    call = stored.load(text)
+    call = stored_calls.load(text)
     for given, expected in zip(inputs, call.operands, strict=False):
         if (given.shape, given.dtype) != (expected.shape, expected.dtype):
             raise RuntimeError(
@@ -42,8 +42,8 @@ def _results_of(read: Reader, inputs: list[torch.Tensor], call: str) -> list[tor
 
 def _refuse_other_devices(inputs: list[torch.Tensor], call: str) -> None:
     raise RuntimeError(
-        f"This program's Triton kernel '{stored.call_of(call).name}' runs on XLA tensors, not on"
-        f" {inputs[0].device}."
+        f"This program's Triton kernel '{stored_calls.call_of(call).name}' runs on XLA tensors,"
+        f" not on {inputs[0].device}."
     )
 
 
@@ -60,7 +60,7 @@ def _refuse_gradient(gradient: torch.Tensor, input: torch.Tensor, message: str) 
 _library.impl("custom_call", _lower, "XLA")
 _library.impl("custom_call", partial(_results_of, CustomCall.from_json), "Meta")
 _library.impl("stored_call", _lower_stored, "XLA")
-_library.impl("stored_call", partial(_results_of, stored.call_of), "Meta")
+_library.impl("stored_call", partial(_results_of, stored_calls.call_of), "Meta")
 _library.impl("stored_call", _refuse_other_devices, "CompositeExplicitAutograd")
 torch.library.register_vmap(
     "torch_xla_triton::missing_gradient",
@@ -76,7 +76,7 @@ _library.impl("missing_gradient", lambda gradient, input, _: torch.empty_like(in
 
 def trace(call: CustomCall, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     if torch.compiler.is_exporting():
-        return torch.ops.torch_xla_triton.stored_call(list(inputs), stored.write(call))
+        return torch.ops.torch_xla_triton.stored_call(list(inputs), stored_calls.write(call))
     detached = [input.detach() if input.requires_grad else input for input in inputs]
     return torch.ops.torch_xla_triton.custom_call(detached, call.to_json())
 

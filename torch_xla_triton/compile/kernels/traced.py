@@ -12,7 +12,7 @@ from torch._subclasses.functional_tensor import (
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._python_dispatch import _detect_infra_mode
 
-from torch_xla_triton.launch import transforms
+from torch_xla_triton.launch import torch_func
 from torch_xla_triton.tensors import geometry, storage
 
 _aten = torch.ops.aten
@@ -146,8 +146,8 @@ def writer_of(value: Any) -> str | None:
 @torch.compiler.allow_in_graph
 def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, which the caller may have read already."""
-    if transforms.is_wrapper(tensor):
-        return transforms.on_all_examples(private_copy, tensor)
+    if torch_func.is_wrapper(tensor):
+        return torch_func.on_all_examples(private_copy, tensor)
     if storage.is_lazy(tensor) and not geometry.is_all_of_memory(tensor):
         return geometry.same_view(storage.memory_of(tensor).clone(), tensor)
     block = None

@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_xla_triton.cuda.as_cuda.placing import means_xla
+from torch_xla_triton.cuda.as_cuda.device_names import means_xla
 
 
 def _true_type(device_type: str) -> str:

@@ -1,6 +1,6 @@
 """What rewritten code gets for `torch.cuda`. See Note [As CUDA].
 
-It names the XLA device that the caller means, and cuda/cuda_queries.py answers for that.
+It names the XLA device that the caller means, and cuda/queries.py answers for that.
 """
 
 import contextlib
@@ -11,8 +11,8 @@ import torch
 
 from torch_xla_triton import _C
 from torch_xla_triton.compile.constants import fold_while_compiling
-from torch_xla_triton.cuda import cuda_queries
-from torch_xla_triton.cuda.as_cuda.placing import means_xla, resolved
+from torch_xla_triton.cuda import queries
+from torch_xla_triton.cuda.as_cuda.device_names import means_xla, resolved
 from torch_xla_triton.device import device_module
 from torch_xla_triton.launch import streams
 from torch_xla_triton.runtime import backend, options
@@ -33,7 +33,7 @@ def _query(name: str) -> Function:
     return query
 
 
-globals().update({name: _query(name) for name in (*cuda_queries.ANSWERS, "device")})
+globals().update({name: _query(name) for name in (*queries.ANSWERS, "device")})
 get_device_name = fold_while_compiling(_query("get_device_name"))
 get_device_capability = fold_while_compiling(_query("get_device_capability"))
 
@@ -143,7 +143,7 @@ default_generators = _Generators()
 
 class Stream(streams.Stream):
     def __new__(cls, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if cuda_queries.is_xla(resolved(device)):
+        if queries.is_xla(resolved(device)):
             return super().__new__(cls)
         return torch.cuda.Stream(device, *args, **kwargs)
 

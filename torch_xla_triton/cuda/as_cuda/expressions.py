@@ -15,8 +15,9 @@ import torch
 
 from torch_xla_triton.cuda.as_cuda import accelerator as accelerator
 from torch_xla_triton.cuda.as_cuda import autocast as autocast
-from torch_xla_triton.cuda.as_cuda import cuda, importing, operators, placing, rewriting
-from torch_xla_triton.cuda.cuda_queries import is_xla
+from torch_xla_triton.cuda.as_cuda import cuda, device_names, importing, operators, rewriting
+from torch_xla_triton.cuda.as_cuda.device_names import is_rewritten_module
+from torch_xla_triton.cuda.queries import is_xla
 from torch_xla_triton.device import parameters
 from torch_xla_triton.dispatch.custom_ops import NativeCodeError
 from torch_xla_triton.patching import leave_uncompiled
@@ -65,11 +66,11 @@ def _module_of(callee: Any) -> str | None:
 def placed(value: Any, callee: Any = None) -> Any:
     """A device that is passed to `callee`, which understands "cuda" only if it is rewritten too."""
     if isinstance(value, str):
-        is_ours = value.startswith("cuda") and not placing.is_rewritten_module(_module_of(callee))
+        is_ours = value.startswith("cuda") and not is_rewritten_module(_module_of(callee))
     else:
         # To code other than PyTorch's, a number may be anything.
         is_ours = type(value) is int and (_module_of(callee) or "torch").split(".")[0] == "torch"
-    return placing.on_xla(value) if is_ours else value
+    return device_names.on_xla(value) if is_ours else value
 
 
 @leave_uncompiled
@@ -91,10 +92,10 @@ def placed_keywords(keywords: Any, callee: Any) -> Any:
 def to_cuda(value: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`value.cuda(...)`."""
     can_move = isinstance(value, _MOVABLE)
-    if not can_move or placing.is_rewritten_module(_module_of(getattr(type(value), "cuda", None))):
+    if not can_move or is_rewritten_module(_module_of(getattr(type(value), "cuda", None))):
         return value.cuda(*args, **kwargs)
     options = dict(kwargs)
-    target = placing.resolved(args[0] if args else options.pop("device", None))
+    target = device_names.resolved(args[0] if args else options.pop("device", None))
     return value.to(target, **options) if is_xla(target) else value.cuda(*args, **kwargs)
 
 
@@ -138,7 +139,7 @@ def set_default_device(device: Any) -> None:
 
 
 def raw_stream(index: int) -> int:
-    return 0 if placing.means_xla() else torch._C._cuda_getCurrentRawStream(index)
+    return 0 if device_names.means_xla() else torch._C._cuda_getCurrentRawStream(index)
 
 
 @leave_uncompiled

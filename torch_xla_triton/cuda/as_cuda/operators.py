@@ -11,7 +11,7 @@ import torch
 from torch._library.utils import has_tensor_arg
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.cuda.as_cuda import placing
+from torch_xla_triton.cuda.as_cuda import device_names
 from torch_xla_triton.dispatch import custom_ops
 from torch_xla_triton.patching import Function, patch
 
@@ -33,7 +33,7 @@ def _caller_is_rewritten() -> bool:
         "torch_xla_triton",
     ):
         frame = frame.f_back
-    return frame is not None and placing.is_rewritten(frame)
+    return frame is not None and device_names.is_rewritten(frame)
 
 
 @patch(torch.library.Library, "impl")

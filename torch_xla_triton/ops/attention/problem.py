@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_xla_triton.launch import stored
+from torch_xla_triton.launch import stored_calls
 
 
 class Inputs(NamedTuple):
@@ -49,14 +49,14 @@ class Settings(NamedTuple):
         return 1 if self.heads_last else 2
 
     def to_json(self) -> str:
-        return json.dumps({"format": stored.FORMAT, **self._asdict()})
+        return json.dumps({"format": stored_calls.FORMAT, **self._asdict()})
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def from_json(text: str) -> "Settings":
         """Exported programs hold this text: a new field needs a default, and a new format."""
         fields = json.loads(text)
-        stored.check_format(fields.pop("format", 1), "attention")
+        stored_calls.check_format(fields.pop("format", 1), "attention")
         return Settings(**fields)
 
 

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-from torch_xla_triton.cuda.as_cuda import importing, placing
+from torch_xla_triton.cuda.as_cuda import device_names, importing
 
 # Rewriting these would hide the truth from the code that has to act on it.
 _NEVER = ("torch", "torch_xla", "torch_xla_triton")
@@ -27,7 +27,7 @@ def _checked_name(given: str) -> str:
         raise ValueError(f"as_cuda cannot take {given!r}: name a package that is written for CUDA.")
     if name == "__main__" or any(importing.is_in(name, known) for known in importing.packages):
         return name
-    if name in sys.modules and not placing.is_rewritten_module(name):
+    if name in sys.modules and not device_names.is_rewritten_module(name):
         raise RuntimeError(
             f"as_cuda names '{name}', which is already imported. Call init() before importing it."
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.cuda.cuda_queries import is_xla
+from torch_xla_triton.cuda.queries import is_xla
 from torch_xla_triton.device import seeding
 from torch_xla_triton.patching import Function, patch
 

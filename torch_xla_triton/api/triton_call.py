@@ -9,7 +9,7 @@ import torch_xla
 from torch_xla_triton.compile.kernels.operators import forbid_gradient
 from torch_xla_triton.compile.kernels.traced import private_copy
 from torch_xla_triton.kernel import arguments, jit
-from torch_xla_triton.launch import transforms
+from torch_xla_triton.launch import torch_func
 
 
 def triton_call(
@@ -61,7 +61,7 @@ def triton_call(
         for position, template in enumerate(templates)
     ]
     if inputs and torch._C._are_functorch_transforms_active():
-        outputs = [transforms.with_room_for_examples(output, inputs) for output in outputs]
+        outputs = [torch_func.with_room_for_examples(output, inputs) for output in outputs]
     # XLA makes the copy only if the kernel writes it.
     args = arguments.map_tensors(private_copy, args)
     meta = {key: arguments.map_tensors(private_copy, value) for key, value in meta.items()}
