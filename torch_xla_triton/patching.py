@@ -48,7 +48,7 @@ class Origin(NamedTuple):
         frame = sys._getframe(depth)
         while isinstance(function, functools.partial):
             function = function.func
-        if cause is None and getattr(function, "__module__", "").startswith(__package__):
+        if cause is None and str(getattr(function, "__module__", "")).startswith(__package__):
             cause = function.__doc__
         file = frame.f_code.co_filename.rpartition(f"{__package__}/")[2]
         return cls(file, frame.f_lineno, " ".join((cause or "").partition("\n\n")[0].split()))
