@@ -1,4 +1,4 @@
-"""Starts a back end and installs the patches, once for each process."""
+"""Starts a back end and applies all that the package declares, once for each process."""
 
 import importlib
 import os

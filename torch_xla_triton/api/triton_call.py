@@ -60,7 +60,7 @@ def triton_call(
         )
         for position, template in enumerate(templates)
     ]
-    if inputs and torch._C._are_functorch_transforms_active():
+    if inputs and torch_func.is_active():
         outputs = [torch_func.with_room_for_examples(output, inputs) for output in outputs]
     # XLA makes the copy only if the kernel writes it.
     args = arguments.map_tensors(private_copy, args)

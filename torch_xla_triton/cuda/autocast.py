@@ -35,7 +35,7 @@ def _on_any_device(
 
 @patch(torch.autocast, "__init__")
 def without_checks(init: Function) -> Function:
-    """PyTorch would ask for a GPU that it may not see, and refuse float32 for XLA alone."""
+    """PyTorch would turn "cuda" autocast off where it sees no GPU, and refuse float32 for "xla"."""
 
     @functools.wraps(init)
     def wrapper(
@@ -131,7 +131,7 @@ def _extend_custom_fwd(kind: type) -> None:
 
 
 def _for_either_device(forward: Function, dtype: torch.dtype | None) -> Function:
-    """`custom_bwd` needs no change: it enters the region that this notes, for "cuda"."""
+    """`custom_bwd` needs no change: it enters the "cuda" region that `custom_fwd` has recorded."""
     for_cuda = torch.amp.custom_fwd(forward, device_type="cuda", cast_inputs=dtype)
     # A function that casts its inputs runs with neither device's autocast.
     inner = forward if dtype is None else for_cuda

@@ -82,7 +82,7 @@ def _properties(device: Any) -> Properties:
 
 
 def _memory(field: str, device: Any) -> int:
-    """What XLA's allocator has in use. The host back end has only the process's peak to go by."""
+    """What XLA's allocator has in use. On the host back end, it is the process's peak instead."""
     if not backend.current().on_gpu:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     info: Any = xm.get_memory_info(torch.device(device_module.name_of(device)))
@@ -104,7 +104,7 @@ def _reset_peak(device: Any) -> None:
     xm.get_memory_info(place)
 
 
-# By their names in `torch.cuda`, whose device name and capability come from the properties.
+# By their names in `torch.cuda`. Its `get_device_name` and `get_device_capability` call the first.
 ANSWERS: dict[str, Function] = {
     "get_device_properties": _properties,
     "mem_get_info": _free_and_total,

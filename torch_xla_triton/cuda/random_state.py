@@ -15,7 +15,7 @@ from torch_xla_triton.patching import Function, patch
 
 _ATTRIBUTE = "xla_rng_state"
 _MAX_REMEMBERED = 64
-# `clone()` drops attributes. This has the last of XLA's states that went with each of CUDA's.
+# `clone()` drops the attribute, so XLA's state is also remembered by the bytes of CUDA's.
 _remembered: dict[tuple[Any, ...], int] = {}
 
 
@@ -24,7 +24,7 @@ def _patch(name: str) -> Function:
 
 
 def _counterpart(device: Any) -> int | None:
-    """The index of the XLA device. A rank has one, whatever the number of its GPU."""
+    """The XLA device's index, or None for the current one: a rank's only GPU has any number."""
     index = device if isinstance(device, int | None) else torch.device(device).index
     return index if index in seeding.devices() else None
 
@@ -78,7 +78,7 @@ def _set_both(set_rng_state: Function) -> Function:
             if new_state.numel() > 8 and own is None:
                 own = _remembered.get((index, *new_state.tolist()))
                 if own is None:
-                    return  # It was saved with none of XLA's, which a checkpoint keeps beside it.
+                    return  # It is CUDA's alone. A checkpoint restores XLA's by itself.
         if own is None:
             seeding.set_rng_state(new_state, index)
         else:

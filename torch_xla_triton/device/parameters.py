@@ -26,7 +26,7 @@ def keep_identity(apply: Function) -> Function:
         for name, old in before.items():
             new = self._parameters.get(name)
             if old is not None and new is not None and _is_needless_replacement(old, new):
-                if old.device != new.device:  # Otherwise it has moved under another name.
+                if old.device != new.device:  # A tied parameter may have moved already.
                     _move_into(old, new)
                 self._parameters[name] = old
         for name, buffer in buffers.items():
@@ -37,7 +37,7 @@ def keep_identity(apply: Function) -> Function:
 
 
 def _keep_out_of_the_graph(old: Any, new: Any) -> None:
-    """A scalar that is 0 or 1 becomes a constant. As a counter, it would compile the step twice."""
+    """torch_xla makes a scalar that is 0 or 1 a constant, so a counter would compile twice."""
     if (
         old is not None
         and new is not None

@@ -1,7 +1,7 @@
-"""Sends PyTorch's and torch_xla's ways to seed, save and restore to XLA's random state.
+"""Sends PyTorch's and torch_xla's ways to seed, save and restore to our random state.
 
-See Note [Random numbers]. None of PyTorch's starts XLA, which must wait for `use_spmd` or
-`torch_xla.launch`.
+See Note [Random numbers]. PyTorch's functions must not start XLA, since a program may still call
+`use_spmd` or `torch_xla.launch` after them.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _SEED_ID = xlac.BINDINGS._get_seed_info_id()
 
 @at_init()
 def accept_generators() -> None:
-    """`torch.Generator("xla")` fails. The random operators take the CPU's, so it gives one."""
+    """`torch.Generator("xla")` would fail. It gives a CPU generator, which our operators take."""
     _tensors.give_cpu_generators()
 
 
@@ -84,7 +84,7 @@ def get_rng_state(device: Device = None) -> torch.Tensor:
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
-    """It also takes a state of CUDA's, which is a seed and an offset."""
+    """Takes XLA's state, which is a seed, or CUDA's, which is a seed and an offset."""
     if new_state.dtype != torch.uint8 or new_state.numel() not in (8, 16):
         raise RuntimeError(
             "set_rng_state takes the 8 or 16 bytes that get_rng_state gives, not"

@@ -2,12 +2,12 @@
 
 Note [Shared tensors]
 
-The base of a shared tensor has a buffer that is a view of that memory. Graphs read it when they
-run, and none writes it: an in-place operator gives the tensor a new value, as it always does.
+The base of a shared tensor has a buffer that is a view of the shared memory. Graphs read it when
+they run, and none writes it: an in-place operator gives the tensor a new value, as it always does.
 
-The two sides meet at each sync. It first waits for torch's stream, so that the graph sees the other
-side's writes. Then it waits for the graph, and copies any new value into the shared memory. By then
-nothing pending needs the old one.
+Writes reach the other side at each sync. The sync first waits for torch's stream, so that the graph
+sees the other library's writes. Then it waits for the graph, and copies any new value into the
+shared memory. By then no pending operator needs the old one.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _shares: dict[torch.UntypedStorage, "_Share"] = {}
 
 
 class _Share:
-    """See Note [Shared tensors]."""
+    """One shared memory, as an XLA tensor and as an ordinary one."""
 
     def __init__(
         self, base: torch.Tensor, ordinary: torch.Tensor, window: Function = torch.detach
@@ -37,12 +37,12 @@ class _Share:
         self.point_at_memory()
 
     def point_at_memory(self) -> None:
-        """Also makes its views stale, since they hold copies."""
+        """Gives the base the shared memory as its value. Its views are derived again from that."""
         storage.overwrite(self.base, memory.as_xla(self.ordinary, self.base.device))
         self.clean_state = self._state()
 
     def _state(self) -> tuple[int, int]:
-        """An operator counts as a write. A launch does not, but it gives the base another value."""
+        """Changes with each write: an operator raises the counter, and a launch sets a value."""
         value = storage.unwrap(storage.base_of(self.base))
         return graphs.tensor_id(value), torch._functionalize_mutation_counter(self.base)
 
@@ -62,7 +62,7 @@ class _Share:
 
 def _forget_unused() -> None:
     for block, share in list(_shares.items()):
-        # One use is this key's, and one is `share.base`'s.
+        # With two uses, this key and `share.base`, the program no longer has the tensor.
         if torch._C._storage_Use_Count(block._cdata) <= 2 and not share.is_written:
             del _shares[block]
     memory.release_lenders()
@@ -109,7 +109,7 @@ def lend(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _private_memory(base: torch.Tensor) -> torch.Tensor:
-    """A copy. Pending operators, and even other tensors, may rely on the buffer that it has now."""
+    """Copies the tensor, since pending operators and other tensors may use its present buffer."""
     value = storage.unwrap(base.clone())
     if xlac.are_pending([value])[0]:
         return memory.as_ordinary(value)

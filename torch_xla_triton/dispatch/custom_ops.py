@@ -86,7 +86,8 @@ def _past_functionalization(overload: Any) -> Function:
 def _pass_wrappers(overload: Any, library: Any) -> None:
     name, packet = overload.name(), overload.overloadpacket
     if overload._schema.is_mutable:
-        # A compiler would take a kernel for that key to mean that it need not functionalize.
+        # A compiler does not functionalize an operator that has a Functionalize kernel, so the
+        # Python callable is wrapped instead.
         for caller in (overload, packet):
             if not hasattr(caller._op, "__wrapped__"):
                 caller._op = _keeping_wrappers(caller._op)
@@ -116,16 +117,16 @@ def qualified_name(library: Any, operator: Any) -> str:
 
 
 def _overloads(name: str) -> list[Any]:
-    """All that share a name with it. There are none while it has a kernel but no definition."""
+    """All the overloads of this operator. There are none until it has been defined."""
     space, _, rest = name.partition("::")
     packet = getattr(getattr(torch.ops, space), rest.partition(".")[0], None)
     return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
 
 
 def kernel_for_xla(name: str, body: Function, library: Any) -> Function:
-    """`library` owns whatever else has to be registered."""
+    """Makes `body` fit for XLA tensors. Other kernels that this needs are added to `library`."""
     for overload in [] if name.startswith("aten::") else _overloads(name):
-        # Defining an overload makes PyTorch forget what we did for the mutable ones of its name.
+        # Defining an overload resets its packet's callable, which has to be wrapped again.
         if overload.name() == name or hasattr(overload._op, "__wrapped__"):
             _pass_wrappers(overload, library)
     return _with_functionalization(body)
@@ -145,7 +146,7 @@ def adapt_existing_operators() -> None:
     names = {name for name, key in kernels if _needs_adapting(name, key)}
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.XLA)
     for name in filter(_overloads, names):
-        # Only the dispatcher has the function by now.
+        # `Library` does not keep the function, so it is called through the dispatcher.
         body = functools.partial(torch.library.get_kernel(name, "XLA").call_boxed, keys)
         set_xla_kernel(name, kernel_for_xla(name, body, _library_for(name)))
 
@@ -160,7 +161,7 @@ def _library_for(name: str) -> Any:
 
 
 def set_xla_kernel(name: str, kernel: Function, owner: Any = None, key: str = "XLA") -> None:
-    """Goes below `Library.impl`, which would then refuse the operator's author a kernel for XLA."""
+    """Bypasses `Library.impl`, which would then refuse the author's own kernel for XLA."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         (owner or _library_for(name)).m.impl(name, key, kernel, False)

@@ -1,4 +1,4 @@
-"""A custom call as text that needs nothing else of the process that traced it.
+"""A custom call as text, from which another process can make the call again.
 
 Note [Stored calls]
 

@@ -86,7 +86,7 @@ class _Examples(NamedTuple):
 
     @property
     def own_dims(self) -> list[int]:
-        """Those of one example that have several elements, from the slowest in memory."""
+        """One example's dimensions that are longer than 1, by descending stride."""
         tensor, mapped_dims = self.tensor, self.dims.values()
         dims = (d for d in range(tensor.dim()) if d not in mapped_dims and tensor.shape[d] > 1)
         return sorted(dims, key=lambda dim: -tensor.stride()[dim])
@@ -230,7 +230,7 @@ class _MappedCall:
         self._examples = {id(t): _Examples.of(t) for t in arguments.tensors_in(values)}
 
     def _check_gradients(self) -> None:
-        # A Function's backward gets tracked tensors too. Only a second derivative would miss it.
+        # A Function's backward gets tensors that are tracked once. Twice means a second derivative.
         allowed = torch._C._current_autograd_node() is not None
         for leaf, tensor in self._tensors.items():
             trackers = filter(_functorch.is_gradtrackingtensor, layers(tensor))
@@ -251,7 +251,7 @@ class _MappedCall:
         missing = self._counts.keys() - dims.keys()
         if not missing:
             return
-        # Every alias has to be replaced. Of a view, as in `out.view(-1, n)`, the base is in reach.
+        # Every alias has to be replaced. We can find only one: the base of a view like `out.view`.
         whole = tensor._base if tensor is plain and tensor._base is not None else tensor
         last_outer = _last_outer_tensor.get(max(missing), math.inf)
         if not (

@@ -6,14 +6,12 @@ import torch
 
 from torch_xla_triton.cuda.as_cuda import cuda
 
+_SAME_NAME = """
+    is_available device_count synchronize empty_cache current_stream set_stream memory_allocated
+    memory_reserved max_memory_allocated max_memory_reserved reset_peak_memory_stats
+"""
 _SAME_AS = {
-    **{name: name for name in ("is_available", "device_count", "synchronize", "empty_cache")},
-    **{name: name for name in ("current_stream", "set_stream", "reset_peak_memory_stats")},
-    **{
-        f"{peak}memory_{kind}": f"{peak}memory_{kind}"
-        for peak in ("", "max_")
-        for kind in ("allocated", "reserved")
-    },
+    **{name: name for name in _SAME_NAME.split()},
     "current_device_index": "current_device",
     "set_device_index": "set_device",
     "device_index": "device",

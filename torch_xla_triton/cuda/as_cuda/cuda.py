@@ -1,10 +1,10 @@
 """What rewritten code gets for `torch.cuda`. See Note [As CUDA].
 
-It names the XLA device that the caller means, and cuda/queries.py answers for that.
+Each function works out which XLA device the caller means, and cuda/queries.py answers for that.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,10 +15,9 @@ from torch_xla_triton.cuda import queries
 from torch_xla_triton.cuda.as_cuda.device_names import means_xla, resolved
 from torch_xla_triton.device import device_module
 from torch_xla_triton.launch import streams
+from torch_xla_triton.patching import Function
 from torch_xla_triton.runtime import backend, options
 from torch_xla_triton.xla import xlac
-
-Function = Callable[..., Any]
 
 
 def __getattr__(name: str) -> Any:
@@ -167,7 +166,7 @@ def set_stream(stream: Any) -> None:
 
 
 class CUDAGraph:
-    """A real one would capture none of XLA's work, and then replay nothing."""
+    """A CUDA graph would capture none of XLA's work, and then replay nothing."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if means_xla():

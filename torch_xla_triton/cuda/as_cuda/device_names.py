@@ -60,7 +60,7 @@ def means_xla() -> bool:
 
 
 def _was_handed_in(device: str | int) -> bool:
-    """Whether a default package got this name from code that sees the truth, and so means CUDA."""
+    """Whether code that is not rewritten passed this name to a default package, and meant CUDA."""
     frames = list(_rewritten_frames()) if type(device) is str and torch.cuda.is_available() else []
     if not frames or frames[-1].f_globals.get("__name__", "").split(".")[0] not in DEFAULT_PACKAGES:
         return False
@@ -81,7 +81,7 @@ def on_xla(device: str | int) -> str | int:
 
 
 def _own_ordinal() -> str | None:
-    """To each of several local processes, its one GPU is `xla:0`."""
+    """The number of this process's GPU, if it is one of several local ones. XLA calls that 0."""
     process = options.current_process()
     return str(process.local_rank) if process.local_size > 1 else None
 

@@ -1,6 +1,6 @@
 """The module `__as_cuda__`, which rewritten code calls. See Note [As CUDA].
 
-Each function takes any value, and leaves alone those that it is not about.
+The rewriter cannot know types, so each function takes any value, and changes only those it is for.
 """
 
 import _ctypes
@@ -52,7 +52,7 @@ def attribute(owner: Any, name: str, *default: Any) -> Any:
 
 @leave_uncompiled
 def shown(value: Any) -> Any:
-    """For a value that is about to become text."""
+    """Names an XLA device "cuda", in a value that is about to become text."""
     if isinstance(value, torch.device) and value.type == "xla":
         return "cuda" if value.index is None else f"cuda:{value.index}"
     return value

@@ -81,14 +81,15 @@ def _is_replaceable(name: str) -> bool:
 
 
 def _unless_native(name: str, kernel: Function) -> Function:
-    """A kernel that turns out to call CUDA C++ gives way to the operator's portable one."""
+    """If the kernel turns out to call CUDA C++, the operator's kernel for any device runs."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         before = this_thread.addresses_passed
         try:
             return kernel(*args, **kwargs)
         except Exception as error:
-            # It may also have passed them to a Python stand-in for a library that did not load.
+            # Any error counts once it has passed an address, since a native library that did not
+            # load may have a Python stub, which raises its own.
             if this_thread.addresses_passed == before:
                 raise
             portable = custom_ops.portable_kernels.get(name)

@@ -1,4 +1,4 @@
-"""`init(as_cuda=...)`: checks the names, and has those packages rewritten. See Note [As CUDA]."""
+"""Checks the names that are given to `init(as_cuda=...)`. See Note [As CUDA]."""
 
 import importlib.util
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from torch_xla_triton.cuda.as_cuda import device_names, importing
 
-# Rewriting these would hide the truth from the code that has to act on it.
+# These have to tell XLA tensors from CUDA tensors.
 _NEVER = ("torch", "torch_xla", "torch_xla_triton")
 
 

@@ -56,7 +56,7 @@ def _call(helper: str, *args: ast.expr) -> ast.expr:
 
 
 def _again(original: ast.expr) -> ast.expr:
-    """A copy if it is like `a.b.c` or `super().a`, and so harmless to evaluate twice. Else None."""
+    """A copy of `a.b.c` or `super().a`, which are safe to evaluate twice. Otherwise `None`."""
     node = original
     while isinstance(node, ast.Attribute):
         node = node.value

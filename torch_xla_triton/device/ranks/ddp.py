@@ -2,12 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torch_xla_triton.patching import patch
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
 
 _REFUSED = {
@@ -17,7 +16,7 @@ _REFUSED = {
 
 
 @patch(torch.nn.parallel.DistributedDataParallel, "__init__", cause=__doc__)
-def refuse_options(initialize: Callable[..., None]) -> Callable[..., None]:
+def refuse_options(initialize: Function) -> Function:
     @functools.wraps(initialize)
     def wrapper(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(initialize).bind(*args, **kwargs).arguments

@@ -18,7 +18,7 @@ from torch_xla_triton.tensors import storage
 _BITWISE = ("BAND", "BOR", "BXOR")
 _REDUCTIONS = (*transports.XLA_REDUCTIONS, *_BITWISE, "AVG")
 _FOR_BOOLEANS = {"SUM": "MAX", "BOR": "MAX", "BAND": "MIN"}
-# Those that both NCCL and Gloo reduce.
+# The dtypes that both NCCL and Gloo can reduce.
 _REDUCIBLE = (
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
     *(torch.int64, torch.int32, torch.int8, torch.uint8),
@@ -26,7 +26,7 @@ _REDUCIBLE = (
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """What is only moved goes as bytes, which keeps every dtype and value as it is."""
+    """Collectives that only move data send bytes, which works for every dtype and value."""
     flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
     if not flat.numel():
         return flat.new_empty(0, dtype=torch.uint8)

@@ -72,7 +72,7 @@ _KERNELS: dict[str, Function] = {
     "reduce_scatter_tensor_coalesced": _for_each(_reduce_scatter),
     "all_to_all_single": _all_to_all,
     "broadcast": _broadcast,
-    # The result gets a storage of its own, so it must not have the same value.
+    # Functionalization gives the result a storage of its own, so it has to be a copy.
     "wait_tensor": torch.clone,
 }
 

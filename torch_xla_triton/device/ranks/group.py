@@ -22,7 +22,7 @@ Tensors = Sequence[torch.Tensor]
 
 
 def _write(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """As on CUDA, autograd does not notice."""
+    """Gives a collective's output its value, without telling autograd, as on CUDA."""
     if tensor.dtype != value.dtype or tensor.numel() != value.numel():
         raise ValueError(
             f"A collective's output is {tensor.dtype} of shape {list(tensor.shape)}, but its"
@@ -36,7 +36,7 @@ def _write(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def _finish(outputs: Tensors, values: Sequence[torch.Tensor] | None = None) -> dist.Work:
-    """Gives the outputs their values. What is traced from here on runs after the collective."""
+    """Writes the outputs, and returns finished work: later operators depend on their values."""
     if values is not None:
         for output, value in zip(outputs, values, strict=True):
             _write(output, value)
@@ -80,7 +80,7 @@ class Group(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return "xla"
 
-    # PyTorch keeps a group's name in its C++ back ends, of which this has none.
+    # PyTorch would keep the name in the group's C++ back end, but this group has none.
     def _set_group_name(self, name: str) -> None:
         self._group_name = name
 
@@ -101,7 +101,7 @@ class Group(dist.ProcessGroup):
         return _finish(tensors, values if self.rank() == options.rootRank else None)
 
     def broadcast(self, tensors: Tensors, options: Any) -> dist.Work:  # type: ignore[override]
-        # The source takes the result too: a recorded step would leave out one that is unused.
+        # The source writes the result too, or its recorded step would drop the unused collective.
         return _finish(tensors, [self.exchange.broadcast(t, options.rootRank) for t in tensors])
 
     def _check_not_recorded(self, name: str) -> None:
@@ -203,7 +203,7 @@ class Group(dist.ProcessGroup):
 
     @property
     def _gloo(self) -> Any:
-        """XLA has no send that goes on while its rank receives, so two ranks could not swap."""
+        """Sends use Gloo. XLA's block, so two ranks that send to each other would deadlock."""
         if self.exchange.host is None:
             raise ValueError("A group of one has no other rank to send to or receive from.")
         return self.exchange.host.gloo
@@ -236,13 +236,13 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Grou
 @at_init()
 def _register_backend() -> None:
     """torch_xla's groups are lazy, so ranks that differ would pair the wrong collectives."""
-    # DDP calls them from C++, also inside a compiled model.
+    # DDP calls the group's methods from C++, also inside a compiled model.
     for method in vars(Group).values():
         leave_uncompiled(method)
     dist.Backend.register_backend("xla", _create, devices="xla")
     # torch_xla's `new_group` only tells its own groups their ranks, and drops some arguments.
     dist.new_group = xla_backend._orig_new_group_fn
-    # A program may make its groups first, and PyTorch and DDP hold on to them.
+    # Groups from before `init()` are changed in place, since PyTorch and DDP hold on to them.
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     for old in groups:
         if type(old).__name__ == "ProcessGroupXla":

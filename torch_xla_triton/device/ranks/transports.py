@@ -51,14 +51,14 @@ def _sync() -> None:
 
 
 class ThroughXla:
-    """NCCL, in a program that holds nothing else, so that it is the same one on every rank."""
+    """NCCL. Each collective is an XLA program of its own, so that all ranks run the same one."""
 
     def __init__(self, members: list[int], replicas: int) -> None:
         # XLA wants every replica in a group, though only this group's members run the program.
         others = [replica for replica in range(replicas) if replica not in members]
         self._size = size = len(members)
         self._groups = [members, *(others[at : at + size] for at in range(0, len(others), size))]
-        # An element of each result of this backward pass, so that none is left out as unused.
+        # Holds an element of each result of this backward pass, or XLA would drop unused ones.
         self._deferred: list[torch.Tensor] = []
 
     def _run(
@@ -85,8 +85,8 @@ class ThroughXla:
         is_gradient = flat.is_floating_point() and torch._C._current_graph_task_id() != -1
         if not (is_gradient and len(self._groups) == 1 and xlac.may_execute()):
             return self._run(collective, flat)
-        # DDP's buckets wait for the end of the backward pass, which so stays one graph. torch_xla
-        # chains them by a token, which keeps XLA from reordering, merging or simplifying them.
+        # DDP's buckets are reduced at the end of the backward pass, so that it stays one graph.
+        # torch_xla chains them by a token, which keeps XLA from reordering or merging them.
         result = collective(flat)
         self._deferred.append(result[0].clone())
         torch.autograd.Variable._execution_engine.queue_callback(self._finish_deferred)

@@ -16,7 +16,7 @@ from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.runtime import backend, options
 from torch_xla_triton.xla import xlac
 
-# torch_xla's, for `xla://`.
+# The port that torch_xla uses for `xla://`.
 _DEFAULT_MASTER_PORT = 12355
 
 
@@ -79,7 +79,7 @@ def answer_with_local_rank(local_ordinal: Function) -> Function:
 
 @patch(dist.distributed_c10d, "_update_default_pg")
 def count_again(set_default_group: Function) -> Function:
-    """torch_xla keeps its first answers, which may be from before there was a group."""
+    """torch_xla caches the world size and the rank, perhaps from before there was a group."""
 
     def wrapper(group: Any) -> None:
         set_default_group(group)

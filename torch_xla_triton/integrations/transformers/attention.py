@@ -27,8 +27,8 @@ _UNSUPPORTED_OPTIONS = {
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-# While a decoder runs on a mask of all ones from `_prepare_inputs`, `note` is that mask's shape and
-# the sequence ids or None. An attribute of the mask would not survive a model's `view`, or Dynamo.
+# `note` tells `_build_mask` of a mask that `_prepare_inputs` made: its shape, and the sequence ids
+# or None. An attribute of the mask would be lost in a model's `view`, or under Dynamo.
 _supplied = threading.local()
 
 
@@ -143,7 +143,7 @@ def _build_mask(
     allow_is_bidirectional_skip: bool | None = None,
     **pattern: Any,
 ) -> torch.Tensor | None:
-    """Decides from shapes alone, where the mask of "sdpa" reads the padding on the host."""
+    """Chooses the mask from shapes alone. That of "sdpa" would read the padding on the host."""
     from transformers.masking_utils import sdpa_mask
 
     padding, ids, note = attention_mask, None, getattr(_supplied, "note", None)
@@ -174,7 +174,7 @@ def _build_mask(
 
 
 def _window(config: Any) -> int | None:
-    """None for a model with chunks too, whose masks come with a size just as a window's do."""
+    """None if the model also has chunked layers, whose masks look like those of a window."""
     is_chunked = getattr(config, "attention_chunk_size", None) is not None
     return None if is_chunked else getattr(config, "sliding_window", None)
 
@@ -215,7 +215,7 @@ def _attend(
     else:
         if is_causal is None:
             is_causal = getattr(module, "is_causal", True)
-        # Only the builder of causal masks gives the smaller forms.
+        # `_build_mask` gives fewer than four dimensions only for a causal mask.
         is_causal = (is_causal or mask is not None) and query_length > 1
         if is_causal and query_length != key_length:
             raise NotImplementedError("flash_attention needs a 4-D mask to follow cached keys")
