@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch_xla_triton import ops
     from torch_xla_triton.api.custom_calls import custom_call, register_custom_call_target
     from torch_xla_triton.api.initialization import init
-    from torch_xla_triton.api.printing import print_patches
+    from torch_xla_triton.api.printing import print_operator, print_patches
     from torch_xla_triton.api.shard_map import shard_map
     from torch_xla_triton.api.triton_call import triton_call
     from torch_xla_triton.integrations.lightning import lightning_strategy
@@ -25,6 +25,7 @@ __all__ = [
     "init",
     "lightning_strategy",
     "ops",
+    "print_operator",
     "print_patches",
     "register_custom_call_target",
     "replay",
@@ -38,6 +39,7 @@ _HOMES = {
     "decode": "integrations.transformers.decoding.loop",
     "init": "api.initialization",
     "lightning_strategy": "integrations.lightning",
+    "print_operator": "api.printing",
     "print_patches": "api.printing",
     "register_custom_call_target": "api.custom_calls",
     "replay": "steps.replay",

@@ -58,7 +58,7 @@ void AddNumbersInFloat32(const std::string& name);
 // Gives the tensors of a `cat` their common dtype.
 void PromoteConcatenations();
 // A missing limit of `clamp` is an infinity, where torch_xla takes the largest finite number.
-void ClampToInfinities();
+void ClampToInfinities(const std::string& name);
 // Floats reach uint8 through int64, as on CUDA, and so wrap around where XLA would clamp them.
 void WrapCastsToBytes();
 

@@ -112,23 +112,21 @@ void PromoteConcatenations() {
   });
 }
 
-void ClampToInfinities() {
-  Override("clamp", c10::DispatchKey::XLA, [](const OperatorCall& call) {
-    const Tensor& tensor = call[0].toTensor();
+void ClampToInfinities(const std::string& name) {
+  Override(name, c10::DispatchKey::XLA, [name](const OperatorCall& call) {
+    Tensor tensor = call[0].toTensor();
+    if (name != "clamp") {
+      std::optional<c10::Scalar> low = call[1].toScalar(), high;
+      if (name == "clamp_max") std::swap(low, high);
+      Bare bare;
+      return call.Return(at::clamp(tensor, low, high));
+    }
     // Most 8-bit floats have no infinity.
     if (tensor.is_floating_point() && tensor.itemsize() > 1 &&
         call[1].isNone() != call[2].isNone()) {
       call[1].isNone() ? call[1] = -INFINITY : call[2] = INFINITY;
     }
     call.PassOn();
-  });
-  Override("clamp_min", c10::DispatchKey::XLA, [](const OperatorCall& call) {
-    Bare bare;
-    call.Return(at::clamp(call[0].toTensor(), call[1].toScalar(), std::nullopt));
-  });
-  Override("clamp_max", c10::DispatchKey::XLA, [](const OperatorCall& call) {
-    Bare bare;
-    call.Return(at::clamp(call[0].toTensor(), std::nullopt, call[1].toScalar()));
   });
 }
 

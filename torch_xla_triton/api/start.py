@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch_xla_triton import patching
 from torch_xla_triton.api import patches
+from torch_xla_triton.dispatch import registry
 from torch_xla_triton.kernel import jit
 from torch_xla_triton.runtime import backend, discovery, options
 from torch_xla_triton.xla import xlac
@@ -48,6 +49,7 @@ def _start(wanted: str) -> None:
 
         backend.start_host(handler)
     import_declarations()
+    registry.install()
     patches.install(on_host=wanted == "host")
     patching.apply_all()
 

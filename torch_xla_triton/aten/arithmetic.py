@@ -1,30 +1,65 @@
-"""Arithmetic that torch_xla 2.9 does in the wrong type, or by the wrong formula.
-
-- It divides integers in float32, which is exact only up to 2**24.
-- It first gives a Python divisor the tensor's dtype, so that `samples / 32768` of int16 is negated.
-- It floors a rounded quotient, so that `1 // 0.1` is 10.
-- The remainder of a division by infinity is NaN.
-- `>>` divides, which rounds a negative number the wrong way.
-- `cumsum`, `cumprod` and `trace` keep a narrow integer type, and overflow.
-- An integer power looks at six bits of its exponent.
-- `baddbmm` rounds its factors to 16 bits, and reads a bias that a `beta` of 0 says to ignore.
-- `lerp` with a weight of 1 does not reach its end.
-"""
+"""Sums, products, quotients and powers of elements, and operations on bits."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from torch_xla_triton import _tensors
+from torch_xla_triton.dispatch import (
+    Cast,
+    Complex,
+    Layout,
+    Promotion,
+    Stage,
+    Step,
+    declare,
+    install_with,
+    override,
+)
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import instructions
 from torch_xla_triton.xla.arrays import Array
 
 Function = Callable[..., Any]
+
 Operand = torch.Tensor | int | float
 
 # The exponents of integers that XLA gets right are below this.
 _MAX_EXPONENT = 64
+
+# With floats, CUDA keeps a number in float32 until it rounds the result.
+declare("add.Tensor sub.Tensor rsub.Scalar rsub.Tensor", promote=Promotion.OF_INTEGERS)
+declare("add.Scalar add.Tensor sub.Scalar sub.Tensor rsub.Scalar", known=Step.ARITHMETIC)
+declare("mul.Scalar mul.Tensor neg abs bitwise_not", known=Step.ARITHMETIC)
+declare("add sub rsub mul neg", complex=Complex.IN_SINGLE_PRECISION)
+declare("rsub", layout=Layout.POINTWISE, layout_from=("other", "self"))
+declare("addcdiv addcmul", promote=Promotion.TO_COMMON, widen=True, autocast=Cast.TO_WIDEST)
+declare("bitwise_and.Tensor bitwise_or.Tensor", promote=Promotion.TO_COMMON, known=Step.ARITHMETIC)
+declare(
+    "bitwise_xor.Tensor bitwise_left_shift.Tensor bitwise_right_shift.Tensor",
+    promote=Promotion.TO_COMMON,
+)
+declare("fmod.Scalar fmod.Tensor lerp.Tensor", promote=Promotion.TO_COMMON)
+declare("pow.Scalar pow.Tensor_Tensor", promote=Promotion.TO_COMMON, autocast=Cast.TO_FLOAT32)
+declare("pow.Scalar", layout=Layout.ROW_MAJOR)
+
+
+@install_with("add.Scalar add.Tensor sub.Scalar sub.Tensor rsub.Scalar rsub.Tensor", Stage.NUMBERS)
+def _add_numbers_in_float32(name: str) -> None:
+    """torch_xla rounds a Python number to the tensor's 16 bits, so that 1.003 - 1 is zero."""
+    _tensors.add_numbers_in_float32(name)
+
+
+@override(
+    "__lshift__.Scalar __lshift__.Tensor __rshift__.Scalar __rshift__.Tensor",
+    Stage.IMPLEMENT,
+    with_name=True,
+)
+def _shift(name: str, tensor: torch.Tensor, count: Operand) -> torch.Tensor:
+    """torch_xla shifts by multiplying or dividing, which rounds a negative number the wrong way."""
+    shift = torch.bitwise_left_shift if "lshift" in name else torch.bitwise_right_shift
+    return shift(tensor, count)
 
 
 def _is_integer(dtype: torch.dtype) -> bool:
@@ -70,16 +105,24 @@ def _whole_quotient(left: Operand, right: Operand, rounds_down: bool) -> torch.T
     return quotient.to(dtype)
 
 
-def floor_divide(left: Operand, right: Operand) -> torch.Tensor:
+@override("floor_divide", Stage.IMPLEMENT, layout=Layout.POINTWISE)
+def _floor_divide(left: Operand, right: Operand) -> torch.Tensor:
+    """torch_xla floors a rounded quotient, so that `1 // 0.1` is 10."""
     return _whole_quotient(left, right, rounds_down=True)
 
 
-def remainder(left: torch.Tensor, right: Operand) -> torch.Tensor:
+@override("remainder.Scalar remainder.Tensor", Stage.IMPLEMENT, promote=Promotion.TO_COMMON)
+def _remainder(left: torch.Tensor, right: Operand) -> torch.Tensor:
+    """torch_xla's remainder of a division by infinity is NaN."""
     rest = torch.fmod(left, right)
     return torch.where(_have_other_signs(rest, right), rest + right, rest)
 
 
-def divide(kernel: Function, left: Any, right: Any, rounding_mode: str | None = None) -> Any:
+@override("div.Tensor div.Tensor_mode", Stage.REPAIR)
+def _divide(kernel: Function, left: Any, right: Any, rounding_mode: str | None = None) -> Any:
+    """torch_xla divides integers in float32, which is exact only up to 2**24. It also gives a
+    Python divisor the tensor's dtype, so that `samples / 32768` of int16 is negated.
+    """
     dtype = torch.result_type(left, right)
     if rounding_mode == "floor" or (rounding_mode == "trunc" and _is_integer(dtype)):
         return storage.on_wrappers(_whole_quotient, left, right, rounding_mode == "floor")
@@ -100,7 +143,9 @@ def _integer_power(base: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
     return result.masked_fill((exponent < 0) & (base.abs() != 1), 0)
 
 
-def power(kernel: Function, base: Any, exponent: Any) -> torch.Tensor:
+@override("pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor", Stage.REPAIR)
+def _power(kernel: Function, base: Any, exponent: Any) -> torch.Tensor:
+    """XLA's integer power looks at six bits of its exponent, and its root of -inf is not NaN."""
     dtype = torch.result_type(base, exponent)
     is_number = not isinstance(exponent, torch.Tensor)
     if is_number and exponent in (0.5, -0.5):
@@ -110,10 +155,11 @@ def power(kernel: Function, base: Any, exponent: Any) -> torch.Tensor:
     return storage.on_wrappers(_integer_power, *_both_as(dtype, base, exponent))
 
 
-def interpolate(
+@override("lerp.Scalar lerp.Tensor", Stage.REPAIR, widen=True)
+def _interpolate(
     kernel: Function, start: torch.Tensor, end: torch.Tensor, weight: Operand
 ) -> torch.Tensor:
-    """`lerp`, from the nearer of its two ends."""
+    """torch_xla's `lerp` misses its end at a weight of 1. This starts from the nearer end."""
     if not isinstance(weight, torch.Tensor):
         return kernel(start, end, weight) if abs(weight) < 0.5 else kernel(end, start, 1 - weight)
     return torch.where(
@@ -121,33 +167,17 @@ def interpolate(
     )
 
 
-def accumulate(
-    kernel: Function, tensor: torch.Tensor, dim: int, dtype: torch.dtype | None = None
-) -> torch.Tensor:
-    """For `cumsum` and `cumprod`."""
-    dtype = dtype or (torch.int64 if _is_integer(tensor.dtype) else tensor.dtype)
-    if tensor.dim() and not tensor.size(dim):  # XLA refuses an empty window.
-        return tensor.to(dtype, copy=True)
-    return kernel(tensor.to(dtype), dim, dtype=dtype)
-
-
-def scaled_products(
-    kernel: Function,
-    bias: torch.Tensor,
-    left: torch.Tensor,
-    right: torch.Tensor,
-    beta: float = 1,
-    alpha: float = 1,
-) -> torch.Tensor:
-    """`baddbmm`."""
-    if beta == alpha == 1:
-        return kernel(bias, left, right)
-    product = torch.bmm(left, right)
-    product = product if alpha == 1 else product * alpha
-    return torch.add(product, bias, alpha=beta) if beta else product
-
-
-def trace(matrix: torch.Tensor) -> torch.Tensor:
-    if matrix.dim() != 2:
-        raise RuntimeError(f"trace: expected a matrix, but got tensor with dim {matrix.dim()}")
-    return matrix.diagonal().sum()
+@override("_amp_update_scale", Stage.IMPLEMENT)
+def _update_loss_scale(
+    scale: torch.Tensor,
+    good_steps: torch.Tensor,
+    overflows: torch.Tensor,
+    growth: float,
+    backoff: float,
+    interval: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """torch_xla leaves the factors of a `GradScaler` out of the graph's hash."""
+    overflowed, is_due = overflows.reshape(()) != 0, good_steps + 1 == interval
+    grown = torch.where(is_due & (scale * growth).isfinite(), scale * growth, scale)
+    next_steps = (good_steps + 1).masked_fill(overflowed | is_due, 0)
+    return torch.where(overflowed, scale * backoff, grown), next_steps

@@ -1,87 +1,85 @@
-"""torch_xla 2.9's maxima and minima miss special cases, and give wrong results.
-
-- They start from a finite number, so the maximum of a row of minus infinity is finite.
-- To `amax` and `amin`, no dimensions means all of them. torch_xla reduces none.
-- The position of an extreme is not that of a NaN.
-- Of equal values, `cummax` gives the first one's position, not the last one's.
-"""
+"""Maxima, minima and their positions."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch._prims_common import reduction_dims
 
 from torch_xla_triton.aten import special_values
+from torch_xla_triton.dispatch import Layout, Stage, Step, declare, override
 from torch_xla_triton.xla import instructions
 
 Function = Callable[..., Any]
+
 Pair = tuple[torch.Tensor, torch.Tensor]
 
+declare("amax amin aminmax _aminmax argmax argmin cummax cummin max min", layout=Layout.ROW_MAJOR)
+declare("max.other min.other", layout=Layout.POINTWISE)
 
+
+@override("amax amin", Stage.REPAIR, with_name=True, scalars="self", known=Step.ARITHMETIC)
 def _values(
-    largest: bool,
+    name: str,
     kernel: Function,
     tensor: torch.Tensor,
     dim: list[int] | None = None,
     keepdim: bool = False,
 ) -> torch.Tensor:
+    """torch_xla starts from a finite number, so the maximum of a row of minus infinity is finite.
+    It also takes an empty list of dimensions for none, where PyTorch means all.
+    """
     dims = reduction_dims(tensor.shape, dim or None)
     if not special_values.can_occur_in(tensor):
         return kernel(tensor, dims, keepdim)
-    result = instructions.extreme(tensor, tuple(sorted(dims)), largest)
+    result = instructions.extreme(tensor, tuple(sorted(dims)), name == "amax")
     kept = [1 if each in dims else size for each, size in enumerate(tensor.shape)]
     return torch.view_copy(result, kept) if keepdim else result
 
 
-def _of_all(reduce: Function, kernel: Function, tensor: torch.Tensor) -> torch.Tensor:
-    return (reduce if special_values.can_occur_in(tensor) else kernel)(tensor)
+@override("max min", Stage.REPAIR, with_name=True, known=Step.ARITHMETIC)
+def _of_all(name: str, kernel: Function, tensor: torch.Tensor) -> torch.Tensor:
+    """torch_xla starts from a finite number, so it misses infinities."""
+    if not special_values.can_occur_in(tensor):
+        return kernel(tensor)
+    return tensor.amax() if name == "max" else tensor.amin()
 
 
+@override("argmax argmin", Stage.REPAIR, with_name=True, scalars="self")
 def _positions(
-    largest: bool,
+    name: str,
     kernel: Function,
     tensor: torch.Tensor,
     dim: int | None = None,
     keepdim: bool = False,
 ) -> torch.Tensor:
+    """torch_xla never gives the position of a NaN, which PyTorch takes for the extreme."""
     if special_values.can_occur_in(tensor):
         # A NaN beats even an infinity, so in a row that has one, only the NaNs count.
         is_nan = tensor.isnan()
         has_nan = is_nan.any() if dim is None else is_nan.any(dim, keepdim=True)
-        tensor = tensor.masked_fill(has_nan, 0).masked_fill(is_nan, 1 if largest else -1)
+        tensor = tensor.masked_fill(has_nan, 0).masked_fill(is_nan, 1 if name == "argmax" else -1)
     return kernel(tensor, dim, keepdim)
 
 
+@override("max.dim min.dim", Stage.REPAIR, with_name=True, scalars="self")
 def _values_and_positions(
-    largest: bool, kernel: Function, tensor: torch.Tensor, dim: int, keepdim: bool = False
+    name: str, kernel: Function, tensor: torch.Tensor, dim: int, keepdim: bool = False
 ) -> Pair:
+    """torch_xla misses infinities and NaNs here too."""
     if not special_values.can_occur_in(tensor):
         return kernel(tensor, dim, keepdim)
-    if largest:
+    if name == "max.dim":
         return tensor.amax(dim, keepdim), tensor.argmax(dim, keepdim)
     return tensor.amin(dim, keepdim), tensor.argmin(dim, keepdim)
 
 
+@override("cummax", Stage.REPAIR, scalars="self")
 def _running_maximum(kernel: Function, tensor: torch.Tensor, dim: int) -> Pair:
+    """torch_xla misses infinities and NaNs, and of equal values gives the first, not the last."""
     values = kernel(tensor, dim)[0]
     if special_values.can_occur_in(tensor):
         values = values.masked_fill((tensor != -torch.inf).cumsum(dim) == 0, -torch.inf)
         values = values.masked_fill(tensor.isnan().cumsum(dim) > 0, torch.nan)
     positions = torch.ones_like(tensor, dtype=torch.int64).cumsum(dim) - 1
     return values, kernel(positions * ((tensor == values) | tensor.isnan()), dim)[0]
-
-
-# By the operator's name.
-WRAPPERS: dict[str, Function] = {
-    "amax": partial(_values, True),
-    "amin": partial(_values, False),
-    "max": partial(_of_all, torch.amax),
-    "min": partial(_of_all, torch.amin),
-    "argmax": partial(_positions, True),
-    "argmin": partial(_positions, False),
-    "max.dim": partial(_values_and_positions, True),
-    "min.dim": partial(_values_and_positions, False),
-    "cummax": _running_maximum,
-}

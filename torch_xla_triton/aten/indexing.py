@@ -1,10 +1,8 @@
-"""XLA's gather clamps its indices, so torch_xla 2.9 gives an unknown token the last token's row.
+"""Reading and writing elements by their indices.
 
-CUDA stops the program. A graph cannot, so a float that is read from outside a tensor is NaN here,
-and spoils what follows from it.
-
-Its `EnsureRank1` ends the process if an index is one of several results, as that of `sort` is.
-The hashes of `index_add` and `index_copy` leave out the dimension.
+XLA's gather clamps its indices, so torch_xla 2.9 gives an unknown token the last token's row. CUDA
+stops the program. A graph cannot, so a float that is read from outside a tensor is NaN here, and
+spoils what follows from it.
 """
 
 import functools
@@ -15,13 +13,39 @@ from typing import Any
 import torch
 
 from torch_xla_triton.aten import special_values
+from torch_xla_triton.dispatch import (
+    Cast,
+    Complex,
+    Layout,
+    Stage,
+    declare,
+    override,
+    widening,
+)
 from torch_xla_triton.xla import graph_hashes
 
 Function = Callable[..., Any]
+
 Indices = Sequence[torch.Tensor | None]
 
+declare(
+    """embedding _embedding_bag _embedding_bag_forward_only embedding_dense_backward gather
+    index_add index_copy index_reduce index_select masked_scatter masked_select scatter scatter_add
+    scatter_reduce take""",
+    layout=Layout.ROW_MAJOR,
+)
+declare("index_fill index_put put", layout=Layout.LIKE_INPUT)
+declare("index", layout=Layout.META)
+declare("nonzero nonzero_static", layout=Layout.ALWAYS_UNKNOWN)
+declare("gather index index_put_ index_select", complex=Complex.IN_SINGLE_PRECISION)
+declare("embedding_dense_backward index_add scatter_add scatter_reduce.two", widen=True)
+declare("index_select index_fill.int_Scalar index_fill.int_Tensor", scalars="self")
+declare("gather", scalars="index")
+declare("index_put scatter_add", autocast=Cast.TO_WIDEST)
+declare("index_copy index_copy.dimname", autocast=Cast.NOTHING)
 
-def as_positions(tensor: torch.Tensor, indices: Indices) -> Indices:
+
+def _as_positions(tensor: torch.Tensor, indices: Indices) -> Indices:
     """torch_xla would read a mask without letting go of the GIL, and join int32 with int64."""
     positions: list[torch.Tensor | None] = []
     for index in indices:
@@ -42,6 +66,7 @@ def _on_its_own(index: torch.Tensor) -> torch.Tensor:
     return torch.view_copy(index, index.shape)
 
 
+@override("index_fill_.int_Scalar index_fill_.int_Tensor", Stage.REPAIR)
 def _with_index(
     kernel: Function,
     tensor: torch.Tensor,
@@ -50,24 +75,62 @@ def _with_index(
     *args: Any,
     **options: Any,
 ) -> torch.Tensor:
+    """torch_xla ends the process if the index is one of several results, as that of `sort` is."""
     return kernel(tensor, dim, _on_its_own(index), *args, **options)
 
 
+@override("index_add index_copy", Stage.REPAIR, with_name=True, scalars="self")
 def _write(
-    kind: str, kernel: Function, tensor: torch.Tensor, dim: int, *args: Any, **options: Any
+    name: str, kernel: Function, tensor: torch.Tensor, dim: int, *args: Any, **options: Any
 ) -> torch.Tensor:
-    with graph_hashes.hashing(kind, dim):
+    """torch_xla leaves the dimension out of the graph's hash."""
+    with graph_hashes.hashing(f"aten::{name}", dim):
         return _with_index(kernel, tensor, dim, *args, **options)
 
 
+@override(
+    "scatter.src scatter.value scatter_add scatter_reduce.two",
+    Stage.REPAIR,
+    check=True,
+    scalars="self",
+)
 def _scatter(kernel: Function, tensor: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
-    """For a vector, the index and the source may have no dimensions."""
+    """For a vector, PyTorch takes an index and a source with no dimensions. torch_xla does not."""
     if tensor.dim() == 1:
         args = tuple(
             torch.view_copy(each, [1]) if torch.is_tensor(each) and not each.dim() else each
             for each in args
         )
     return kernel(tensor, *args, **options)
+
+
+@override("index_put_ _index_put_impl_", Stage.REPAIR)
+def _index_put(
+    kernel: Callable[..., Any],
+    tensor: torch.Tensor,
+    indices: Any,
+    values: torch.Tensor,
+    accumulate: bool = False,
+    *unsafe: bool,
+) -> torch.Tensor:
+    """The gradient of `tensor[indices]` adds up here, which torch_xla would do in 16 bits."""
+    indices = _as_positions(tensor, indices)
+    if not accumulate or tensor.dtype not in widening.NARROW:
+        return kernel(tensor, indices, values, accumulate, *unsafe)
+    return tensor.copy_(kernel(tensor.float(), indices, values.float(), True, *unsafe))
+
+
+@override("masked_scatter", Stage.REPAIR, check=True, scalars="self")
+def _masked_scatter(
+    kernel: Function, tensor: torch.Tensor, mask: torch.Tensor, source: torch.Tensor
+) -> torch.Tensor:
+    """torch_xla fails on a source that is larger than its destination, and does not broadcast."""
+    shape = torch.broadcast_shapes(tensor.shape, mask.shape)
+    if source.numel() > shape.numel():
+        source = torch.slice_copy(torch.view_copy(source, [-1]), 0, 0, shape.numel())
+    if tensor.shape != shape:
+        tensor = torch.expand_copy(tensor, shape)
+    return kernel(tensor, torch.expand_copy(mask, shape), source)
 
 
 def _spoiled(result: torch.Tensor, is_outside: torch.Tensor, first_dim: int) -> torch.Tensor:
@@ -77,19 +140,22 @@ def _spoiled(result: torch.Tensor, is_outside: torch.Tensor, first_dim: int) -> 
     return result.masked_fill(mask, torch.nan)
 
 
+@override("embedding", Stage.REPAIR)
 def _embedding(
     kernel: Function, weight: torch.Tensor, indices: torch.Tensor, *args: Any
 ) -> torch.Tensor:
+    """XLA would clamp an index that is out of range."""
     rows = kernel(weight, _on_its_own(indices) if indices.dim() == 1 else indices, *args)
     if not special_values.can_occur_in(rows):
         return rows
     return _spoiled(rows, (indices < 0) | (indices >= len(weight)), 0)
 
 
+@override("gather index_select", Stage.REPAIR)
 def _along(
     kernel: Function, tensor: torch.Tensor, dim: int, index: torch.Tensor, **options: Any
 ) -> torch.Tensor:
-    """For `gather` and `index_select`, which take no negative indices."""
+    """XLA would clamp an index that is out of range. These two take no negative indices."""
     result = _with_index(kernel, tensor, dim, index, **options)
     if not special_values.can_occur_in(result):
         return result
@@ -97,8 +163,10 @@ def _along(
     return _spoiled(result, (index < 0) | (index >= tensor.shape[dim]), first_dim)
 
 
+@override("index.Tensor", Stage.REPAIR)
 def _index(kernel: Function, tensor: torch.Tensor, given: Indices) -> torch.Tensor:
-    indices = as_positions(tensor, given)
+    """XLA would clamp an index that is out of range."""
+    indices = _as_positions(tensor, given)
     result = kernel(tensor, indices)
     used = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not (used and special_values.can_occur_in(result)):
@@ -112,24 +180,8 @@ def _index(kernel: Function, tensor: torch.Tensor, given: Indices) -> torch.Tens
     return _spoiled(result, functools.reduce(operator.or_, outside), first_dim)
 
 
+@override("_embedding_bag_forward_only", Stage.REPAIR, widen=True)
 def _embedding_bag(kernel: Function, *args: Any) -> Any:
     """torch_xla starts a bag's maximum from zero. The form with a gradient runs on the CPU."""
     is_maximum = len(args) > 4 and args[4] == 2
     return (torch._embedding_bag if is_maximum else kernel)(*args)
-
-
-# By the operator's name.
-WRAPPERS: dict[str, Function] = {
-    "embedding": _embedding,
-    "gather": _along,
-    "index_select": _along,
-    "index_add": functools.partial(_write, "aten::index_add"),
-    "index_copy": functools.partial(_write, "aten::index_copy"),
-    "index_fill_.int_Scalar": _with_index,
-    "index_fill_.int_Tensor": _with_index,
-    **dict.fromkeys(
-        ["scatter.src", "scatter.value", "scatter_add", "scatter_reduce.two"], _scatter
-    ),
-    "index.Tensor": _index,
-    "_embedding_bag_forward_only": _embedding_bag,
-}

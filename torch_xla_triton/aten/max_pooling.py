@@ -1,20 +1,18 @@
-"""torch_xla 2.9's max pooling gives wrong positions, and so sends gradients to the wrong inputs.
+"""Max pooling, whose positions torch_xla 2.9 gets wrong. ops/max_pool.py has a fast path.
 
 A window of minus infinity has position 2**32 - 1, and a NaN loses to what follows it. Positions are
-held as 32 unsigned bits, and where windows overlap they are found one at a time. The gradient
-ignores the dilation, and `torch.func` refuses it. `max_unpool` turns minus infinity into zero.
+held as 32 unsigned bits, and where windows overlap they are found one at a time.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import shape_checks
+from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, override, shape_checks
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.xla import bits, windows, xlac
 
@@ -23,6 +21,21 @@ Sizes = Sequence[int]
 
 _FITS_IN_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32)
 _MAX_INT32 = torch.iinfo(torch.int32).max
+
+declare(
+    "adaptive_max_pool2d max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices",
+    layout=Layout.LIKE_INPUT_FORMAT,
+)
+declare(
+    """adaptive_max_pool2d_backward max_pool2d_with_indices_backward
+    max_pool3d_with_indices_backward""",
+    layout=Layout.INPUT_FORMAT,
+)
+declare("max_pool2d", autocast=Cast.NOTHING)
+
+
+def _rank(name: str) -> int:
+    return 2 if "2d" in name else 3
 
 
 def _positions(start: int, end: int, step: int = 1) -> torch.Tensor:
@@ -81,8 +94,12 @@ def _for_each_side(rank: int, *settings: Sizes) -> list[list[int]]:
     return [[*sizes] * (rank // len(sizes)) for sizes in settings]
 
 
+@override(
+    "max_pool2d_with_indices max_pool3d_with_indices", Stage.IMPLEMENT, with_name=True, check=True
+)
+@as_node
 def _pool(
-    rank: int,
+    name: str,
     image: torch.Tensor,
     window: Sizes,
     stride: Sizes = (),
@@ -90,8 +107,10 @@ def _pool(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> Pair:
+    """torch_xla gives wrong positions, and so sends gradients to the wrong inputs."""
+    rank = _rank(name)
     settings = _for_each_side(rank, window, stride or window, padding, dilation)
-    pooled = shape_checks.on_meta(f"max_pool{rank}d_with_indices", image, *settings, ceil_mode)[0]
+    pooled = shape_checks.on_meta(name, image, *settings, ceil_mode)[0]
     if set(dilation) == {1} and image.dtype in _FITS_IN_FLOAT32:
         return _sliding_maxima(image, pooled.shape[-rank:], *settings[:3])
     tables = []
@@ -116,7 +135,10 @@ def _pool(
     return values.masked_fill(is_outside, lowest), torch.where(is_outside, corners, places)
 
 
+@override("adaptive_max_pool2d adaptive_max_pool3d", Stage.IMPLEMENT, check=True)
+@as_node
 def _adaptive_pool(image: torch.Tensor, counts: Sizes) -> Pair:
+    """torch_xla gives wrong positions, and turns to the CPU for a size that does not divide."""
     tables = []
     for size, count in zip(image.shape[-len(counts) :], counts, strict=True):
         numbers = _positions(0, count)[:, None]
@@ -125,20 +147,32 @@ def _adaptive_pool(image: torch.Tensor, counts: Sizes) -> Pair:
     return _listed_maxima(image, tables)
 
 
-def _pool_backward(rank: int, grad: torch.Tensor, image: torch.Tensor, *rest: Any) -> torch.Tensor:
-    """The last argument has the positions."""
+@override(
+    """max_pool2d_with_indices_backward max_pool3d_with_indices_backward
+    adaptive_max_pool2d_backward adaptive_max_pool3d_backward""",
+    Stage.IMPLEMENT,
+    with_name=True,
+    check=True,
+)
+@as_node
+def _pool_backward(name: str, grad: torch.Tensor, image: torch.Tensor, *rest: Any) -> torch.Tensor:
+    """torch_xla ignores the dilation and the positions, which are the last argument."""
+    rank = _rank(name)
     zeros = grad.new_zeros(image.shape).flatten(-rank)
     return zeros.scatter_add(-1, rest[-1].flatten(-rank), grad.flatten(-rank)).view(image.shape)
 
 
+@override("max_unpool2d max_unpool3d", Stage.IMPLEMENT, check=True)
 def _unpool(values: torch.Tensor, places: torch.Tensor, size: Sizes, *_: Sizes) -> torch.Tensor:
+    """torch_xla turns minus infinity into zero."""
     rank = len(size)
     zeros = values.new_zeros(*values.shape[:-rank], math.prod(size))
     return zeros.scatter(-1, places.flatten(-rank), values.flatten(-rank)).unflatten(-1, size)
 
 
-def without_positions(
-    rank: int,
+@override("max_pool2d max_pool3d", Stage.REWRITE, with_name=True, gradient_in_format=True)
+def _without_positions(
+    name: str,
     image: torch.Tensor,
     window: Sizes,
     stride: Sizes = (),
@@ -146,26 +180,11 @@ def without_positions(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> Any:
-    """torch_xla's kernel is right for the values of a plain pooling."""
-    name, settings = f"max_pool{rank}d_with_indices", (window, stride, padding, dilation, ceil_mode)
+    """torch_xla's gradient is wrong, and `torch.func` refuses it. Its plain values are right."""
+    name, settings = f"{name}_with_indices", (window, stride, padding, dilation, ceil_mode)
     has_gradient = image.requires_grad and torch.is_grad_enabled()
     is_plain = set(dilation) == {1} and not ceil_mode and image.numel()
     if has_gradient or not is_plain or torch._C._are_functorch_transforms_active():
         return dispatch.find(name)(image, *settings)[0]
     shape_checks.on_meta(name, image, *settings)
     return NotImplemented
-
-
-def kernels() -> dict[str, Callable[..., Any]]:
-    """By the operator's name."""
-    pool, adaptive_pool, backward = as_node(_pool), as_node(_adaptive_pool), as_node(_pool_backward)
-    found: dict[str, Callable[..., Any]] = {}
-    for rank in (2, 3):
-        found |= {
-            f"max_pool{rank}d_with_indices": partial(pool, rank),
-            f"max_pool{rank}d_with_indices_backward": partial(backward, rank),
-            f"adaptive_max_pool{rank}d": adaptive_pool,
-            f"adaptive_max_pool{rank}d_backward": partial(backward, rank),
-            f"max_unpool{rank}d": _unpool,
-        }
-    return found

@@ -1,31 +1,97 @@
-"""Reductions for which torch_xla 2.9's lowering misses a special case, and gives a wrong result."""
+"""Sums, means, norms, distances and running sums."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from torch_xla_triton.dispatch import (
+    Cast,
+    Complex,
+    Layout,
+    Promotion,
+    Stage,
+    Step,
+    declare,
+    decompose,
+    override,
+)
+
 Function = Callable[..., Any]
 
-OVER_DIMENSIONS = (
-    *("sum.dim_IntList", "mean.dim", "std.dim", "std.correction", "var.correction"),
-    *("std_mean.correction", "var_mean.correction"),
+declare(
+    """all any count_nonzero cumprod cumsum dist _euclidean_dist _cdist_backward _cdist_forward
+    linalg_vector_norm logcumsumexp logsumexp mean nansum norm pdist _pdist_forward prod renorm std
+    std_mean sum trace var var_mean""",
+    layout=Layout.ROW_MAJOR,
+)
+declare("sum mean prod prod.dim_int std", widen=True)
+declare(
+    """sum.dim_IntList mean.dim prod.dim_int all.dim any.dim std.correction var.correction
+    std_mean.correction var_mean.correction""",
+    scalars="self",
+)
+declare("all all.dim any any.dim count_nonzero cumsum sum sum.dim_IntList", known=Step.ARITHMETIC)
+declare("sum", complex=Complex.IN_SINGLE_PRECISION)
+declare(
+    """sum sum.dim_IntList sum.dim_DimnameList cumsum cumsum.dimname cumprod cumprod.dimname
+    linalg_vector_norm linalg_matrix_norm linalg_matrix_norm.str_ord""",
+    autocast=Cast.TO_FLOAT32_BY_DEFAULT,
+)
+declare(
+    """norm.Scalar norm.ScalarOpt_dim norm.names_ScalarOpt_dim frobenius_norm.dim nuclear_norm
+    nuclear_norm.dim cosine_similarity dist pdist renorm logsumexp""",
+    autocast=Cast.TO_FLOAT32,
+)
+decompose(
+    "logsumexp",
+    cause="torch_xla gives NaN for a row of minus infinity.",
+    promote=Promotion.TO_FLOAT,
+    scalars="self",
 )
 
 
-def over_dimensions(
+@override(
+    """sum.dim_IntList mean.dim std.dim std.correction var.correction std_mean.correction
+    var_mean.correction""",
+    Stage.REPAIR,
+    widen=True,
+)
+def _over_dimensions(
     kernel: Function, tensor: torch.Tensor, dim: list[int] | None = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """An empty list means all of them. torch_xla reduces none."""
+    """An empty list of dimensions means all of them. torch_xla reduces none."""
     return kernel(tensor, dim or None, *args, **kwargs)
 
 
-def count_nonzero(tensor: torch.Tensor, dim: int | list[int] | None = None) -> torch.Tensor:
+@override("cumsum cumprod", Stage.REPAIR, widen=True, scalars="self")
+def _accumulate(
+    kernel: Function, tensor: torch.Tensor, dim: int, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """torch_xla keeps a narrow integer type, which overflows."""
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    dtype = dtype or (torch.int64 if is_integer else tensor.dtype)
+    if tensor.dim() and not tensor.size(dim):  # XLA refuses an empty window.
+        return tensor.to(dtype, copy=True)
+    return kernel(tensor.to(dtype), dim, dtype=dtype)
+
+
+@override("trace", Stage.IMPLEMENT, autocast=Cast.NOTHING)
+def _trace(matrix: torch.Tensor) -> torch.Tensor:
+    """torch_xla keeps a narrow integer type, which overflows."""
+    if matrix.dim() != 2:
+        raise RuntimeError(f"trace: expected a matrix, but got tensor with dim {matrix.dim()}")
+    return matrix.diagonal().sum()
+
+
+@override("count_nonzero count_nonzero.dim_IntList", Stage.IMPLEMENT)
+def _count_nonzero(tensor: torch.Tensor, dim: int | list[int] | None = None) -> torch.Tensor:
     """torch_xla gives the count the dtype of the input."""
     return (tensor != 0).sum(dim)
 
 
-def vector_norm(
+@override("linalg_vector_norm", Stage.REPAIR, widen=True)
+def _vector_norm(
     kernel: Function,
     tensor: torch.Tensor,
     order: float = 2,
@@ -42,24 +108,45 @@ def vector_norm(
     return sizes.amin(dim or (), keepdim)
 
 
-def norm(
+@override(
+    "norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dtype norm.ScalarOpt_dim_dtype", Stage.IMPLEMENT
+)
+def _norm(
     tensor: torch.Tensor,
     order: float | None = 2,
     dim: list[int] | None = None,
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """The older operator, which `torch.norm` still calls on XLA."""
+    """`torch.norm` calls this older operator on XLA, which has the faults of the vector norm."""
     return torch.linalg.vector_norm(
         tensor, 2 if order is None else order, dim or None, keepdim, dtype=dtype
     )
 
 
-def pairwise_distances(tensor: torch.Tensor, order: float = 2) -> torch.Tensor:
-    """`pdist`, which has the same fault."""
+@override("pdist", Stage.REWRITE)
+@override("_pdist_forward", Stage.IMPLEMENT)
+def _pairwise_distances(tensor: torch.Tensor, order: float = 2) -> torch.Tensor:
+    """torch_xla puts the order 0 into the formula for the others."""
     if order < 0:
         raise RuntimeError(f"pdist needs a p that is not negative, not {order}.")
     first, second = torch.triu_indices(len(tensor), len(tensor), 1, device="cpu").to(tensor.device)
     differences = tensor[first] - tensor[second]
     distances = torch.linalg.vector_norm(differences, order, 1)
     return distances if order else distances.masked_fill(differences.isnan().any(1), torch.nan)
+
+
+@override("_cdist_forward", Stage.REPAIR)
+def _distances(
+    kernel: Function, first: torch.Tensor, second: torch.Tensor, order: float, *args: Any
+) -> torch.Tensor:
+    """torch_xla does not broadcast batches, and mishandles NaNs at the orders 0 and infinity."""
+    batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
+    expanded = (torch.expand_copy(each, (*batch, *each.shape[-2:])) for each in (first, second))
+    distances = kernel(*expanded, order, *args)  # This also checks the arguments.
+    if order not in (0, torch.inf) or not first.shape[-1]:
+        return distances
+    differences = torch.unsqueeze_copy(first, -2) - torch.unsqueeze_copy(second, -3)
+    if order == 0:
+        return distances.masked_fill(differences.isnan().any(-1), torch.nan)
+    return differences.abs().masked_fill(differences.isnan(), 0).amax(-1)

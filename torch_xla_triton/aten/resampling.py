@@ -1,33 +1,63 @@
-"""torch_xla 2.9 resizes images wrongly or on the CPU, outside the simplest cases.
+"""Resizing and sampling images, as other operators that autograd follows.
 
-Its interpolation ignores a scale that does not give a whole size, and the gradient of every kind
-runs on the CPU. So do adaptive pooling to a size that does not divide, and `grid_sample`. The
-gradient of `pixel_shuffle` fails. Here they are other operators, which autograd follows.
+In torch_xla 2.9, the gradient of every kind runs on the CPU.
 """
 
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.tensors import storage
-
-DECOMPOSED = ("pixel_shuffle", "pixel_unshuffle")
-_ZEROS = 0  # Of the kinds of padding that `grid_sample` has.
-_LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
-RESIZES = (
-    *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),
-    *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
-    *_LINEAR,
-    "upsample_bicubic2d",
+from torch_xla_triton.dispatch import (
+    Cast,
+    Layout,
+    Stage,
+    declare,
+    decompose,
+    override,
 )
 
+_ZEROS = 0  # Of the kinds of padding that `grid_sample` has.
+_LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 
-def resize(name: str, image: torch.Tensor, size: Sequence[int], *options: Any) -> torch.Tensor:
+declare(
+    """grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
+    upsample_linear1d upsample_nearest1d _upsample_nearest_exact1d""",
+    layout=Layout.ROW_MAJOR,
+)
+declare(
+    """upsample_bicubic2d _upsample_bicubic2d_aa upsample_bilinear2d _upsample_bilinear2d_aa
+    upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    upsample_trilinear3d""",
+    layout=Layout.INPUT_FORMAT,
+)
+declare("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", autocast=Cast.TO_FLOAT32)
+declare("grid_sampler", autocast=Cast.TO_WIDEST)
+decompose(
+    "pixel_shuffle pixel_unshuffle",
+    Stage.REWRITE,
+    cause="torch_xla's gradient fails.",
+    layout=Layout.ROW_MAJOR,
+)
+decompose("pixel_shuffle pixel_unshuffle", cause="A call with `out=` skips the rewrite.")
+
+
+@override(
+    """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d upsample_bicubic2d""",
+    Stage.REWRITE,
+    with_name=True,
+    autocast=Cast.TO_FLOAT32,
+)
+# A call with `out=` skips the rewrite, and would reach torch_xla's kernel.
+@override(
+    "upsample_nearest2d upsample_bilinear2d upsample_trilinear3d", Stage.IMPLEMENT, with_name=True
+)
+def _resize(name: str, image: torch.Tensor, size: Sequence[int], *options: Any) -> torch.Tensor:
+    """torch_xla ignores a scale that does not give a whole size."""
     if image.dim() != len(size) + 2 or not all(side > 0 for side in (*image.shape[2:], *size)):
         raise RuntimeError(f"{name} cannot resize a tensor of shape {[*image.shape]} to {size}.")
     # CUDA ignores the scale here, except for `nearest` in one or three dimensions.
@@ -86,11 +116,14 @@ def _linear(
     return values[0].to(image.dtype)
 
 
-def sample(
+@override("grid_sampler_2d", Stage.REWRITE)
+def _sample(
     image: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, align_corners: bool
 ) -> torch.Tensor:
-    """For a point outside, PyTorch's decomposition takes 0 times the first pixel. If that is a NaN
-    or an infinity, it is sampled by itself here.
+    """torch_xla would run it on the CPU.
+
+    For a point outside the image, PyTorch's decomposition takes 0 times the first pixel. So if that
+    pixel is a NaN or an infinity, it is sampled by itself.
     """
 
     def decomposed(values: torch.Tensor) -> torch.Tensor:
@@ -103,57 +136,3 @@ def sample(
     finite = decomposed(image.masked_fill(is_first & ~first.isfinite(), 0))
     weights = decomposed(is_first.to(image.dtype).expand(image.shape[0], 1, -1, -1)).detach()
     return finite + torch.where((weights == 0) | first.isfinite(), 0, weights * first)
-
-
-def also_with_out(function: Callable[..., Any], kernel: Callable[..., Any], *args: Any) -> Any:
-    """A call with `out=` skips what is rerouted, and arrives at torch_xla's kernel."""
-    result = storage.on_wrappers(function, *args)
-    return kernel(*args) if result is NotImplemented else result
-
-
-def adaptive_average(tensor: torch.Tensor, size: Sequence[int]) -> Any:
-    if not all(size) or all(
-        have % want == 0 for have, want in zip(tensor.shape[-2:], size, strict=False)
-    ):
-        return NotImplemented
-    return dispatch.decomposition("_adaptive_avg_pool2d")(tensor, size)
-
-
-def global_average(tensor: torch.Tensor, size: Sequence[int]) -> Any:
-    """PyTorch restrides this mean in place for channels-last images, which cannot be compiled."""
-    if list(size) != [1, 1] or tensor.dim() != 4 or not tensor.numel():
-        return NotImplemented
-    return tensor.mean((2, 3), keepdim=True)
-
-
-def average(
-    rank: int,
-    tensor: torch.Tensor,
-    window: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Any:
-    """torch_xla's average pooling ignores `divisor_override`, and gives up on `ceil_mode`."""
-    if divisor_override is None and not (ceil_mode and count_include_pad):
-        return NotImplemented
-    window, stride, padding = (
-        [*sizes] * (rank // len(sizes)) for sizes in (window, stride or window, padding)
-    )
-    pool = getattr(functional, f"avg_pool{rank}d")
-    shape = pool(torch.empty(tensor.shape, device="meta"), window, stride, padding, ceil_mode).shape
-    padded = functional.pad(tensor, [side for size in padding[::-1] for side in (size, size)])
-    # What the last window reaches beyond the padding.
-    sizes = zip(shape[-rank:], stride, window, padded.shape[-rank:], strict=True)
-    beyond = [max(0, (count - 1) * step + width - size) for count, step, width, size in sizes]
-
-    def means(values: torch.Tensor) -> torch.Tensor:
-        return pool(
-            functional.pad(values, [n for size in beyond[::-1] for n in (0, size)]), window, stride
-        )
-
-    if divisor_override is None:
-        return means(padded) / means(torch.ones_like(padded))
-    return means(padded) * (math.prod(window) / divisor_override)

@@ -1,8 +1,4 @@
-"""torch_xla 2.9's `as_strided` puts an index of every element into the graph, and misplaces writes.
-
-Its `as_strided_scatter` takes the base's shape for the view's. Both also mean the value's row-major
-order, where PyTorch means the storage. Here they are slices and reshapes wherever those can do it.
-"""
+"""`as_strided`, as slices and reshapes wherever those can do it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from torch_xla_triton.dispatch import Complex, Layout, Stage, override
 from torch_xla_triton.tensors import geometry, storage
 
 Dimensions = list[tuple[int, int]]
@@ -53,9 +50,11 @@ def _check_bounds(count: int, size: Sequence[int], stride: Sequence[int], offset
         )
 
 
-def take(
+@override("as_strided_copy", Stage.IMPLEMENT, layout=Layout.ROW_MAJOR)
+def _take(
     base: torch.Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> torch.Tensor:
+    """torch_xla puts an index of every element into the graph."""
     if not math.prod(size):
         return base.new_zeros(size)
     _check_bounds(base.numel(), size, stride, offset or 0)
@@ -80,13 +79,15 @@ def _with_part(memory: torch.Tensor, part: torch.Tensor, dimensions: Dimensions)
     return memory.slice_scatter(rows[..., :count], -1, 0, count)
 
 
-def put(
+@override("as_strided_scatter", Stage.IMPLEMENT, layout=Layout.ROW_MAJOR, complex=Complex.ALWAYS)
+def _put(
     base: torch.Tensor,
     source: torch.Tensor,
     size: Sequence[int],
     stride: Sequence[int],
     offset: int | None = None,
 ) -> torch.Tensor:
+    """torch_xla takes the base's shape for the view's, and so misplaces the write."""
     if not math.prod(size):
         return base.clone()
     _check_bounds(base.numel(), size, stride, offset := offset or 0)
@@ -101,16 +102,19 @@ def put(
     return memory.slice_scatter(tail, 0, offset).view(base.shape)
 
 
-def take_from_memory(kernel: Callable[..., Any], tensor: torch.Tensor, *where: Any) -> Any:
-    """For the Functionalize key, at which a tensor still knows its storage."""
+@override("as_strided_copy", Stage.ALIASES)
+def _take_from_memory(kernel: Callable[..., Any], tensor: torch.Tensor, *where: Any) -> Any:
+    """The strides refer to the tensor's storage, which XLA's row-major value is not."""
     if not storage.is_lazy(tensor):
         return kernel(tensor, *where)
     return tensor.as_strided(*where).clone(memory_format=torch.contiguous_format)
 
 
-def put_in_memory(
+@override("as_strided_scatter", Stage.ALIASES)
+def _put_in_memory(
     kernel: Callable[..., Any], tensor: torch.Tensor, source: torch.Tensor, *where: Any
 ) -> Any:
+    """The strides refer to the tensor's storage, which XLA's row-major value is not."""
     if not storage.is_lazy(tensor):
         return kernel(tensor, source, *where)
     memory = storage.memory_of(tensor).clone()

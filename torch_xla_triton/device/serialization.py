@@ -15,6 +15,10 @@ import torch
 from torch._prims_common import is_non_overlapping_and_dense
 from torch.overrides import has_torch_function_unary
 
+from torch_xla_triton.dispatch import (
+    Stage,
+    override,
+)
 from torch_xla_triton.tensors import addresses, geometry, layouts, storage
 
 Function = Callable[..., Any]
@@ -129,8 +133,9 @@ def read_with_their_memory(read: Function) -> Function:
     return wrapper
 
 
-def copy_if_computed(tensor: torch.Tensor) -> Any:
-    """`resolve_conj` and `resolve_neg`, which would see no bit, and give the view itself."""
+@override("resolve_conj resolve_neg", Stage.REWRITE)
+def _copy_if_computed(tensor: torch.Tensor) -> Any:
+    """A conjugated or negated view has no such bit on XLA, so PyTorch would not copy it."""
     if storage.is_lazy(tensor) and not storage.is_in_base(tensor):
         return tensor.clone()
     return NotImplemented

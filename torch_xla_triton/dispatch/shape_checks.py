@@ -1,4 +1,4 @@
-"""Operators to which torch_xla 2.9 passes any shape and any setting, unchecked.
+"""The rule `check`, for operators whose kernels in torch_xla 2.9 take any shape and setting.
 
 Some divide by a size or a stride of zero, which ends the process. Others add a node that XLA
 refuses only at the sync, and again at every later one for as long as the result is alive. Here
@@ -11,26 +11,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_xla_triton import _tensors, dispatch
+from torch_xla_triton import _tensors
+from torch_xla_triton.dispatch import kernels
 from torch_xla_triton.tensors import storage
-
-_POOLS = [
-    f"{name}{suffix}"
-    for rank in (2, 3)
-    for name in (
-        f"avg_pool{rank}d",
-        f"_adaptive_avg_pool{rank}d",
-        f"adaptive_max_pool{rank}d",
-        f"max_pool{rank}d_with_indices",
-    )
-    for suffix in ("", "_backward")
-]
-OPERATORS = [
-    *_POOLS,
-    *("max_unpool2d", "max_unpool3d", "masked_scatter", "tril", "triu"),
-    *("scatter.src", "scatter.value", "scatter_add", "scatter_reduce.two"),
-    *("_linalg_slogdet", "logdet", "linalg_inv_ex", "_linalg_eigh", "cholesky", "triangular_solve"),
-]
 
 _MAX_SIGNATURES = 4096
 _results: dict[Hashable, Any] = {}
@@ -47,7 +30,7 @@ def on_meta(name: str, *args: Any, **kwargs: Any) -> Any:
     if is_traced or (results := _results.get(signature)) is None:
         args, kwargs = tree_map_only(torch.Tensor, _as_meta, (args, kwargs))
         try:
-            results = dispatch.find(name)(*args, **kwargs)
+            results = kernels.find(name)(*args, **kwargs)
         except AssertionError as error:
             raise RuntimeError(*error.args) from None
         if len(_results) >= _MAX_SIGNATURES:

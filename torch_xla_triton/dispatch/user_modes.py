@@ -11,30 +11,35 @@ from typing import Any
 
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_xla_triton import _tensors
-from torch_xla_triton.tensors import layouts
+from torch_xla_triton.dispatch import kernels, registry
+from torch_xla_triton.dispatch.stages import Stage
+from torch_xla_triton.patching import patch
 
 Function = Callable[..., Any]
 
 
-@functools.cache
+@registry.sweep(Stage.USER_MODES)
 def _put_modes_first() -> None:
-    for name, schema in layouts.basic_operators():
+    """PyTorch would show a dispatch mode only what is left after functionalization."""
+    for name, schema in kernels.basic_operators():
         _tensors.show_to_modes(name, "Functionalize")
         # A factory has no argument that would lead it to functionalization.
         if any(argument.name == "device" and argument.kwarg_only for argument in schema.arguments):
             _tensors.show_to_modes(name, "Python")
 
 
-def repair_on_entry(enter: Function) -> Function:
-    """Wraps `TorchDispatchMode.__enter__`. Modes that see fake tensors need no repair."""
+@patch(TorchDispatchMode, "__enter__")
+def _install_on_entry(enter: Function) -> Function:
+    """The layers for modes slow every operator, so they wait for a mode that sees real tensors."""
 
     @functools.wraps(enter)
     def wrapper(self: Any) -> Any:
         is_tracing = isinstance(self, ProxyTorchDispatchMode) and not detect_fake_mode()
         if is_tracing or not self.is_infra_mode():
-            _put_modes_first()
+            registry.install_stage(Stage.USER_MODES)
         return enter(self)
 
     return wrapper

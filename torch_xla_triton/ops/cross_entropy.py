@@ -11,10 +11,17 @@ from typing import Any
 
 import torch
 
+from torch_xla_triton.dispatch import (
+    Layout,
+    Stage,
+    override,
+)
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.library import wide
 from torch_xla_triton.xla import xlac
+
+_NONE, _MEAN, _SUM = range(3)
 
 
 def _is_target(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -95,3 +102,32 @@ def _differentiate(ctx: Any, grad: torch.Tensor, _: Any) -> tuple[torch.Tensor |
 
 
 library.set_gradient(row_losses, _save, _differentiate)
+
+
+@override("cross_entropy_loss", Stage.ROUTE, layout=Layout.ROW_MAJOR)
+def _cross_entropy(
+    logits: torch.Tensor,
+    targets: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    """For rows against class indices, ours does not keep the log-softmax."""
+    if not (
+        logits.dim() == 2
+        and logits.numel()
+        and logits.is_floating_point()
+        and (targets.shape, targets.dtype) == (logits.shape[:1], torch.int64)
+        and targets.device == logits.device
+        and weight is None
+        and not label_smoothing
+        and not library.is_under_torch_func()
+    ):
+        return NotImplemented
+    losses, _ = row_losses(logits, targets, ignore_index)
+    if reduction == _MEAN:
+        losses = losses.sum() / (targets != ignore_index).sum()
+    elif reduction == _SUM:
+        losses = losses.sum()
+    return losses.to(logits.dtype)

@@ -5,9 +5,15 @@ XLA fuses that into the operators around it. With 32 bits, it costs less than `r
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from torch_xla_triton.dispatch import (
+    Layout,
+    Stage,
+    override,
+)
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.tensors import storage
@@ -59,18 +65,33 @@ def _drop(tensor: torch.Tensor, p: float) -> tuple[torch.Tensor, ...]:
 
 
 def scale_kept(tensor: torch.Tensor, kept: torch.Tensor, scale: float) -> torch.Tensor:
-    """`aten::native_dropout_backward`."""
     wide = torch.promote_types(tensor.dtype, torch.float32)
     scaled = tensor.to(wide) * (kept.to(wide) * scale)
     return scaled.to(tensor.dtype) if tensor.is_floating_point() else scaled
 
 
+@override("native_dropout", Stage.IMPLEMENT, bare=True, layout=Layout.LIKE_INPUT)
 def dropout_with_mask(
     tensor: torch.Tensor, p: float, train: bool | None
 ) -> tuple[torch.Tensor, ...]:
-    """`aten::native_dropout`. torch_xla 2.9's divides by p, where it should by 1 - p."""
+    """torch_xla divides by p, where it should divide by 1 - p."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         raise RuntimeError(f"dropout cannot scale a tensor of {tensor.dtype}.")
     if train is False:
         return tensor.clone(), torch.ones_like(tensor, dtype=torch.bool)
     return _drop(tensor, p)
+
+
+@override("native_dropout_backward", Stage.IMPLEMENT, bare=True, layout=Layout.INPUT_FORMAT)
+@as_node
+def _dropout_backward(grad: torch.Tensor, kept: torch.Tensor, scale: float) -> torch.Tensor:
+    """The gradient has to be scaled as our forward pass scales, in float32."""
+    return scale_kept(grad, kept, scale)
+
+
+@override("dropout", Stage.ROUTE, layout=Layout.LIKE_INPUT)
+def _dropout(tensor: torch.Tensor, p: float, train: bool) -> Any:
+    """PyTorch uses `native_dropout` only on the devices that it knows."""
+    if not (train and 0 < p < 1 and tensor.numel()):
+        return NotImplemented
+    return torch.native_dropout(tensor, p, True)[0]

@@ -12,12 +12,19 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from torch_xla_triton.dispatch import (
+    Stage,
+    override,
+)
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.xla import xlac
 
 # For the height, and the width.
 Pair = Sequence[int]
+
+# The graph grows with the window's area.
+_WIDEST = 3
 
 
 def _pooled_size(image: torch.Tensor, window: Pair, stride: Pair, padding: Pair) -> list[int]:
@@ -101,3 +108,35 @@ def _differentiate(ctx: Any, grad: torch.Tensor, _: Any) -> tuple[torch.Tensor |
 
 
 library.set_gradient(maxima, _save, _differentiate)
+
+
+@override("max_pool2d", Stage.ROUTE, gradient_in_format=True)
+def _max_pool2d(
+    image: torch.Tensor,
+    window: Pair,
+    stride: Pair = (),
+    padding: Pair = (0,),
+    dilation: Pair = (1,),
+    ceil_mode: bool = False,
+) -> Any:
+    """For small windows, as in the first layers of image models, our gradient is faster."""
+    settings = [
+        [*sizes] * (2 if len(sizes) == 1 else 1) for sizes in (window, stride or window, padding)
+    ]
+    if not (
+        image.requires_grad
+        and torch.is_grad_enabled()
+        and image.dim() in (3, 4)
+        and image.dtype in (torch.float16, torch.bfloat16, torch.float32)
+        and image.numel()
+        and set(dilation) == {1}
+        and not ceil_mode
+        and not library.is_under_torch_func()
+        and all(len(pair) == 2 for pair in settings)
+        and all(
+            0 <= 2 * border <= width and 0 < width <= min(_WIDEST, size + 2 * border) and step > 0
+            for size, width, step, border in zip(image.shape[-2:], *settings, strict=True)
+        )
+    ):
+        return NotImplemented
+    return maxima(image, *settings)[0]

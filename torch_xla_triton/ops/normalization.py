@@ -10,34 +10,78 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
+from torch_xla_triton.dispatch import (
+    Cast,
+    Layout,
+    Stage,
+    declare,
+    decompose,
+    install_with,
+    kernels,
+    override,
+)
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops.batch_norm import train_in_one_pass
 from torch_xla_triton.ops.row_major import in_rows
 from torch_xla_triton.tensors import storage
 
-DECOMPOSED = ("native_batch_norm_backward", "_native_batch_norm_legit.no_stats")
+declare("native_group_norm native_group_norm_backward", layout=Layout.ROW_MAJOR)
+declare(
+    """_batch_norm_no_update _batch_norm_with_update native_batch_norm _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training""",
+    layout=Layout.LIKE_INPUT_FORMAT,
+)
+declare("layer_norm native_layer_norm group_norm", autocast=Cast.TO_FLOAT32)
+declare("batch_norm", autocast=Cast.NOTHING)
+decompose("_weight_norm_interface", Stage.REWRITE, cause="Its gradient would run on the CPU.")
 
 
-def decomposed(name: str) -> Callable[..., Any]:
-    return as_node(dispatch.decomposition(name))
+@install_with("native_layer_norm", Stage.GRADIENT)
+def _use_standard_gradient(name: str) -> None:
+    """torch_xla differentiates its batch norm, where other devices call the operator below."""
+    kernels.register(name, "AutogradXLA", kernels.kernel_of(name, "AutogradCPU"), with_keyset=True)
 
 
+@override("native_layer_norm", Stage.IMPLEMENT, bare=True, layout=Layout.ROW_MAJOR)
 @as_node
-def layer_norm(tensor: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
+def _layer_norm(tensor: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
+    """torch_xla loses the variance to rounding."""
     # XLA would lay out a whole residual stream to suit one sum over its batch.
     return dispatch.decomposition("native_layer_norm")(in_rows(tensor), *args)
 
 
+@override("native_layer_norm_backward", Stage.IMPLEMENT, bare=True, layout=Layout.ROW_MAJOR)
 @as_node
-def layer_norm_backward(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor | None, ...]:
+def _layer_norm_backward(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor | None, ...]:
+    """torch_xla has no kernel for it."""
     return dispatch.decomposition("native_layer_norm_backward")(in_rows(grad), *args)
 
 
-_batch_norm = decomposed("_native_batch_norm_legit_functional")
-_batch_norm_without_statistics = decomposed("_native_batch_norm_legit.no_stats")
+_with_statistics = as_node(dispatch.decomposition("_native_batch_norm_legit_functional"))
 
 
-def batch_norm(
+@override("_native_batch_norm_legit.no_stats", Stage.IMPLEMENT, bare=True)
+@as_node
+def _without_statistics(*args: Any) -> tuple[torch.Tensor, ...]:
+    """torch_xla loses the variance to rounding."""
+    return dispatch.decomposition("_native_batch_norm_legit.no_stats")(*args)
+
+
+@override(
+    "native_batch_norm_backward",
+    Stage.IMPLEMENT,
+    bare=True,
+    layout=Layout.INPUT_FORMAT,
+    layout_from=("input",),
+)
+@as_node
+def _batch_norm_backward(*args: Any) -> tuple[torch.Tensor | None, ...]:
+    """torch_xla computes in the input's own type."""
+    return dispatch.decomposition("native_batch_norm_backward")(*args)
+
+
+@override("native_batch_norm _native_batch_norm_legit", Stage.IMPLEMENT, bare=True)
+def _batch_norm(
     tensor: torch.Tensor,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
@@ -46,20 +90,22 @@ def batch_norm(
     training: bool,
     *numbers: float,
 ) -> tuple[torch.Tensor, ...]:
+    """torch_xla loses the variance to rounding."""
     if mean is None or variance is None:
-        return _batch_norm_without_statistics(tensor, weight, bias, training, *numbers)
+        return _without_statistics(tensor, weight, bias, training, *numbers)
     tensors = tensor, weight, bias, mean, variance
     if training and tensor.element_size() == 2 and tensor.numel() > tensor.shape[1]:
         *results, new_mean, new_variance = train_in_one_pass(*tensors, *numbers)
     else:
-        *results, new_mean, new_variance = _batch_norm(*tensors, training, *numbers)
+        *results, new_mean, new_variance = _with_statistics(*tensors, training, *numbers)
     if training:
         mean.copy_(new_mean)
         variance.copy_(new_variance)
     return tuple(results)
 
 
-def write_statistics(kernel: Callable[..., Any], *args: Any) -> tuple[torch.Tensor, ...]:
+@override("native_batch_norm", Stage.ALIASES)
+def _write_statistics(kernel: Callable[..., Any], *args: Any) -> tuple[torch.Tensor, ...]:
     """`native_batch_norm` does not declare its writes, so functionalization would miss them."""
     statistics, training = list(args[3:5]), args[5]
     if not (training and all(each is not None and storage.is_lazy(each) for each in statistics)):

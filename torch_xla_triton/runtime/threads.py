@@ -13,11 +13,6 @@ from torch_xla_triton.xla import xlac
 _is_forked = False
 
 
-def guard_operators() -> None:
-    """See Note [Threads]. After all other kernels, which then run under the lock."""
-    _tensors.guard_operators()
-
-
 def guard_bindings() -> None:
     """Before any of them is wrapped."""
     for name, function in vars(xlac.BINDINGS).items():

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 
 from torch_xla_triton import _tensors
-from torch_xla_triton.tensors import geometry, storage
+from torch_xla_triton.tensors import geometry
 
 # Where the memory that a lazy tensor lies in starts.
 start_of_memory = _tensors.memory_address
@@ -31,17 +31,6 @@ def answer_for_storages(data_ptr: Callable[[torch.UntypedStorage], int]) -> Call
         )
 
     return wrapper
-
-
-def is_set_to(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    """torch_xla 2.9 compares copies on the CPU, which never share memory."""
-    return (
-        storage.is_lazy(tensor)
-        and storage.is_lazy(other)
-        and start_of_memory(tensor) == start_of_memory(other)
-        and tensor.storage_offset() == other.storage_offset()
-        and (tensor.shape, tensor.stride()) == (other.shape, other.stride())
-    )
 
 
 def tensor_at(address: int, dtype: torch.dtype) -> torch.Tensor | None:

@@ -55,19 +55,6 @@ memory_of = _tensors.memory_of
 drop_old_values = _tensors.drop_old_values
 
 
-def install() -> None:
-    """Makes XLA tensors keep their geometry, and defer their values."""
-    built_for = "{}.{}.".format(*_tensors.TORCH_VERSION)
-    if not torch.__version__.startswith(built_for):
-        raise RuntimeError(
-            f"torch_xla_triton was built for torch {built_for}*, not {torch.__version__}."
-        )
-    _tensors.install_answers()
-    _tensors.install_view_kernels()
-    _tensors.install_empty_kernels()
-    _tensors.install_read_kernels()
-
-
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether `tensor` stands in for another while a compiler traces an FX graph."""
     return isinstance(tensor, FakeTensor | FunctionalTensor)

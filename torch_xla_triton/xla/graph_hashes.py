@@ -55,18 +55,3 @@ def hash_arguments(binding: Callable[..., Any], kind: str) -> Callable[..., Any]
             return binding(*args, **kwargs)
 
     return wrapper
-
-
-def update_loss_scale(
-    scale: torch.Tensor,
-    good_steps: torch.Tensor,
-    overflows: torch.Tensor,
-    growth: float,
-    backoff: float,
-    interval: int,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`_amp_update_scale`, from operators whose numbers are in the hash."""
-    overflowed, is_due = overflows.reshape(()) != 0, good_steps + 1 == interval
-    grown = torch.where(is_due & (scale * growth).isfinite(), scale * growth, scale)
-    next_steps = (good_steps + 1).masked_fill(overflowed | is_due, 0)
-    return torch.where(overflowed, scale * backoff, grown), next_steps

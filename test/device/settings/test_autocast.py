@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import autocast
+from torch_xla_triton.dispatch import Cast, Stage, kernels, registry
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -26,8 +26,10 @@ def test_the_same_operators_are_cast():
     )
     only_cudas = {name for name in on_cuda if "cudnn" in name or "_thnn_fused" in name}
     assert on_cuda - on_xla == only_cudas | {"_scaled_dot_product_flash_attention"}
-    assert on_xla - on_cuda - dispatch.overridden() <= set(autocast._NOT_CAST)
-    assert on_cuda.isdisjoint(autocast._NOT_CAST)
+    rules = registry.declared(Stage.AUTOCAST)
+    not_cast = {name for name, rule in rules.items() if rule.value == Cast.NOTHING}
+    assert on_xla - on_cuda - kernels.written_in_python() <= not_cast
+    assert on_cuda.isdisjoint(not_cast)
 
 
 # Each takes two [4, 4] tensors.

@@ -1,75 +1,36 @@
-"""Every process-wide patch. Each leaves the behaviour of other tensors as it was.
-
-The module that a patch comes from says why it is needed.
-"""
-
-import functools
+"""The patches that are not yet declared beside their code."""
 
 import torch
 
-from torch_xla_triton import dispatch
-from torch_xla_triton.api.patches import (
-    execution,
-    operators,
-    our_operations,
-    randomness,
-    settings,
-    storing,
-    written_for_cuda,
-)
+from torch_xla_triton import _tensors
 from torch_xla_triton.api.patches.wrapping import wrap
-from torch_xla_triton.device import cuda_copies
-from torch_xla_triton.dispatch import complex_numbers
+from torch_xla_triton.device import precision, serialization
 from torch_xla_triton.runtime import threads
-from torch_xla_triton.tensors import addresses, known_values, layouts, storage
+from torch_xla_triton.tensors import addresses, storage
 from torch_xla_triton.xla import graph_hashes, xlac
 
 
 def install(on_host: bool) -> None:
-    """An operator's last kernel is called first, so the order matters."""
     threads.guard_bindings()
-    execution.install()
-    _give_tensors_memory()
-    _patch_torch_xla()
-    our_operations.install()
-    operators.install()
-    randomness.install()
-    _repair_complex_numbers()
-    storing.install()
-    _exchange_with_cuda_tensors(on_host)
-    written_for_cuda.install()
-    known_values.install()
-    settings.install()
-    threads.guard_operators()
-
-
-def _give_tensors_memory() -> None:
-    storage.install()
-    layouts.install()
     addresses.answer_for_tensors()
     wrap(torch.UntypedStorage, "data_ptr", addresses.answer_for_storages)
-    dispatch.reroute("is_set_to", addresses.is_set_to)
     wrap(xlac.BINDINGS, "_clear_pending_irs", storage.settle_first)
     wrap(xlac.BINDINGS, xlac.REPLACE_VALUE, storage.derive_first)
-
-
-def _patch_torch_xla() -> None:
     graph_hashes.install()
-
-
-def _repair_complex_numbers() -> None:
-    """After the other repairs, since an operator's last kernel is called first."""
-    complex_numbers.install()
-    wrap(xlac.BINDINGS, xlac.READ_ALL, complex_numbers.read_in_pairs)
-
-
-def _exchange_with_cuda_tensors(on_host: bool) -> None:
-    # Only once torch starts CUDA, since every cast then passes through Python.
-    torch.cuda._lazy_call(functools.partial(_copy_on_the_device, "cpu" if on_host else "cuda"))
-
-
-def _copy_on_the_device(device_type: str) -> None:
-    copies = cuda_copies.Copies(device_type)
-    dispatch.wrap("_to_copy", "XLA", copies.to_copy)
-    dispatch.wrap("copy", "XLA", copies.copy)
-    dispatch.register("copy_", "XLA", copies.copy_)
+    for name, kind in graph_hashes.INCOMPLETE_NODES.items():
+        wrap(xlac.BINDINGS, name, graph_hashes.hash_arguments, kind)
+    wrap(torch.Tensor, "__deepcopy__", serialization.deep_copy)
+    torch.Tensor.__copy__ = serialization.shallow_copy  # type: ignore[attr-defined]
+    for name in ("_save", "_legacy_save"):
+        wrap(torch.serialization, name, serialization.save_each_memory_once)
+    wrap(xlac.BINDINGS, xlac.READ_ALL, serialization.read_with_their_memory)
+    wrap(torch.Tensor, "_reduce_ex_internal", serialization.reduce_to_a_view)
+    rebuild = "_rebuild_device_tensor_from_cpu_tensor"
+    wrap(torch._utils, rebuild, serialization.rebuild_with_its_memory)
+    wrap(torch.serialization, "_legacy_load", serialization.upload_again)
+    serialization.accept_xla_locations()
+    wrap(torch._utils, "_restore_device_fake_mode", serialization.move_to_destination)
+    precision.take_over_from_torch_xla()
+    setattr(xlac.BINDINGS, xlac.SET_PRECISION, precision.set_by_name)
+    setattr(xlac.BINDINGS, xlac.GET_PRECISION, precision.name_in_force)
+    _tensors.mark_deterministic_nodes(xlac.BINDINGS.__file__)

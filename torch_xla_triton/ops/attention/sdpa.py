@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`, which on XLA would materialise its scores."""
+"""`scaled_dot_product_attention`: takes the fused kernels where CUDA would take its own."""
 
 from typing import Any
 
@@ -6,6 +6,11 @@ import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
+from torch_xla_triton.dispatch import (
+    Cast,
+    Stage,
+    override,
+)
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.attention import masking, validation
 from torch_xla_triton.ops.attention.function import flash_attention
@@ -52,7 +57,8 @@ def _has_heads_last(query: torch.Tensor) -> bool:
     return by_head < by_position
 
 
-def scaled_dot_product_attention(
+@override("scaled_dot_product_attention", Stage.ROUTE, autocast=Cast.TO_LOWER_PRECISION)
+def _scaled_dot_product_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -63,6 +69,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
+    """On XLA, PyTorch would hold the whole matrix of scores."""
     options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     is_unbatched = query.ndim == key.ndim == value.ndim == 3
     tensors = (query[None], key[None], value[None]) if is_unbatched else (query, key, value)

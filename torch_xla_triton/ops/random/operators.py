@@ -14,6 +14,13 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
+from torch_xla_triton.dispatch import (
+    Complex,
+    Layout,
+    Stage,
+    declare,
+    override,
+)
 from torch_xla_triton.ops.random import distributions
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import random_state, xlac
@@ -204,7 +211,9 @@ def _in_place(kernel: Function) -> Function:
     return lambda tensor, *args, **kwargs: tensor.copy_(kernel(tensor, *args, **kwargs))
 
 
+@override("randperm randperm.generator", Stage.IMPLEMENT, bare=True)
 def _permutation(count: int, generator: torch.Generator | None = None, **options: Any) -> Tensor:
+    """torch_xla would not draw from our random state."""
     dtype, device = options.get("dtype") or torch.int64, xlac.with_index(options["device"])
     if not 0 <= count <= _largest_integer(dtype) + 1:
         raise RuntimeError(f"randperm cannot order {count} numbers of {dtype}.")
@@ -213,6 +222,7 @@ def _permutation(count: int, generator: torch.Generator | None = None, **options
     return distributions.permutation(random_state.next_key(device), count, dtype)
 
 
+@override("rrelu_with_noise_functional", Stage.IMPLEMENT)
 def _randomly_leaky(
     tensor: Tensor,
     noise: Tensor,
@@ -221,7 +231,7 @@ def _randomly_leaky(
     training: bool = False,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`rrelu_with_noise_functional`."""
+    """torch_xla would not draw from our random state."""
     if not training:
         return torch.nn.functional.leaky_relu(tensor, (lower + upper) / 2), noise.clone()
     slopes = torch.empty_like(tensor).uniform_(lower, upper, generator=generator)
@@ -229,39 +239,40 @@ def _randomly_leaky(
     return tensor * noise, noise
 
 
-# Each with the name of its in-place form.
-_FILLS: dict[str, tuple[str, Function]] = {
-    "bernoulli.p": ("bernoulli_.float", _bernoulli),
-    "cauchy": ("cauchy_", _cauchy),
-    "exponential": ("exponential_", _exponential),
-    "geometric": ("geometric_", _geometric),
-    "log_normal": ("log_normal_", _log_normal),
-    "normal_functional": ("normal_", _normal),
-    "random": ("random_", _integers),
-    "random.from": ("random_.from", _integers),
-    "random.to": ("random_.to", lambda like, end: _integers(like, 0, end)),
-    "uniform": ("uniform_", _uniform),
-}
-_OF_TENSORS: dict[str, Function] = {
-    **dict.fromkeys(("bernoulli", "bernoulli.Tensor"), _bernoulli_of),
-    **{
-        f"normal.{kinds}": _normal_of for kinds in ("Tensor_float", "float_Tensor", "Tensor_Tensor")
-    },
-    "multinomial": _multinomial,
-    **{
-        name: functools.partial(_by_rejection, name)
-        for name in ("_sample_dirichlet", "_standard_gamma", "binomial", "poisson")
-    },
-}
+_CAUSE = "torch_xla would not draw from our random state, and its 16-bit draws lose rare events."
 
 
-def kernels() -> dict[str, Function]:
-    """By the operator's name."""
-    table = {name: _kernel(name, draw) for name, draw in _OF_TENSORS.items()}
-    table["bernoulli_.Tensor"] = _in_place(table["bernoulli.Tensor"])
-    for name, (in_place, draw) in _FILLS.items():
-        table[name] = _kernel(name, _checked(in_place, draw))
-        table[in_place] = _in_place(table[name])
-    table["randperm"] = table["randperm.generator"] = _permutation
-    table["rrelu_with_noise_functional"] = functools.partial(storage.on_wrappers, _randomly_leaky)
-    return table
+def _declare(name: str, draw: Function, in_place: str | None = None) -> None:
+    kernel = override(name, Stage.IMPLEMENT, bare=True, cause=_CAUSE)(_kernel(name, draw))
+    if in_place is not None:
+        override(in_place, Stage.IMPLEMENT, bare=True, cause=_CAUSE)(_in_place(kernel))
+
+
+def _declare_fill(name: str, in_place: str, draw: Function) -> None:
+    _declare(name, _checked(in_place, draw), in_place)
+
+
+_declare_fill("bernoulli.p", "bernoulli_.float", _bernoulli)
+_declare_fill("cauchy", "cauchy_", _cauchy)
+_declare_fill("exponential", "exponential_", _exponential)
+_declare_fill("geometric", "geometric_", _geometric)
+_declare_fill("log_normal", "log_normal_", _log_normal)
+_declare_fill("normal_functional", "normal_", _normal)
+_declare_fill("random", "random_", _integers)
+_declare_fill("random.from", "random_.from", _integers)
+_declare_fill("random.to", "random_.to", lambda like, end: _integers(like, 0, end))
+_declare_fill("uniform", "uniform_", _uniform)
+_declare("bernoulli", _bernoulli_of)
+_declare("bernoulli.Tensor", _bernoulli_of, "bernoulli_.Tensor")
+_declare("multinomial", _multinomial)
+for _name in ("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor"):
+    _declare(_name, _normal_of)
+for _name in ("_sample_dirichlet", "_standard_gamma", "binomial", "poisson"):
+    _declare(_name, functools.partial(_by_rejection, _name))
+
+declare("bernoulli multinomial normal", layout=Layout.ROW_MAJOR)
+declare("bernoulli.p rand_like randint_like randn_like", layout=Layout.LIKE_INPUT)
+# These draw each part by itself. On the CPU they would not follow XLA's random state.
+declare(
+    "normal normal_ normal_functional uniform uniform_ rand_like randn_like", complex=Complex.ALWAYS
+)

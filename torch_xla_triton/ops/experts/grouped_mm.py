@@ -1,8 +1,13 @@
-"""`torch._grouped_mm`, whose kernel for devices other than CUDA reads the groups on the host."""
+"""`torch._grouped_mm`: checks its arguments, and chooses among the kernels."""
 
 import torch
 
-from torch_xla_triton.ops.grouped_matmul import grouped_outer, grouped_rows
+from torch_xla_triton.dispatch import (
+    Layout,
+    Stage,
+    override,
+)
+from torch_xla_triton.ops.experts.kernels import grouped_outer, grouped_rows
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -34,13 +39,15 @@ def _by_rows(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> tor
     return grouped_rows(left, right.mT if is_transposed else right, ends, is_transposed)
 
 
-def grouped_mm(
+@override("_grouped_mm", Stage.ROUTE, layout=Layout.ROW_MAJOR)
+def _grouped_mm(
     left: torch.Tensor,
     right: torch.Tensor,
     offs: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
+    """PyTorch's kernel for devices other than CUDA reads the groups' sizes on the host."""
     problem = _problem(left, right, offs)
     if bias is not None or out_dtype not in (None, left.dtype):
         problem = "as on CUDA, it takes no `bias`, and no other `out_dtype`"

@@ -1,12 +1,4 @@
-"""Evenly spaced numbers, as PyTorch's own kernels make them.
-
-- torch_xla 2.9's `arange` adds up its step until it passes the end, so `arange(0, 1, 0.1)` has
-  eleven elements. For integer dtypes it truncates the bounds before it counts.
-- Its `linspace` is float32, whatever dtype it says that it has. PyTorch's decomposition rounds
-  at other steps than CUDA, which moves 16-bit points, and those that are then truncated.
-- `fftfreq` fills its result by resizing an empty view of it, which an XLA tensor cannot do.
-- `kaiser_window` calls a kernel that only the CPU and CUDA have.
-"""
+"""New tensors, filled or evenly spaced."""
 
 import math
 from collections.abc import Callable
@@ -15,11 +7,43 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
+from torch_xla_triton.aten import special_values
+from torch_xla_triton.dispatch import Complex, Layout, Stage, Step, declare, override
+
+Function = Callable[..., Any]
+
+declare(
+    "empty_like new_empty new_empty_strided new_full new_ones new_zeros", layout=Layout.ROW_MAJOR
+)
+declare("fill full_like ones_like zeros_like", layout=Layout.LIKE_INPUT)
+declare("empty empty_strided zero_", complex=Complex.ALWAYS)
+declare("zero_", known=Step.MOVE)
+declare("arange.start_out", known=Step.ARITHMETIC)
 
 
-def arange(
+@override("full", Stage.REPAIR, known=Step.MOVE)
+def _full(kernel: Function, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """torch_xla cannot make a float8 of a Python number."""
+    if not special_values.is_float8(dtype):
+        return kernel(*args, dtype=dtype, **options)
+    return kernel(*args, dtype=torch.float32, **options).to(dtype)
+
+
+@override("fill_.Scalar", Stage.REPAIR, known=Step.MOVE)
+def _fill(kernel: Function, tensor: torch.Tensor, value: Any) -> torch.Tensor:
+    """torch_xla cannot make a float8 of a Python number."""
+    if not special_values.is_float8(tensor.dtype):
+        return kernel(tensor, value)
+    return tensor.copy_(kernel(tensor.float(), value))
+
+
+@override("arange.start_step", Stage.REPAIR)
+def _arange(
     kernel: Callable[..., torch.Tensor], start: float, end: float, step: float = 1, **options: Any
 ) -> torch.Tensor:
+    """torch_xla adds up the step until it passes the end, so `arange(0, 1, 0.1)` has eleven
+    elements. For integer dtypes it truncates the bounds before it counts.
+    """
     are_whole = all(isinstance(number, int) for number in (start, end, step))
     dtype = options.get("dtype") or (torch.int64 if are_whole else torch.get_default_dtype())
     if (are_whole and dtype is not torch.uint8) or dtype.is_complex or dtype is torch.bool:
@@ -42,7 +66,11 @@ def _length(start: float, end: float, step: float, dtype: torch.dtype) -> int:
     return math.ceil((end - start) / step)
 
 
-def linspace(start: float, end: float, steps: int, **options: Any) -> torch.Tensor:
+@override("linspace", Stage.IMPLEMENT, bare=True)
+def _linspace(start: float, end: float, steps: int, **options: Any) -> torch.Tensor:
+    """torch_xla's is float32, whatever dtype it says that it has. PyTorch's decomposition rounds
+    at other steps than CUDA, which moves 16-bit points, and those that are then truncated.
+    """
     dtype = options.get("dtype") or torch.get_default_dtype()
     is_complex = dtype.is_complex or complex in (type(start), type(end))
     if steps < 2 or is_complex or dtype in (torch.float64, torch.bool):
@@ -64,7 +92,9 @@ def _rounded(number: float, dtype: torch.dtype) -> float:
     return torch.scalar_tensor(number, dtype=dtype, device="cpu").item()
 
 
-def frequencies(count: int, spacing: float = 1.0, **options: Any) -> torch.Tensor:
+@override("fft_fftfreq", Stage.IMPLEMENT, bare=True)
+def _frequencies(count: int, spacing: float = 1.0, **options: Any) -> torch.Tensor:
+    """PyTorch fills the result by resizing an empty view of it, which an XLA tensor cannot do."""
     dtype = options.get("dtype") or torch.get_default_dtype()
     if not (dtype.is_floating_point or dtype.is_complex):
         raise RuntimeError("fftfreq requires a floating point or complex dtype")
@@ -73,5 +103,7 @@ def frequencies(count: int, spacing: float = 1.0, **options: Any) -> torch.Tenso
     return cycles.to(dtype) * (1 / (count * spacing) if count * spacing else math.inf)
 
 
-def kaiser_window(*args: Any, device: torch.device, **options: Any) -> torch.Tensor:
+@override("kaiser_window kaiser_window.periodic kaiser_window.beta", Stage.IMPLEMENT, bare=True)
+def _kaiser_window(*args: Any, device: torch.device, **options: Any) -> torch.Tensor:
+    """PyTorch calls a kernel that only the CPU and CUDA have."""
     return torch.kaiser_window(*args, device="cpu", **options).to(device)

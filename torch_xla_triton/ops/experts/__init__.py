@@ -1,0 +1,1 @@
+"""Matrix products over groups of rows, as a mixture of experts needs them."""
