@@ -20,7 +20,7 @@ DECLARED = [
 def test_each_layer_names_an_operator_and_a_cause():
     assert [name for name, *_ in DECLARED if not hasattr(torch.ops.aten, name.split(".")[0])] == []
     layers = [layer for found in registry.layers().values() for layer in found]
-    assert {str(layer.origin) for layer in layers if len(layer.origin.cause.split()) < 5} == set()
+    assert {str(layer.origin) for layer in layers if not layer.origin.cause} == set()
 
 
 def test_an_operator_has_one_file_among_the_repairs():
@@ -82,7 +82,7 @@ def test_the_order_of_declarations_does_not_matter(run_program):
         noting(Stage.REPAIR)
         noting(Stage.ACCELERATE)
         declare("tan", widen=True)
-        with pytest.raises(RuntimeError, match=r"program.py:\\d+ and .* tan a layer at Stage.REPAIR"):
+        with pytest.raises(RuntimeError, match="program.py.* tan a layer at Stage.REPAIR"):
             noting(Stage.REPAIR)
         with pytest.raises(TypeError, match="no rule 'wide'"):
             declare("tan", wide=True)

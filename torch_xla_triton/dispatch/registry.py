@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 class Declaration(NamedTuple):
     origin: Origin
-    # Takes the operator's name. None if the stage's sweep reads `value` instead.
+    # Takes the operator's name. None if the stage's sweep installs it, from `value`.
     install: Callable[[str], None] | None
     value: Any = None
 

@@ -106,7 +106,7 @@ def _laid_out(output: torch.Tensor, *inputs: Any) -> torch.Tensor:
     if is_efficient or (not is_single and _has_heads_last(query)):
         return output.transpose(1, 2).contiguous().transpose(1, 2)
     if mask is not None and not is_single and storage.is_lazy(output):
-        layouts.follow("scaled_dot_product_attention", layouts.Rule.ALWAYS_UNKNOWN, [], [output])
+        layouts.follow("scaled_dot_product_attention", Layout.ALWAYS_UNKNOWN, [], [output])
     return output
 
 
