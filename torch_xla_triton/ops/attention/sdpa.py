@@ -6,7 +6,7 @@ import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
-from torch_xla_triton.dispatch import (
+from torch_xla_triton.dispatch import Layout, (
     Cast,
     Stage,
     override,
