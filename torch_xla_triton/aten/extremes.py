@@ -47,11 +47,7 @@ def _of_all(name: str, kernel: Function, tensor: torch.Tensor) -> torch.Tensor:
 
 @override("argmax argmin", Stage.REPAIR, with_name=True, scalars="self")
 def _positions(
-    name: str,
-    kernel: Function,
-    tensor: torch.Tensor,
-    dim: int | None = None,
-    keepdim: bool = False,
+    name: str, kernel: Function, tensor: torch.Tensor, dim: int | None = None, keepdim: bool = False
 ) -> torch.Tensor:
     """torch_xla never gives the position of a NaN, which PyTorch takes for the extreme."""
     if special_values.can_occur_in(tensor):

@@ -13,15 +13,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import (
-    Cast,
-    Complex,
-    Layout,
-    Stage,
-    declare,
-    override,
-    widening,
-)
+from torch_xla_triton.dispatch import Cast, Complex, Layout, Stage, declare, override, widening
 from torch_xla_triton.xla import graph_hashes
 
 Function = Callable[..., Any]

@@ -10,14 +10,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import (
-    Cast,
-    Layout,
-    Stage,
-    declare,
-    decompose,
-    override,
-)
+from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, decompose, override
 
 _ZEROS = 0  # Of the kinds of padding that `grid_sample` has.
 _LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")

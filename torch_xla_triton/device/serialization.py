@@ -15,10 +15,7 @@ import torch
 from torch._prims_common import is_non_overlapping_and_dense
 from torch.overrides import has_torch_function_unary
 
-from torch_xla_triton.dispatch import (
-    Stage,
-    override,
-)
+from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.tensors import addresses, geometry, layouts, storage
 
 Function = Callable[..., Any]

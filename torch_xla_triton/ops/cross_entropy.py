@@ -11,11 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.dispatch import (
-    Layout,
-    Stage,
-    override,
-)
+from torch_xla_triton.dispatch import Layout, Stage, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.library import wide

@@ -12,10 +12,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from torch_xla_triton.dispatch import (
-    Stage,
-    override,
-)
+from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.xla import xlac

@@ -8,10 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.dispatch import (
-    Stage,
-    override,
-)
+from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac

@@ -6,11 +6,7 @@ import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
-from torch_xla_triton.dispatch import Layout, (
-    Cast,
-    Stage,
-    override,
-)
+from torch_xla_triton.dispatch import Cast, Layout, Stage, override
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.attention import masking, validation
 from torch_xla_triton.ops.attention.function import flash_attention

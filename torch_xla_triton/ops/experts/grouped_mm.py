@@ -2,11 +2,7 @@
 
 import torch
 
-from torch_xla_triton.dispatch import (
-    Layout,
-    Stage,
-    override,
-)
+from torch_xla_triton.dispatch import Layout, Stage, override
 from torch_xla_triton.ops.experts.kernels import grouped_outer, grouped_rows
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)

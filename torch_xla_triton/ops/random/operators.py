@@ -14,13 +14,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import (
-    Complex,
-    Layout,
-    Stage,
-    declare,
-    override,
-)
+from torch_xla_triton.dispatch import Complex, Layout, Stage, declare, override
 from torch_xla_triton.ops.random import distributions
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import random_state, xlac
