@@ -230,7 +230,8 @@ void BindCuda(py::module_& module) {
       .def_readonly("max_registers", &DeviceInfo::max_registers)
       .def_readonly("clock_khz", &DeviceInfo::clock_khz)
       .def_readonly("memory_clock_khz", &DeviceInfo::memory_clock_khz)
-      .def_readonly("memory_bus_bits", &DeviceInfo::memory_bus_bits);
+      .def_readonly("memory_bus_bits", &DeviceInfo::memory_bus_bits)
+      .def_readonly("torch_properties", &DeviceInfo::torch_properties);
   module.def("driver_version", cuda::DriverVersion, ReleaseGil());
   module.def("list_devices", cuda::ListDevices, ReleaseGil());
   module.def(

@@ -33,6 +33,7 @@ class DeviceInfo:
     clock_khz: int
     memory_clock_khz: int
     memory_bus_bits: int
+    torch_properties: dict[str, int]
 
 class Loan:
     @property

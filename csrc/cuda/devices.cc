@@ -19,16 +19,33 @@ enum DeviceAttribute {
   kMaxSharedMemoryOptIn = 97,
 };
 
+// The driver's attribute for each field of DeviceInfo::torch_properties.
+const std::map<std::string, int> kTorchProperties = {
+    {"L2_cache_size", 38},
+    {"is_integrated", 18},
+    {"is_multi_gpu_board", 84},
+    {"max_threads_per_multi_processor", 39},
+    {"pci_bus_id", 33},
+    {"pci_device_id", 34},
+    {"pci_domain_id", 50},
+    {"regs_per_multiprocessor", 82},
+    {"shared_memory_per_block", 8},
+    {"shared_memory_per_multiprocessor", 81},
+};
+
 DeviceInfo Describe(int ordinal) {
   int device;
   CUDA_CALL(cuDeviceGet, &device, ordinal);
   char name[256] = {};
   CUDA_CALL(cuDeviceGetName, name, sizeof(name) - 1, device);
-  auto get = [device](DeviceAttribute attribute) {
+  auto get = [device](int attribute) {
     int value;
     CUDA_CALL(cuDeviceGetAttribute, &value, attribute, device);
     return value;
   };
+  std::map<std::string, size_t> properties;
+  CUDA_CALL(cuDeviceTotalMem, &properties["total_memory"], device);
+  for (const auto& [field, attribute] : kTorchProperties) properties[field] = get(attribute);
   return {ordinal,
           name,
           10 * get(kCapabilityMajor) + get(kCapabilityMinor),
@@ -37,7 +54,8 @@ DeviceInfo Describe(int ordinal) {
           get(kMaxRegistersPerBlock),
           get(kClockRate),
           get(kMemoryClockRate),
-          get(kMemoryBusWidth)};
+          get(kMemoryBusWidth),
+          properties};
 }
 
 }  // namespace

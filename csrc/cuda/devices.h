@@ -1,6 +1,7 @@
 // What the driver says about this machine's GPUs. Asking creates no context and takes no memory.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,8 @@ struct DeviceInfo {
   int clock_khz;
   int memory_clock_khz;
   int memory_bus_bits;
+  // The other fields of torch.cuda.get_device_properties, by their names there.
+  std::map<std::string, size_t> torch_properties;
 };
 
 // 13000 for CUDA 13.0, and 0 where no driver is installed.

@@ -51,6 +51,7 @@ struct KernelNodeParameters {
   X(cuDeviceGet, "", int*, int)                                                                \
   X(cuDeviceGetName, "", char*, int, int)                                                      \
   X(cuDeviceGetAttribute, "", int*, int, int)                                                  \
+  X(cuDeviceTotalMem, "_v2", size_t*, int)                                                     \
   X(cuDevicePrimaryCtxRetain, "", Context*, int)                                               \
   X(cuCtxPushCurrent, "_v2", Context)                                                          \
   X(cuCtxPopCurrent, "_v2", Context*)                                                          \

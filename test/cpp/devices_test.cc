@@ -19,6 +19,8 @@ TEST(DescribesEachGpuWithoutAContext) {
   std::vector<DeviceInfo> gpus = ListDevices();
   CHECK(gpus.size() == 2 && gpus[0].capability == 90);
   const DeviceInfo& gpu = gpus[1];
+  CHECK(gpu.torch_properties.at("total_memory") == size_t(80) << 30);
+  CHECK(gpu.torch_properties.at("L2_cache_size") == 50 << 20);
   CHECK(gpu.ordinal == 1 && gpu.name == "Fake GPU 1" && gpu.capability == 86);
   CHECK(gpu.multiprocessors == 132 && gpu.max_shared_bytes == 232448 && gpu.max_registers == 65536);
   CHECK(gpu.clock_khz == 1980000 && gpu.memory_clock_khz == 2619000 && gpu.memory_bus_bits == 5120);

@@ -181,8 +181,14 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   int capability = Capabilities().at(device);
   const std::map<int, int> h100 = {{12, 65536},           {13, 1980000}, {16, 132},
                                    {36, 2619000},         {37, 5120},    {75, capability / 10},
-                                   {76, capability % 10}, {97, 232448}};
-  *value = h100.at(attribute);
+                                   {76, capability % 10}, {97, 232448},  {38, 50 << 20}};
+  *value = h100.count(attribute) ? h100.at(attribute) : 0;
+  return kSuccess;
+}
+
+int cuDeviceTotalMem_v2(size_t* bytes, int) {
+  ENTER();
+  *bytes = size_t(80) << 30;
   return kSuccess;
 }
 

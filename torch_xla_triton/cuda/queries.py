@@ -4,7 +4,6 @@ them as `x.device`.
 Here they answer for its GPU. None of this needs a CUDA build of torch.
 """
 
-import ctypes
 import functools
 import os
 import resource
@@ -26,18 +25,16 @@ from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.runtime import backend
 from torch_xla_triton.xla import xlac
 
-# The CUDA driver's number for each, and the value of the host back end's imaginary Hopper.
-_ATTRIBUTES = {
-    "L2_cache_size": (38, 50 << 20),
-    "is_integrated": (18, 0),
-    "is_multi_gpu_board": (84, 0),
-    "max_threads_per_multi_processor": (39, 2048),
-    "pci_bus_id": (33, 0),
-    "pci_device_id": (34, 0),
-    "pci_domain_id": (50, 0),
-    "regs_per_multiprocessor": (82, 65536),
-    "shared_memory_per_block": (8, 48 << 10),
-    "shared_memory_per_multiprocessor": (81, 228 << 10),
+# What the host back end's imaginary Hopper has in place of `DeviceInfo.torch_properties`.
+_ON_HOST = {
+    **dict.fromkeys(("is_integrated", "is_multi_gpu_board"), 0),
+    **dict.fromkeys(("pci_bus_id", "pci_device_id", "pci_domain_id"), 0),
+    "L2_cache_size": 50 << 20,
+    "max_threads_per_multi_processor": 2048,
+    "regs_per_multiprocessor": 65536,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_multiprocessor": 228 << 10,
+    "total_memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
 }
 
 
@@ -50,22 +47,15 @@ def is_xla(device: Any) -> bool:
 class Properties:
     """The fields of `torch.cuda.get_device_properties`."""
 
+    total_memory: int
+
     def __init__(self, gpu: Any) -> None:
         self.name = self.gcnArchName = getattr(gpu, "name", "XLA host back end")
         self.major, self.minor = divmod(gpu.capability, 10)
         self.multi_processor_count = gpu.multiprocessors
         self.shared_memory_per_block_optin = gpu.max_shared_bytes
         self.warp_size = 32
-        if not backend.current().on_gpu:
-            self.total_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            vars(self).update({name: value for name, (_, value) in _ATTRIBUTES.items()})
-            return
-        driver, size, value = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(), ctypes.c_int()
-        driver.cuDeviceTotalMem_v2(ctypes.byref(size), gpu.ordinal)
-        self.total_memory = size.value
-        for name, (number, _) in _ATTRIBUTES.items():
-            if driver.cuDeviceGetAttribute(ctypes.byref(value), number, gpu.ordinal) == 0:
-                setattr(self, name, value.value)
+        vars(self).update(getattr(gpu, "torch_properties", _ON_HOST))
 
     def __repr__(self) -> str:
         return f"Properties({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
