@@ -135,7 +135,7 @@ def _divide(kernel: Function, left: Any, right: Any, rounding_mode: str | None =
 
 
 def _integer_power(base: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
-    """By squaring. It overflows as CUDA's does, which hash functions rely on."""
+    """Computes by repeated squaring. It overflows as CUDA's does, which hash functions rely on."""
     result, square = torch.ones_like(base), base
     for bit in range(torch.iinfo(exponent.dtype).max.bit_length()):
         result = torch.where(exponent & (1 << bit) != 0, result * square, result)

@@ -38,7 +38,10 @@ declare("index_copy index_copy.dimname", autocast=Cast.NOTHING)
 
 
 def _as_positions(tensor: torch.Tensor, indices: Indices) -> Indices:
-    """torch_xla would read a mask without letting go of the GIL, and join int32 with int64."""
+    """Turns masks and int32 indices into int64 positions.
+
+    torch_xla would hold the GIL while it reads a mask, and cannot join int32 with int64.
+    """
     positions: list[torch.Tensor | None] = []
     for index in indices:
         if index is None or index.dtype not in (torch.bool, torch.uint8) or not index.dim():
@@ -54,7 +57,7 @@ def _as_positions(tensor: torch.Tensor, indices: Indices) -> Indices:
 
 
 def _on_its_own(index: torch.Tensor) -> torch.Tensor:
-    """The same values, as the only result of their node."""
+    """A copy, since torch_xla aborts on an index whose node has other results too."""
     return torch.view_copy(index, index.shape)
 
 
@@ -126,7 +129,7 @@ def _masked_scatter(
 
 
 def _spoiled(result: torch.Tensor, is_outside: torch.Tensor, first_dim: int) -> torch.Tensor:
-    """The dimensions of `is_outside` are those of `result` from `first_dim` on."""
+    """Puts NaN where `is_outside`, whose dimensions are those of `result` from `first_dim` on."""
     ones = [1] * (result.dim() - first_dim - is_outside.dim())
     mask = torch.view_copy(is_outside.to(result.device), [*is_outside.shape, *ones])
     return result.masked_fill(mask, torch.nan)

@@ -2,7 +2,7 @@
 
 XLA's factorizations square their elements, and its SVD stops at an absolute tolerance. So the
 singular values of a matrix of size 1e-8 are those of its first guess, and a matrix of size 1e20
-overflows. Here each matrix is first scaled to size 1, by a power of two, which is exact.
+overflows. Here each matrix is first scaled to about 1, by a power of two, which is exact.
 """
 
 from collections.abc import Callable
@@ -38,7 +38,7 @@ declare("cholesky triangular_solve", check=True)
 
 
 def _scaled(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The matrices of size 1, and the size that each had."""
+    """Divides each matrix by a power of two near its largest element, and gives those too."""
     if matrices.dtype not in _EXPONENT_BITS or matrices.dim() < 2 or not matrices.numel():
         return matrices, matrices.new_ones(matrices.shape[:-2])
     integer, mask = _EXPONENT_BITS[matrices.dtype]
@@ -49,7 +49,7 @@ def _scaled(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _needs_more_digits(matrices: torch.Tensor) -> bool:
-    """XLA's iterations stop at seven digits. A compiled function cannot turn to the CPU here."""
+    """XLA gives only seven digits, so float64 goes to the CPU, except in a compiled function."""
     return matrices.dtype is torch.float64 and xlac.may_execute()
 
 
@@ -59,8 +59,8 @@ def _on_cpu(operator: Function, matrices: torch.Tensor, *args: Any) -> tuple[tor
 
 @override("_linalg_svd", Stage.REPAIR)
 def _svd(kernel: Function, matrix: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """XLA needs a matrix of size 1. For a batch, torch_xla infers the wrong shapes and transposes
-    the wrong dimensions of V, so that runs on the CPU.
+    """XLA is wrong for tiny and huge elements. For a batch, torch_xla also infers the wrong shapes
+    and transposes the wrong dimensions of V, so that runs on the CPU.
     """
     if matrix.dim() != 2 or not matrix.numel() or _needs_more_digits(matrix):
         return _on_cpu(torch._linalg_svd, matrix, *args)
@@ -71,7 +71,7 @@ def _svd(kernel: Function, matrix: torch.Tensor, *args: Any, **kwargs: Any) -> A
 
 @override("_linalg_eigh", Stage.REPAIR, check=True)
 def _eigh(kernel: Function, matrices: torch.Tensor, half: str = "L", *args: Any) -> Any:
-    """XLA needs a matrix of size 1."""
+    """XLA is wrong for tiny and huge elements."""
     if _needs_more_digits(matrices):
         return _on_cpu(torch._linalg_eigh, matrices, half, *args)
     matrices, size = _scaled(matrices.tril() if half.upper() == "L" else matrices.triu())
@@ -81,7 +81,7 @@ def _eigh(kernel: Function, matrices: torch.Tensor, half: str = "L", *args: Any)
 
 @override("linalg_inv_ex", Stage.REPAIR, check=True)
 def _inverse(kernel: Function, matrices: torch.Tensor, **options: Any) -> Any:
-    """XLA needs a matrix of size 1. torch_xla gives a status for each element, always a success."""
+    """XLA is wrong for tiny and huge elements. torch_xla's status is always a success."""
     scaled, size = _scaled(matrices)
     inverse = kernel(scaled, **options)[0] / torch.view_copy(size, [*size.shape, 1, 1])
     # As on CUDA, a NaN in the input is no error. The status does not say which pivot was zero.
@@ -91,7 +91,7 @@ def _inverse(kernel: Function, matrices: torch.Tensor, **options: Any) -> Any:
 
 @override("_linalg_slogdet", Stage.REPAIR, check=True)
 def _signed_logarithm(kernel: Function, matrices: torch.Tensor) -> Any:
-    """XLA needs a matrix of size 1."""
+    """XLA is wrong for tiny and huge elements."""
     matrices, size = _scaled(matrices)
     sign, logarithm, *rest = kernel(matrices)
     return sign, logarithm + size.log() * matrices.shape[-1], *rest
@@ -99,7 +99,7 @@ def _signed_logarithm(kernel: Function, matrices: torch.Tensor) -> Any:
 
 @override("logdet", Stage.REPAIR, check=True)
 def _logarithm(kernel: Function, matrices: torch.Tensor) -> torch.Tensor:
-    """XLA needs a matrix of size 1."""
+    """XLA is wrong for tiny and huge elements."""
     matrices, size = _scaled(matrices)
     return kernel(matrices) + size.log() * matrices.shape[-1]
 

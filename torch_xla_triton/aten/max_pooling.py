@@ -70,7 +70,7 @@ def _sliding_maxima(
 
 
 def _listed_maxima(image: torch.Tensor, tables: Sequence[torch.Tensor]) -> Pair:
-    """For any windows, along one side after the other.
+    """Pools windows of any shape, along one side of the image after the other.
 
     Each side has a table on the CPU, whose rows are the positions that one window covers.
     """

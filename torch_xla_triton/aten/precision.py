@@ -37,7 +37,7 @@ def _as_node(name: str, edit: Callable[[Any], None]) -> Function:
 
 
 def _edit_product(module: Any) -> None:
-    """It is either in float32 with TF32 allowed, or in 16 bits with no reduced precision."""
+    """A diverted product is in float32 with TF32 allowed, or in 16 bits with exact sums."""
     precision.allow_tf32_in_products(module)
     precision.round_products_once(module)
 

@@ -144,7 +144,7 @@ def _has_default_precision(dtype: torch.dtype) -> bool:
 def _einsum(
     kernel: Callable[..., Any], equation: str, operands: Sequence[torch.Tensor], *, path: Any = None
 ) -> torch.Tensor:
-    # With one operand, it may be a view.
+    # PyTorch's own definition serves these. With one operand, its result may be a view.
     """torch_xla's result is row-major, which CUDA's often is not. It also ignores the precision
     that is set for products, and its gradient lacks the conjugations of complex numbers.
     """

@@ -66,7 +66,7 @@ def _take(
         part = _rows(part, size[dim], stride[dim])
     part = part[..., 0].permute([moving.index(dim) for dim in sorted(moving)])
     kept = [length if dim in moving else 1 for dim, length in enumerate(size)]
-    # A value of its own, even if it is all of the base's.
+    # The result must not alias the base, even if it covers all of it.
     return part.view(kept).expand(size).clone()
 
 

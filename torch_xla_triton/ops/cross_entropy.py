@@ -37,10 +37,10 @@ def _row_losses(
     scores = wide(logits)
     peaks = scores.amax(1)
     logs = (scores - peaks[:, None]).exp().sum(1).log()
-    # A sum, which shares that pass over the logits. A gather would have them copied to float32.
+    # A sum shares the pass over the logits above. For a gather, XLA would copy them to float32.
     chosen = torch.where(_is_target(logits, targets), scores, 0).sum(1)
     losses = _spoiled(logs - (chosen - peaks), targets, logits.shape[1])
-    # Or XLA leaves `chosen` for the backward pass, whose result then cannot replace the logits.
+    # Without a barrier XLA computes `chosen` late, so the gradient cannot reuse the logits' buffer.
     losses, log_sums = xlac.behind_barrier(
         [torch.where(targets == ignored, 0, losses), torch.stack([peaks, logs])]
     )

@@ -45,7 +45,7 @@ def set_vmap(operator: Any, rule: Function) -> None:
 
 
 def also_under_torch_func(operator: Any, save: Function, backward: Function) -> Function:
-    """`operator`, for callers whom `torch.func` may differentiate. It refuses `set_gradient`'s."""
+    """Wraps `operator` for `torch.func`, which refuses a gradient from `set_gradient`."""
     methods = {
         "forward": lambda *args: tuple(operator(*args)),
         "setup_context": save,
@@ -59,12 +59,12 @@ def also_under_torch_func(operator: Any, save: Function, backward: Function) -> 
 
 
 def needs_gradient(tensor: torch.Tensor) -> bool:
-    """Under `vmap`, `requires_grad` is always false."""
+    """Looks inside the wrappers of `vmap`, whose own `requires_grad` is always false."""
     return torch.is_grad_enabled() and any(t.requires_grad for t in torch_func.layers(tensor))
 
 
 def is_under_torch_func() -> bool:
-    """`set_gradient` serves ordinary autograd only."""
+    """Includes forward-mode differentiation. Neither can use a gradient from `set_gradient`."""
     return (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )

@@ -15,7 +15,7 @@ from torch_xla_triton.xla import xlac
 
 Function = Callable[..., Any]
 
-# For narrower rows, XLA's own way sorts little more.
+# With fewer columns, sorting every element as XLA does costs little more than sorting the rows.
 _MIN_COLUMNS = 8
 
 
@@ -28,7 +28,7 @@ def sums_by_index(rows: torch.Tensor, indices: torch.Tensor, count: int) -> torc
     while distance < len(indices):
         is_same = (indices[distance:] == indices[:-distance])[:, None]
         added = torch.where(is_same, sums[distance:] + sums[:-distance], sums[distance:])
-        # Or XLA would fuse the rounds, and compute each one twice for the next.
+        # Without a barrier, XLA would fuse the rounds, and compute each one twice for the next.
         [sums] = xlac.behind_barrier([torch.cat([sums[:distance], added])])
         distance *= 2
     is_last = torch.cat([indices[1:] != indices[:-1], indices.new_ones(1, dtype=torch.bool)])

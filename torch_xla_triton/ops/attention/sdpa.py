@@ -22,7 +22,7 @@ def _fused_kernels_enabled() -> tuple[bool, bool, bool]:
 
 
 def _may_fuse() -> bool:
-    """By `sdpa_kernel`. The host back end's kernels are slow, so there it has to be in force."""
+    """Follows `sdpa_kernel`. The host back end's kernels are slow, so it fuses only on request."""
     fused = _fused_kernels_enabled()
     if cuda.math_sdp_enabled() and torch._C._get_sdp_priority_order()[0] == SDPBackend.MATH.value:
         return False
@@ -48,7 +48,7 @@ def _obstacle(
 
 
 def _has_heads_last(query: torch.Tensor) -> bool:
-    """Models split heads off a projection, and transpose."""
+    """True for the usual query, which is a projection split into heads and then transposed."""
     _, by_head, by_position, _ = query.stride()
     return by_head < by_position
 

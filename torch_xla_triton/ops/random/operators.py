@@ -98,7 +98,7 @@ def _bernoulli_of(like: Tensor, p: Tensor | None = None) -> Tensor:
 
 
 def _largest_integer(dtype: torch.dtype) -> int:
-    """For floats, the last before there are gaps."""
+    """For a float, the largest up to which it holds every integer."""
     if dtype.is_floating_point:
         return int(2 / torch.finfo(dtype).eps)
     return 1 if dtype == torch.bool else torch.iinfo(dtype).max
@@ -171,7 +171,7 @@ def _on_the_cpu(args: Any) -> list[Any]:
 
 
 def _checked(name: str, draw: Function) -> Function:
-    """PyTorch's own in-place kernel raises for a bad parameter or dtype."""
+    """First draws one sample on the CPU, which raises for a bad parameter or dtype."""
     in_place = dispatch.find(name)
 
     def checked(like: Tensor, *numbers: Any) -> Tensor:
