@@ -72,6 +72,7 @@ jobs:
           make --silent benchmark BENCHMARK_ARGS='--json build/benchmarks.json' |
             tee --append "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
         with:
           name: benchmarks-${{ inputs.runner }}
           path: build/benchmarks.json

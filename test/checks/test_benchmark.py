@@ -3,11 +3,12 @@
 import json
 import math
 import random
+from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import correctness, gradients, report, training
+from benchmarks import correctness, gradients, publish, report, training
 from benchmarks.__main__ import CONTESTANTS, conclude
 from benchmarks.devices import Xla
 from benchmarks.workloads import SHALLOW, TRAINING
@@ -141,3 +142,22 @@ def test_a_peer_that_trains_wrongly_is_not_the_fastest():
     figures["llama/liger+compile:comparisons"] = {"weight": [1, 1, 2, 0.01]}
     figures |= {"llama/liger+compile:losses": [2.0, 1.0], "llama/liger+compile:has_dropout": False}
     assert report.tables(figures)["headlines"].rows[0][1] != "Liger with `torch.compile`"
+
+
+def test_a_run_fills_the_tables_of_the_docs_only_where_it_is_whole():
+    figures = made_up_figures()
+    pages = "".join((Path(__file__).parents[2] / name).read_text() for name in publish.PAGES)
+    whole = publish.rewritten(pages, figures)
+    assert all(table.markdown() in whole for table in report.tables(figures).values())
+    assert publish.rewritten(whole, figures) == whole
+    del figures["bert/compile+graphs:step_ms"]
+    kept = publish.rewritten(pages, figures)
+    assert report.tables(figures)["headlines"].markdown() in kept
+    assert "X1 | fastest peer" in whole and "X1 | fastest peer" not in kept
+
+
+def test_a_later_part_of_a_run_replaces_a_contestant():
+    first = {"gpu": "X1", "a:has_stopped": True, "b:us": 1}
+    assert report.merged([first, {"gpu": "X1", "a:us": 2}]) == {"gpu": "X1", "a:us": 2, "b:us": 1}
+    with pytest.raises(SystemExit, match="different GPUs"):
+        report.merged([first, {"gpu": "X2"}])
