@@ -3,6 +3,7 @@
 Both keep PyTorch's default settings: float32 products are exact, and convolutions may use TF32.
 """
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -42,6 +43,7 @@ class Cuda:
         torch.cuda.empty_cache()
 
     def forget_peak(self) -> None:
+        gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
