@@ -10,15 +10,14 @@ import torch_xla_triton
 pytestmark = pytest.mark.skipif(len(torch_xla.devices()) < 2, reason="needs two devices")
 
 
-@pytest.mark.parametrize("is_listed", [True, False])
-def test_replay_with_state_on_the_second(is_listed):
+def test_replay_with_state_on_the_second():
     total, x = torch.zeros(8, device="xla:1"), torch.randn(8).round()
 
     def add(x):
         affine[(1,)](x + total, total, 1.0, 0.5, 8, BLOCK=8)
         return total.sum()
 
-    step, before = torch_xla_triton.replay(add, [total] * is_listed), counter("TritonReplays")
+    step, before = torch_xla_triton.replay(add), counter("TritonReplays")
     for _ in range(5):
         result = step(x.to("xla:1"))
     assert counter("TritonReplays") > before

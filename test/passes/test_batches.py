@@ -108,7 +108,7 @@ def test_changing_scalars(batches):
 def test_without_tracing(batches, how):
     step = {
         "compile": torch.compile(chain, backend="openxla", fullgraph=True),
-        "replay": torch_xla_triton.replay(chain, state=[]),
+        "replay": torch_xla_triton.replay(chain),
     }[how]
     for x, y in random_values(4, 2, 15 + len(how)):
         assert_equal(step(xla(x), xla(y)), x + RUN * y)

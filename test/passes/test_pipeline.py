@@ -61,7 +61,7 @@ def test_a_training_step_is_undone(failing, wrap):
     step(xla(x), torch.tanh)
     torch_xla.sync()
     with failing():
-        step(xla(x), torch.cos)
+        step(xla(x), torch.sin)
         torch_xla.sync()
     step(xla(x), torch.tanh)
     for _ in range(2):

@@ -32,7 +32,7 @@ def test_training_with_buffers_and_a_rate_that_changes_between_calls():
             model.zero_grad()
             return {"loss": loss, "name": "a step"}
 
-        run = wrap(step, [*model.parameters(), *model.buffers(), rate])
+        run = wrap(step)
         results = []
         for number in range(7):
             x, y = torch.randn(8, 4), torch.randn(8, 3)
@@ -46,7 +46,7 @@ def test_training_with_buffers_and_a_rate_that_changes_between_calls():
 
     replays = counter("TritonReplays")
     actual, traces = train("xla", replay)
-    for tensor, expected in zip(actual, train("cpu", lambda step, state: step)[0], strict=True):
+    for tensor, expected in zip(actual, train("cpu", lambda step: step)[0], strict=True):
         assert_close(tensor, expected, atol=5e-3, rtol=5e-3)
     assert (traces, counter("TritonReplays") - replays) == (2, 5)
 
@@ -59,7 +59,7 @@ def test_a_kernel_updates_state_in_its_own_buffer_and_an_argument():
         over(affine, total, total, total, 1, 1.5)
         over(affine, batch, batch, batch, 2.0, 0)
 
-    run, addresses = replay(step, [total]), set()
+    run, addresses = replay(step), set()
     for size in 3, 3, 3, 4, 3, 4, 4:
         batch = xla(values := torch.randn(size))
         run(batch)
@@ -77,12 +77,12 @@ def test_a_python_value_that_keeps_changing_keeps_being_traced():
         over(affine, x, x, out, 1, shift)
         return out + shift
 
-    run = replay(step, [])
+    run = replay(step)
     assert [run(xla([1.0] * 13))[0].item() for _ in range(5)] == [5, 7, 9, 11, 13]
 
 
 def test_random_numbers_are_new_in_every_replay():
-    run = replay(lambda x: torch.rand_like(x), [])
+    run = replay(lambda x: torch.rand_like(x))
     draws = [run(torch.zeros(8, device="xla")).tolist() for _ in range(3)]
     settled = compilations(), counter("TritonReplays")
     draws += [run(torch.zeros(8, device="xla")).tolist() for _ in range(3)]
@@ -92,13 +92,13 @@ def test_random_numbers_are_new_in_every_replay():
 
 def test_steps_that_cannot_be_replayed_leave_the_state_alone():
     x = torch.randn(5)
-    listed = xla(x)
+    total = xla(x)
     for step, error, message in [
-        (lambda: listed.add_(1).sum().item(), RuntimeError, "(?i)unexpected execution"),
+        (lambda: total.add_(1).sum().item(), RuntimeError, "(?i)unexpected execution"),
         (lambda: None, ValueError, "must update or return tensors"),
     ]:
         with pytest.raises(error, match=message):
-            replay(step, [listed])()
-        assert_equal(listed, x)
+            replay(step)()
+        assert_equal(total, x)
     with pytest.raises(ValueError, match="share memory"):
-        replay(torch.neg, [listed])(listed[1:])
+        replay(torch.add)(total[:4], total[1:])

@@ -1,6 +1,11 @@
-"""What a step does on the host. `replay` repeats some of it, and notices the rest."""
+"""What a step does on the host.
+
+The steps of SGD, Adam, AdamW and their schedulers are repeated with each run of a recording.
+Anything else that is found here is an obstacle to recording.
+"""
 
 import contextlib
+import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +37,7 @@ def _reads() -> int:
 
 
 def _followed_keys(group: dict[str, Any]) -> list[str]:
-    """A tensor on XLA is part of the graph, and so is whether there is any momentum."""
+    """The uploaded settings. An XLA tensor and a zero momentum are built into the graph."""
     keys = [key for key in _UPLOADED if key in group and not getattr(group[key], "is_xla", False)]
     return [key for key in keys if key != "momentum" or group[key]]
 
@@ -48,7 +53,7 @@ def reads_settings(names: set[str]) -> bool:
 
 
 class HostSteps:
-    """Those of one call, which is made inside `observing`."""
+    """The host's part of one call of a step, which is made inside `observing`."""
 
     # `observing` takes all the objects of these types that exist.
     KINDS = (LRScheduler, Optimizer)
@@ -59,8 +64,10 @@ class HostSteps:
         # Why the call cannot be repeated without its Python, if there is a reason.
         self.obstacle: str | None = None
         self.uploads: list[torch.Tensor] = []
-        # `followed_values` as they were when the call began.
+        # The optimizers' settings when the call began, and the positions of those that have been
+        # seen to change without changing the graph.
         self.settings: list[str] = []
+        self.harmless: set[int] = set()
         self._repeats: list[tuple[Any, int, torch_optim.Upload]] = []
         # Each scheduler that stepped, as often as it did.
         self._schedulers: list[LRScheduler] = []
@@ -98,7 +105,7 @@ class HostSteps:
     def _follow_optimizers(self, uploads: list[torch_optim.Upload]) -> None:
         groups = {
             id(parameter): (optimizer, index)
-            for optimizer in self._stepped()
+            for optimizer in self.used.values()
             for index, group in enumerate(optimizer.param_groups)
             for parameter in group["params"]
         }
@@ -108,7 +115,7 @@ class HostSteps:
                 self._repeats.append((*groups[id(upload.parameter)], upload))
 
     def _follow_schedulers(self, counts: dict[LRScheduler, int], settings: dict[int, Any]) -> None:
-        # One that chains others steps them itself.
+        # A chain of schedulers steps its parts itself, so those must not be stepped again.
         inner = {id(part) for scheduler in counts for part in getattr(scheduler, "_schedulers", ())}
         for scheduler, count in counts.items():
             if id(scheduler) not in inner:
@@ -116,17 +123,14 @@ class HostSteps:
         scheduled = {id(scheduler.optimizer) for scheduler in self._schedulers}
         if not scheduled <= {id(optimizer) for optimizer, _, _ in self._repeats}:
             self.obstacle = "it steps the scheduler of an optimizer other than SGD, Adam and AdamW"
-        for optimizer in self._stepped():
+        for optimizer in self.used.values():
             if id(optimizer) not in scheduled and _settings(optimizer) != settings.get(
                 id(optimizer)
             ):
                 self.obstacle = "it changes an optimizer's settings"
 
-    def _stepped(self) -> list[Any]:
-        return list(self.used.values())
-
     def followed(self, names: set[str]) -> set[Any]:
-        """What this keeps up with, in the form of `Snapshot`'s `skipped`.
+        """The state that `advance` and `next_uploads` keep current, as `Snapshot`'s `skipped`.
 
         `names` are those in the step's code, which may look at a count of steps itself.
         """
@@ -139,8 +143,14 @@ class HostSteps:
             skipped.add((id(vars(optimizer)), "_opt_called"))
         return skipped
 
-    def followed_values(self) -> list[str]:
-        return [value for optimizer in self._stepped() for value in _settings(optimizer)]
+    def differences(self, settings: list[str]) -> set[int]:
+        pairs = itertools.zip_longest(self.settings, settings)
+        return {position for position, (then, now) in enumerate(pairs) if then != now}
+
+    def has_same_settings(self) -> bool:
+        """The step's own code may have built a setting into its graph, unless it is harmless."""
+        now = [value for optimizer in self.used.values() for value in _settings(optimizer)]
+        return self.differences(now) <= self.harmless
 
     def next_uploads(self) -> list[torch.Tensor]:
         return [

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch_xla
-from torch._dynamo.convert_frame import compile_lock
 from torch.utils import _pytree as pytree
 
 from torch_xla_triton import _tensors
@@ -18,7 +17,6 @@ from torch_xla_triton.steps.recording import Leaf, Place, Recording, held
 from torch_xla_triton.steps.shared_results import View
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import graphs, random_state, xlac
-from torch_xla_triton.xla.locking import exclusive
 
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -42,21 +40,13 @@ class _Value(NamedTuple):
 
     handle: int | None
     itself: torch.Tensor
-    # A few of torch_xla's functions change a value where others replace it.
+    # A few of torch_xla's functions change `itself` in place, so a copy is kept too.
     copy: torch.Tensor
 
     def intact(self) -> torch.Tensor:
-        """Not the copy if it can be helped, since a sync gives that a buffer of its own."""
+        """The old value. `itself` is preferred, since a sync would give the copy a new buffer."""
         is_changed = xlac.are_pending([self.itself])[0] or _handle(self.itself) != self.handle
         return self.copy if is_changed else self.itself
-
-
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """For a Recorder's whole life. What another thread wrote would pass for the step's writes."""
-    # Dynamo uses XLA tensors under its own lock, so that one has to be taken first.
-    with compile_lock, exclusive:
-        yield
 
 
 class Recorder:
@@ -124,14 +114,14 @@ class Recorder:
             yield
 
     def sets_random_state(self) -> bool:
-        """Going back to one that it saved itself, as checkpointing does, is part of the graph."""
+        """Restoring a state that the step saved itself, as checkpointing does, does not count."""
         return self._random.was_seeded
 
     def _separate_buffers(self, aliases: list[torch.Tensor]) -> None:
-        """Inputs are known by their buffers, and torch_xla shares one between equal scalars."""
+        """Inputs are identified by their buffers, so equal scalars must stop sharing one."""
         torch_xla.sync()
         bases = [base for _, base in self._bases.values()]
-        # The sync has left out those of other threads.
+        # The sync does not compute the pending tensors of other threads.
         xlac.compute(
             [
                 t
@@ -178,7 +168,7 @@ class Recorder:
                 storage.unwrap(tensor)
 
     def uses_set_aside(self, returned: Sequence[torch.Tensor]) -> bool:
-        """Such a tensor has no buffer yet, so a recording could not take it as an input."""
+        """Whether the step uses a tensor of a failed graph, which has no buffer to be an input."""
         if not self._set_aside:
             return False
         bases, values = zip(*self._set_aside.values(), strict=True)
@@ -194,7 +184,7 @@ class Recorder:
         known |= {*self._bases, *self._set_aside}
         for old in self._before.values():
             known |= {id(old.itself.untyped_storage()), id(old.copy.untyped_storage())}
-        # What is new is not frozen.
+        # `gc.get_objects` omits frozen objects, but the step's new tensors cannot be frozen.
         tensors = (held(each) for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
         new = [
             tensor
@@ -206,7 +196,7 @@ class Recorder:
     def _find_views(
         self, returned: list[Any], leaves: list[Leaf], number: Callable[[Place, torch.Tensor], int]
     ) -> list[torch.Tensor]:
-        """Puts a View in `leaves` for each result that is one. Gives the new memories of those."""
+        """Puts a View in `leaves` for each result that is one. Returns the new storages viewed."""
         new = {}
         for position, result in enumerate(returned):
             if not shared_results.can_be_view(result):
@@ -225,15 +215,14 @@ class Recorder:
     def finish(
         self,
         result: Any,
-        given_count: int,
         uploads: Sequence[torch.Tensor],
-        consumed: Sequence[torch.Tensor] = (),
-        keeps_aliases: bool = False,
+        consumed: Sequence[torch.Tensor],
+        keeps_aliases: bool,
     ) -> Recording:
         """Compiles what the step did, and undoes it.
 
-        Later calls give `uploads` after their own tensors. Running destroys those in the place of
-        `consumed`. Without `keeps_aliases`, every returned tensor is a copy.
+        Each run takes new `uploads` after its arguments. It destroys the arguments that stand
+        where `consumed` did. Without `keeps_aliases`, every returned tensor is a copy.
         """
         used: dict[tuple[int, str], tuple[int, Place, torch.Tensor]] = {}
 
@@ -252,14 +241,14 @@ class Recorder:
         results += [_copy_of(grad) for _, grad in replaced if grad is not None]
         strides = [result.stride() for result in results]
         results += [_copy_of(self._bases[key][1]) for key in written]
-        # These would mostly be copied rather than reused: torch_xla hands one buffer to all scalars
-        # of a value, and an argument may be a new tensor in each call.
+        # Scalars and arguments are not donated, since they would mostly have to be copied first:
+        # torch_xla shares one buffer between equal scalars, and arguments may be new in each call.
         donated = [
             self._before[key].copy
             for key in written
             if self._before[key].copy.dim() and not isinstance(self._bases[key][0].owner, int)
         ]
-        for position, upload in enumerate(uploads, given_count):
+        for position, upload in enumerate(uploads, len(self._given)):
             self._by_handle[_handle(upload)] = Place(position), upload
 
         parameters = graphs.inputs_of(results)

@@ -17,7 +17,8 @@ from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import graphs, random_state
 from torch_xla_triton.xla.locking import exclusive
 
-# None is the graph's next result, and a tuple holds a Python value.
+# An item of a step's return value. None stands for the graph's next result, and a tuple wraps a
+# Python value.
 Leaf = View | tuple[Any] | None
 
 _LARGEST_COMPARED = 64
@@ -42,7 +43,7 @@ class Place(NamedTuple):
         return owner.grad if self.part == "grad" else storage.base_of(owner)
 
     def describe(self, tensor: torch.Tensor, given: Sequence[torch.Tensor]) -> Any:
-        """What the graph has built in. Where it takes a view's base, that includes the offset."""
+        """What the graph assumes of the tensor. For a base, also where the view lies in it."""
         view = Place(self.owner).find(given) if self.part == "base" else None
         where = () if view is None else (view.shape, view.stride(), view.storage_offset())
         return tensor.shape, tensor.stride(), tensor.dtype, *where
@@ -64,22 +65,22 @@ class Recording:
     given_up: list[int]
     # The step's return value, flattened.
     leaves: list[Leaf]
-    # The first results are the memories that several returned tensors share.
+    # The graph's results begin with this many storages, each shared by several returned tensors.
     memory_count: int
     structure: pytree.TreeSpec
     # The tensors that a backward pass reaches, each with whether it had a gradient to add to.
     had_grads: list[tuple[Place, bool]]
     # The tensors whose `grad` the step replaces, each with whether the next result is the new one.
     grads: list[tuple[Place, bool]]
-    # The positions in `places` of the tensors that the last results are the new values of.
+    # The graph's results end with the new values of the tensors at these positions in `places`.
     updated: list[int]
-    # Of those memories, the other returned tensors and the gradients.
+    # The strides of all results but those last ones.
     strides: list[tuple[int, ...]]
     # How far each run moves the random state on.
     draws: int
 
     def gather(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The tensors for `run`, which need a sync first."""
+        """Finds and checks the tensors that `run` takes. Sync between the two calls."""
         tensors = [place.find(given) for place in self.places]
         for place, tensor, expected in zip(self.places, tensors, self.types, strict=True):
             if tensor is None or place.describe(tensor, given) != expected:
@@ -91,7 +92,7 @@ class Recording:
                 raise Expired
         return tensors
 
-    @exclusive  # Until the updated tensors have their new values, their old buffers are gone.
+    @exclusive  # Other threads must not see an updated tensor between its donation and its update.
     def run(self, tensors: Sequence[torch.Tensor], given: Sequence[torch.Tensor]) -> Any:
         """Changes nothing if it raises Expired."""
         is_random = self.draws or self._takes_root
@@ -125,18 +126,23 @@ class Recording:
         return pytree.tree_unflatten(leaves, self.structure)
 
     @functools.cached_property
+    def arguments(self) -> list[tuple[int, Place]]:
+        """The places that belong to the call's own tensors, with their positions."""
+        return [(i, place) for i, place in enumerate(self.places) if isinstance(place.owner, int)]
+
+    @functools.cached_property
     def _takes_root(self) -> bool:
         return any(source is None for source in self.inputs)
 
     @property
     def pattern(self) -> tuple[Any, ...]:
-        """Which gradients were there, and where the views were. Each needs a graph of its own."""
+        """Which gradients existed, and where views lay. Each pattern needs a graph of its own."""
         grads = sorted((place.identity, had_grad) for place, had_grad in self.had_grads)
         places = zip(self.places, self.types, strict=True)
         return grads, [described for place, described in places if place.part == "base"]
 
     def difference(self, earlier: "Recording") -> str | None:
-        """Why the two cannot stand for each other."""
+        """How this differs from an earlier recording of the same step, or None if it does not."""
         fields = [
             (r.hash, r.draws, [p.identity for p in r.places], r.updated, r.pattern, r.structure)
             for r in (self, earlier)
@@ -158,7 +164,7 @@ def _same_input(first: int | torch.Tensor | None, second: int | torch.Tensor | N
     # Python numbers are uploaded anew by each trace.
     if first.numel() > _LARGEST_COMPARED:
         return False
-    # By their bytes, since one may be a NaN.
+    # Bytes are compared, since a NaN is not equal to itself.
     return torch.equal(*(each.cpu().flatten().view(torch.uint8) for each in (first, second)))
 
 

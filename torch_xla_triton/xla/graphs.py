@@ -15,11 +15,11 @@ from torch_xla_triton import _tensors
 from torch_xla_triton.xla.locking import exclusive
 from torch_xla_triton.xla.xlac import BINDINGS
 
-# In the error that `tracing_only` causes.
+# Parts of error messages, which are all that tells these errors apart. From `tracing_only`:
 REFUSED_EXECUTION = "Unexpected execution"
-# In the error of reading a placeholder, or a copy of one.
+# From reading a placeholder, or a copy of one:
 NO_VALUE = "An XLA tensor has no value"
-# In the error of `run`, once a graph has left torch_xla's cache.
+# From `run`, once a graph has left torch_xla's cache:
 DROPPED_GRAPH = "Failed to get computation by hash"
 # Identifies the buffer of each computed tensor.
 buffer_handles = BINDINGS._get_tensors_handle
@@ -45,7 +45,7 @@ def inputs_of(results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 @exclusive
 def compile_graph(results: Sequence[torch.Tensor], donated: Sequence[torch.Tensor]) -> bytes:
-    """The hash by which `run` finds it."""
+    """Compiles without running, and returns the hash by which `run` finds the graph."""
     was_enabled = BINDINGS._xla_get_enable_alias_with_buffer_donor_config()
     BINDINGS._xla_set_enable_alias_with_buffer_donor_config(True)
     for tensor in donated:
@@ -53,6 +53,8 @@ def compile_graph(results: Sequence[torch.Tensor], donated: Sequence[torch.Tenso
     try:
         BINDINGS._xla_warm_up_cache(results, [])
         return hash_of(results)
+    except ValueError as error:  # torch_xla's type for a failed compilation. A sync changes it too.
+        raise RuntimeError(*error.args) from None
     finally:
         for tensor in donated:
             BINDINGS._set_buffer_donation(tensor, False)
@@ -60,7 +62,7 @@ def compile_graph(results: Sequence[torch.Tensor], donated: Sequence[torch.Tenso
 
 
 def pending_shapes() -> list[str]:
-    """Of every live tensor that a sync would compute. Slow if there are many."""
+    """The shapes of all live tensors that a sync would compute. Slow if there are many."""
     gc.collect()
     report = BINDINGS._xla_tensors_report(1, "")
     return re.findall(r"^Tensor: id=\d+, shape=(\w+\[.*?\])", report, re.MULTILINE)
@@ -91,7 +93,7 @@ def lower(
     context.build(results)
     sources = dict(context.device_parameter_id_tensor_mapping())
     sources |= {context.tensor_parameter_id(tensor): i for i, tensor in enumerate(inputs)}
-    sources.pop(-1, None)  # The inputs that it does not use.
+    sources.pop(-1, None)  # torch_xla gives this number to unused inputs.
     return context.hlo(), [sources[number] for number in range(len(sources))]
 
 

@@ -10,8 +10,8 @@ import torch_xla
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import random_state
 
-# These give the same on a history that is padded with one of its own tokens, and read nothing on
-# the host.
+# These can run in a graph: they read nothing on the host, and padding the history with one of its
+# own tokens does not change their result.
 _RUN_AS_THEY_ARE = (
     *("TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper"),
     *("InfNanRemoveLogitsProcessor", "LogitNormalization", "RepetitionPenaltyLogitsProcessor"),
@@ -25,7 +25,7 @@ def _stock_name(processor: Any) -> str | None:
 
 
 def fit_the_graph(processors: Sequence[Any]) -> bool:
-    """Otherwise every processor runs on the CPU, where a growing history compiles nothing."""
+    """If not, all processors run on the CPU, where a growing history causes no compilation."""
     return all(
         _stock_name(processor) in (*_RUN_AS_THEY_ARE, *_FORBID_ENDING)
         and not getattr(processor, "prompt_ignore_length", None)
@@ -34,7 +34,7 @@ def fit_the_graph(processors: Sequence[Any]) -> bool:
 
 
 def with_tensors_on_the_cpu(rule: Any) -> Any:
-    """A logits processor or a stopping criterion. A user's own is theirs to place."""
+    """Copies a logits processor or stopping criterion of transformers. A user's own is kept."""
     if _stock_name(rule) is None:
         return rule
     moved = copy.copy(rule)
@@ -52,7 +52,7 @@ def choose_on_the_cpu(scores: torch.Tensor, samples: bool) -> torch.Tensor:
 
 
 class InGraph:
-    """The choice as part of a graph, for processors that `fit_the_graph`."""
+    """Chooses the next token inside the graph, for processors that `fit_the_graph`."""
 
     def __init__(self, processors: Sequence[Any], samples: bool, prompt_length: int) -> None:
         self._samples = samples

@@ -1,6 +1,5 @@
 """`decode`: the loop that transformers' `generate` hands its prepared inputs to."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 import torch_xla
 
 from torch_xla_triton.integrations.transformers.decoding import choosing, steps
-from torch_xla_triton.integrations.transformers.decoding.graphs import Graph, Watched
+from torch_xla_triton.integrations.transformers.decoding.graphs import RecordedSteps
 from torch_xla_triton.xla import graphs, xlac
 
 _KNOWN_ARGUMENTS = ("attention_mask", "position_ids", "past_key_values", "use_cache")
@@ -129,7 +128,10 @@ def _outputs(
     arguments: dict[str, Any],
     last_tokens: Callable[[], torch.Tensor],
 ) -> Iterator[torch.Tensor]:
-    """On the CPU, each step's tokens. Without `choose`, its logits, and `last_tokens` come next."""
+    """Yields each step's tokens, on the CPU.
+
+    Without `choose` it yields the logits instead, and gets the caller's choice from `last_tokens`.
+    """
     device, (batch, length) = model.device, prompt.shape
     slots = steps.bucket(config.max_length)
     mask, positions = (arguments.get(name) for name in ("attention_mask", "position_ids"))
@@ -145,11 +147,9 @@ def _outputs(
             torch.tensor([length], device="cpu"),
         )
     )
-    key, watched = None if choose is None else choose.key, Watched(model)
-    read_prompt, read_more = (
-        Graph(watched, functools.partial(step, model, choose), (step, key))
-        for step in (steps.read_prompt, steps.read_token if choose is None else steps.read_tokens)
-    )
+    recorded = RecordedSteps(model, choose)
+    read_prompt = recorded.version_of(steps.read_prompt)
+    read_more = recorded.version_of(steps.read_token if choose is None else steps.read_tokens)
 
     logits, state = read_prompt(history, mask if is_padded else None, positions, count)
     remaining = config.max_length - length - 1

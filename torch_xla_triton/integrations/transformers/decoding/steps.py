@@ -17,7 +17,7 @@ from torch_xla_triton.integrations.transformers.decoding.choosing import InGraph
 from torch_xla_triton.nodes import loops
 
 _SMALLEST_BUCKET = 32
-# Starting a graph takes the host several times as long as the GPU needs for a small model's token.
+# Tokens for each graph. Starting one takes the host as long as several tokens of a small model.
 RUN = 8
 
 
@@ -50,7 +50,7 @@ def read_prompt(
     positions: torch.Tensor,
     length: torch.Tensor,
 ) -> tuple[torch.Tensor | None, State]:
-    """`positions` has the prompt's bucket as its length. Without `choose`, gives the logits."""
+    """`positions` is as long as the padded prompt. The logits are returned if `choose` is None."""
     from transformers import DynamicCache
 
     width, slots, cache, last = positions.shape[1], history.shape[1], DynamicCache(), length - 1
@@ -73,7 +73,7 @@ def read_token(
 
     layers = []
     for keys, values in zip(state.cache[::2], state.cache[1::2], strict=True):
-        # Of the full length even under a sliding window, which the mask then applies.
+        # A layer with a sliding window gets the full length too. The mask applies the window.
         layer = StaticLayer(keys.shape[2])
         layer.lazy_initialization(keys, values)
         layer.keys, layer.values = keys.clone(), values.clone()
@@ -89,7 +89,7 @@ def read_token(
 def read_tokens(
     model: Any, choose: InGraph | None, state: State, mask: torch.Tensor
 ) -> tuple[torch.Tensor, State]:
-    """Takes `RUN` steps, and gives their tokens. Those past the end of the cache mean nothing."""
+    """Takes `RUN` steps, and returns their tokens. Any past the end of the cache are invalid."""
 
     def step(tokens: torch.Tensor, *carried: torch.Tensor) -> list[torch.Tensor]:
         _, after = read_token(model, choose, tree_unflatten(carried, structure), mask)
@@ -120,11 +120,11 @@ def _logits(
     cache: Any,
     wanted: torch.Tensor | None,
 ) -> torch.Tensor:
-    """[batch, vocabulary], at the index `wanted` or at the only one."""
+    """The [batch, vocabulary] logits at position `wanted`, or at the last one if that is None."""
     names, options = inspect.signature(model.forward).parameters, {}
     is_padded = mask is not None
     if mask is None:
-        # Without one, some models look for padding among the tokens, on the host.
+        # Given no mask, some models look for padding among the tokens, on the host.
         mask = torch.ones_like(tokens)
     if "position_ids" in names:
         options["position_ids"] = positions
@@ -145,7 +145,7 @@ def _logits(
 
 @contextlib.contextmanager
 def _attention_without_reads(is_padded: bool) -> Iterator[None]:
-    """transformers' "sdpa" reads masks on the host, and under one it copies shared key heads."""
+    """transformers' "sdpa" reads masks on the host, and given a mask it copies shared key heads."""
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as masks
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as attentions
 
