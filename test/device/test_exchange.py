@@ -126,7 +126,7 @@ def test_copies_with_cpu_tensors_for_cudas(run_program):
         import sys, torch, torch_xla_triton
         torch.cuda._lazy_call = lambda install: install()
         torch_xla_triton.init()
-        sys.path.append(f"{sys.path[1]}/runtime")
+        sys.path.append(f"{sys.path[1]}/device")
         import test_exchange
         test_exchange.check_copies()
         """

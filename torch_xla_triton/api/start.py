@@ -6,7 +6,6 @@ import threading
 from pathlib import Path
 
 from torch_xla_triton import patching
-from torch_xla_triton.api import patches
 from torch_xla_triton.dispatch import registry
 from torch_xla_triton.kernel import jit
 from torch_xla_triton.runtime import backend, discovery, options
@@ -50,7 +49,6 @@ def _start(wanted: str) -> None:
         backend.start_host(handler)
     import_declarations()
     registry.install()
-    patches.install(on_host=wanted == "host")
     patching.apply_all()
 
 

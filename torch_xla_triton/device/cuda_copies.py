@@ -1,17 +1,14 @@
 """Copies between XLA and CUDA tensors on the device. Each runs on torch's stream, and waits."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from torch_xla_triton.dispatch import Stage, override, registry
-from torch_xla_triton.patching import at_init
+from torch_xla_triton.patching import Function, at_init
 from torch_xla_triton.runtime import backend, memory
 from torch_xla_triton.tensors import layouts, storage
-
-Function = Callable[..., Any]
 
 
 @at_init()

@@ -1,14 +1,14 @@
-"""PyTorch saves and deep-copies each XLA tensor by itself, since it has no storage to copy.
+"""PyTorch saves and copies each XLA tensor by itself, since it has no storage to copy. So tensors
+that shared memory no longer would.
 
-So tensors that shared memory no longer do, and `torch.load(..., map_location="xla")` fails. Here a
-memory is moved once, and its tensors are views of the copy. Files keep PyTorch's own format.
+Here each memory is moved once, and its tensors are views of the copy. Files keep PyTorch's own
+format.
 """
 
 import contextvars
 import copy
 import functools
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,13 +16,13 @@ from torch._prims_common import is_non_overlapping_and_dense
 from torch.overrides import has_torch_function_unary
 
 from torch_xla_triton.dispatch import Stage, override
+from torch_xla_triton.patching import Function, at_init, patch, replace
 from torch_xla_triton.tensors import addresses, geometry, layouts, storage
-
-Function = Callable[..., Any]
+from torch_xla_triton.xla import xlac
 
 # Attributes of a CPU storage that is being loaded, which live as long as it does.
 _DESTINATION, _UPLOADED = "_xla_destination", "_xla_uploaded"
-# After PyTorch's own devices.
+# `torch.load` asks PyTorch's own devices first.
 _PRIORITY = 90
 
 # During `torch.save`: the CPU's copy of each memory, by its address.
@@ -33,7 +33,7 @@ _uploads = contextvars.ContextVar("uploads")
 
 
 def _is_plain_view(tensor: torch.Tensor) -> bool:
-    """Whether its memory and geometry say all that there is to it."""
+    """Whether it can be rebuilt from its memory, sizes, strides and offset."""
     return storage.is_lazy(tensor) and tensor.numel() > 0 and not layouts.unknown_since(tensor)
 
 
@@ -43,8 +43,8 @@ def _same_view_on_cpu(memory: torch.Tensor, tensor: torch.Tensor) -> torch.Tenso
     )
 
 
+@patch(torch.Tensor, "__deepcopy__", cause=__doc__)
 def deep_copy(original: Function) -> Function:
-    """Wraps `Tensor.__deepcopy__`."""
 
     @functools.wraps(original)
     def wrapper(self: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor:
@@ -71,14 +71,16 @@ def deep_copy(original: Function) -> Function:
     return wrapper
 
 
+@replace(torch.Tensor, "__copy__")
 def shallow_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """`Tensor.__copy__`, which does what `copy.copy` does without it, but shares XLA's memory."""
+    """`copy.copy` would give an XLA tensor memory of its own. Other tensors share theirs."""
     twin = copy._reconstruct(tensor, None, *tensor.__reduce_ex__(4))  # type: ignore[attr-defined]
     if storage.is_lazy(tensor):
         twin.data = tensor.detach()
     return twin
 
 
+@patch(torch.serialization, "_save", "_legacy_save", cause=__doc__)
 def save_each_memory_once(save: Function) -> Function:
     @functools.wraps(save)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -89,8 +91,8 @@ def save_each_memory_once(save: Function) -> Function:
     return wrapper
 
 
+@patch(torch.Tensor, "_reduce_ex_internal", cause=__doc__)
 def reduce_to_a_view(reduce: Function) -> Function:
-    """Wraps `Tensor._reduce_ex_internal`."""
 
     def wrapper(self: torch.Tensor, protocol: int) -> Any:
         saved = _saved.get(None)
@@ -106,8 +108,9 @@ def reduce_to_a_view(reduce: Function) -> Function:
     return wrapper
 
 
+@patch(xlac.BINDINGS, xlac.READ_ALL, outermost=True)
 def read_with_their_memory(read: Function) -> Function:
-    """Wraps the binding with which `xm.save` reads its tensors, each by itself and bare."""
+    """`xm.save` reads each tensor by itself, which loses shared memory and attributes."""
 
     def wrapper(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         # A file cannot hold one storage as two dtypes.
@@ -138,8 +141,9 @@ def _copy_if_computed(tensor: torch.Tensor) -> Any:
     return NotImplemented
 
 
+@patch(torch.serialization, "_legacy_load")
 def upload_again(load: Function) -> Function:
-    """Wraps `_legacy_load`, which reads the values only after it has built the tensors."""
+    """PyTorch's old format reads the values after it has built the tensors, and so uploaded them."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         context = contextvars.copy_context()
@@ -171,8 +175,8 @@ def _on_xla(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return geometry.same_view(getattr(memory, _UPLOADED), data)
 
 
+@patch(torch._utils, "_rebuild_device_tensor_from_cpu_tensor", cause=__doc__)
 def rebuild_with_its_memory(rebuild: Function) -> Function:
-    """Replaces `_rebuild_device_tensor_from_cpu_tensor`, which loads what was saved from XLA."""
 
     @functools.wraps(rebuild)
     def wrapper(data: torch.Tensor, dtype: torch.dtype, saved_on: str, requires_grad: bool) -> Any:
@@ -196,12 +200,15 @@ def _note_destination(memory: Any, location: str) -> Any:
     return memory
 
 
+@at_init()
 def accept_xla_locations() -> None:
+    """`torch.load(..., map_location="xla")` would fail, since no storage can move to XLA."""
     torch.serialization.register_package(_PRIORITY, lambda _: None, _note_destination)
 
 
+@patch(torch._utils, "_restore_device_fake_mode")
 def move_to_destination(finish: Function) -> Function:
-    """Wraps `_restore_device_fake_mode`, the last step in rebuilding a tensor from a storage."""
+    """With `map_location="xla"` a storage stays on the CPU, so its tensors move once rebuilt."""
 
     def wrapper(tensor: torch.Tensor) -> torch.Tensor:
         device = getattr(tensor.untyped_storage(), _DESTINATION, None)

@@ -24,7 +24,7 @@ PORTABLE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunct
 # The operators of PyTorch and torch_xla, whose kernels are written for bare values.
 _BUILT_IN = (
     *("aten", "prims", "rngprims", "xla", "quantized_decomposed", "_c10d_functional"),
-    *("inductor", "onnx", "onnx_symbolic", "c10d"),
+    *("inductor", "onnx", "onnx_symbolic"),
 )
 
 # By the operator's name, its kernel for any device.

@@ -8,16 +8,23 @@ import types
 import torch_xla
 
 from torch_xla_triton import _C, _tensors
+from torch_xla_triton.patching import at_init
 from torch_xla_triton.xla import xlac
+
+_VISIT_ALL_TENSORS = ("_xla_step_marker", "_xla_sync_live_tensors", "_clear_pending_irs")
 
 _is_forked = False
 
 
+@at_init(first=True)
 def guard_bindings() -> None:
-    """Before any of them is wrapped."""
+    """torch_xla has no lock, and its threads survive neither a fork nor Python's shutdown.
+
+    The built-in functions are changed in place, so this comes before any of them is patched.
+    """
     for name, function in vars(xlac.BINDINGS).items():
         is_binding = isinstance(function, types.BuiltinFunctionType)
-        if is_binding and ("Tensor" in str(function.__doc__) or name in xlac.SWEEPS):
+        if is_binding and ("Tensor" in str(function.__doc__) or name in _VISIT_ALL_TENSORS):
             _tensors.guard_function(function)
     os.register_at_fork(after_in_child=_leave_xla_to_parent)
     # Python drops an exit handler's arguments after it has run all the handlers.

@@ -13,17 +13,23 @@ from collections.abc import Callable
 import torch
 
 from torch_xla_triton import _tensors
+from torch_xla_triton.patching import at_init, patch
 from torch_xla_triton.tensors import geometry
 
 # Where the memory that a lazy tensor lies in starts.
 start_of_memory = _tensors.memory_address
 
 
+@at_init()
 def answer_for_tensors() -> None:
+    """Code compares tensors' addresses and passes them to kernels, but XLA tensors have none."""
     _tensors.replace_data_ptr(torch._C.TensorBase.data_ptr)
 
 
+@patch(torch.UntypedStorage, "data_ptr")
 def answer_for_storages(data_ptr: Callable[[torch.UntypedStorage], int]) -> Callable[..., int]:
+    """Code compares storages' addresses to see what shares memory, but XLA's have none."""
+
     @functools.wraps(data_ptr)
     def wrapper(self: torch.UntypedStorage) -> int:
         return (

@@ -14,15 +14,3 @@ None of those divides or indexes, since the device answers bad operands of those
 
 The lazy graph is traced as ever, and everything else uses the device's value, even `cpu()`.
 """
-
-from collections.abc import Callable
-from typing import Any
-
-from torch_xla_triton import _tensors
-
-
-def keep_across(sync: Callable[..., None]) -> Callable[..., None]:
-    def wrapper(*args: Any, **kwargs: Any) -> None:
-        _tensors.keep_labels_across(lambda: sync(*args, **kwargs))
-
-    return wrapper

@@ -39,6 +39,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_map_only
 
 from torch_xla_triton import _tensors
+from torch_xla_triton.patching import Function, patch
+from torch_xla_triton.xla import xlac
 
 is_wrapper = torch._is_functional_tensor
 was_written = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
@@ -74,23 +76,25 @@ def update_all(tensors: list[torch.Tensor], values: list[torch.Tensor]) -> None:
     _tensors.write_all(tensors, values, True)
 
 
-def settle_first(sync: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps torch_xla's functions that visit every value, and know nothing of deferred ones."""
+@patch(xlac.BINDINGS, "_clear_pending_irs")
+def settle_first(clear: Function) -> Function:
+    """This binding visits every tensor's value, and knows nothing of deferred ones."""
 
-    @functools.wraps(sync)
+    @functools.wraps(clear)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         _tensors.settle_deferred()
-        return sync(*args, **kwargs)
+        return clear(*args, **kwargs)
 
     return wrapper
 
 
-def derive_first(replace: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `_replace_xla_tensor`, the one binding that expects a stale tensor to have a value."""
+@patch(xlac.BINDINGS, "_replace_xla_tensor")
+def derive_first(binding: Function) -> Function:
+    """This binding expects a stale tensor to have a value."""
 
     def wrapper(tensor: torch.Tensor, new: torch.Tensor) -> Any:
         unwrap(tensor)
-        return replace(tensor, new)
+        return binding(tensor, new)
 
     return wrapper
 
@@ -104,7 +108,7 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     return _tensors.value_of(tensor) if is_lazy(tensor) else tensor
 
 
-def on_wrappers(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def on_wrappers(function: Function, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` from a kernel of the dispatcher, where tensors are bare values.
 
     Bare values have no working views, so `function` gets wrappers, and its results lose theirs.

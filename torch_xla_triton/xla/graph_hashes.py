@@ -10,13 +10,15 @@ in test/aten/sweep looks for more.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map
 
 from torch_xla_triton import _tensors
+from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.xla import xlac
 
 # The kind of node that each of these bindings makes.
@@ -30,7 +32,9 @@ INCOMPLETE_NODES = {
 }
 
 
-def install() -> None:
+@at_init()
+def _allow_salts() -> None:
+    """Some nodes leave arguments out of their hash, so `hashing` needs a way to add to it."""
     _tensors.allow_salted_nodes(xlac.BINDINGS.__file__)
 
 
@@ -44,8 +48,8 @@ def hashing(kind: str, settings: Any) -> Iterator[None]:
         _tensors.salt_node_hashes(kind, None)
 
 
-def hash_arguments(binding: Callable[..., Any], kind: str) -> Callable[..., Any]:
-    """Puts all the arguments that are not operands into the hash of the node that it makes."""
+def hash_arguments(binding: Function, kind: str) -> Function:
+    """The node's hash leaves out arguments, so a call with others would run the wrong graph."""
 
     def setting(argument: Any) -> Any:
         return argument if isinstance(argument, int | float | str | torch.dtype) else None
@@ -55,3 +59,7 @@ def hash_arguments(binding: Callable[..., Any], kind: str) -> Callable[..., Any]
             return binding(*args, **kwargs)
 
     return wrapper
+
+
+for _name, _kind in INCOMPLETE_NODES.items():
+    patch(xlac.BINDINGS, _name)(functools.partial(hash_arguments, kind=_kind))

@@ -1,7 +1,6 @@
 """The dispatcher's collectives, on XLA tensors. See Note [Ranks]."""
 
 import functools
-import warnings
 from typing import Any, NoReturn
 
 import torch
@@ -11,12 +10,10 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 
 from torch_xla_triton.device.ranks.exchange import Exchange
 from torch_xla_triton.device.ranks.group import Group
+from torch_xla_triton.dispatch.custom_ops import set_xla_kernel
 from torch_xla_triton.patching import Function, at_init, leave_uncompiled, patch
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
-
-_functional = torch.library.Library("_c10d_functional", "IMPL")
-_of_groups = torch.library.Library("c10d", "IMPL")
 
 
 def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
@@ -83,16 +80,14 @@ def leave_unwrapped(wrap: Function) -> Function:
     return lambda result: wait_tensor(result) if result.is_xla else wrap(result)
 
 
-@at_init(first=True)
+@at_init()
 def _register_collectives() -> None:
     """torch_xla's functional collectives ignore their group. The other operators, through which
     Gloo's and NCCL's groups work, would fall back to copies on the CPU, whose results are dropped.
     """
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, kernel in _KERNELS.items():
-            on_values = functools.partial(leave_uncompiled(storage.on_wrappers), kernel)
-            _functional.impl(name, on_values, "XLA", allow_override=True)
+    for name, kernel in _KERNELS.items():
+        on_values = functools.partial(leave_uncompiled(storage.on_wrappers), kernel)
+        set_xla_kernel(f"_c10d_functional::{name}", on_values)
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::"):
-            _of_groups.impl(name, functools.partial(_refuse, name), "XLA")
+            set_xla_kernel(name, functools.partial(_refuse, name))
