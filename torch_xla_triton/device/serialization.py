@@ -143,7 +143,7 @@ def _copy_if_computed(tensor: torch.Tensor) -> Any:
 
 @patch(torch.serialization, "_legacy_load")
 def upload_again(load: Function) -> Function:
-    """PyTorch's old format reads the values after it has built the tensors, and so uploaded them."""
+    """PyTorch's old format reads the values only after its tensors are built and uploaded."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         context = contextvars.copy_context()
