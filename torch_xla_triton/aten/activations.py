@@ -9,8 +9,6 @@ from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, decompose, override, widening
 from torch_xla_triton.nodes import as_node
 
-Function = Callable[..., Any]
-
 declare(
     "silu mish glu hardswish hardsigmoid leaky_relu leaky_relu_backward softplus_backward",
     widen=True,

@@ -1,6 +1,5 @@
 """Sums, products, quotients and powers of elements, and operations on bits."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,11 +16,10 @@ from torch_xla_triton.dispatch import (
     install_with,
     override,
 )
+from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import instructions
 from torch_xla_triton.xla.arrays import Array
-
-Function = Callable[..., Any]
 
 Operand = torch.Tensor | int | float
 

@@ -1,7 +1,7 @@
 """Average pooling."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,8 @@ from torch.nn import functional
 
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Layout, Stage, declare, override
+from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
-
-Function = Callable[..., Any]
 
 declare("adaptive_avg_pool2d _adaptive_avg_pool2d avg_pool2d", layout=Layout.LIKE_INPUT_FORMAT)
 declare("_adaptive_avg_pool2d_backward avg_pool2d_backward", layout=Layout.INPUT_FORMAT, check=True)

@@ -1,8 +1,5 @@
 """Comparisons, logic, clamping, and choosing elements by a mask."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
 from torch_xla_triton import _tensors
@@ -16,8 +13,7 @@ from torch_xla_triton.dispatch import (
     install_with,
     override,
 )
-
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function
 
 declare(
     """eq.Scalar eq.Tensor ne.Scalar ne.Tensor lt.Scalar lt.Tensor le.Scalar le.Tensor gt.Scalar

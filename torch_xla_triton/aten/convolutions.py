@@ -8,8 +8,7 @@ import torch
 from torch_xla_triton import _tensors
 from torch_xla_triton.aten import precision
 from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, install_with, override, widening
-
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function
 
 declare(
     "_convolution convolution convolution_backward",

@@ -1,16 +1,13 @@
 """Copies, casts and reads. csrc/torch/read_kernels.cc has their layers in C++."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.dispatch import Complex, Layout, Stage, Step, declare, install_with, override
-from torch_xla_triton.patching import at_init
+from torch_xla_triton.patching import Function, at_init
 from torch_xla_triton.tensors import storage
-
-Function = Callable[..., Any]
 
 declare(
     "_copy_from _copy_from_and_resize lift _local_scalar_dense _to_cpu",

@@ -9,8 +9,7 @@ import torch
 from torch_xla_triton import dispatch
 from torch_xla_triton.aten import special_values
 from torch_xla_triton.dispatch import Complex, Layout, Stage, Step, declare, override
-
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function
 
 declare(
     "empty_like new_empty new_empty_strided new_full new_ones new_zeros", layout=Layout.ROW_MAJOR

@@ -1,16 +1,12 @@
 """Maxima, minima and their positions."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch._prims_common import reduction_dims
 
 from torch_xla_triton.aten import special_values
 from torch_xla_triton.dispatch import Layout, Stage, Step, declare, override
+from torch_xla_triton.patching import Function
 from torch_xla_triton.xla import instructions
-
-Function = Callable[..., Any]
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 

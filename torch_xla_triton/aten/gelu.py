@@ -1,7 +1,6 @@
 """`gelu` and its gradient."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ import torch
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Layout, Stage, override
 from torch_xla_triton.nodes import as_node
+from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
-
-Function = Callable[..., Any]
 
 _SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 # A least-squares fit of (tanh(x) - x) / x**3 in x**2, highest power first, for x up to `_SMALL`.

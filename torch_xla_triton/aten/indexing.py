@@ -14,9 +14,8 @@ import torch
 
 from torch_xla_triton.aten import special_values
 from torch_xla_triton.dispatch import Cast, Complex, Layout, Stage, declare, override, widening
+from torch_xla_triton.patching import Function
 from torch_xla_triton.xla import graph_hashes
-
-Function = Callable[..., Any]
 
 Indices = Sequence[torch.Tensor | None]
 

@@ -5,16 +5,14 @@ singular values of a matrix of size 1e-8 are those of its first guess, and a mat
 overflows. Here each matrix is first scaled to about 1, by a power of two, which is exact.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, override
+from torch_xla_triton.patching import Function
 from torch_xla_triton.xla import bits, xlac
-
-Function = Callable[..., Any]
 
 _EXPONENT_BITS = {
     torch.float32: (torch.int32, 0xFF << 23),

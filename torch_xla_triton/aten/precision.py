@@ -15,10 +15,8 @@ from torch.utils._pytree import tree_map_only
 from torch_xla_triton.dispatch import kernels
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.passes import precision
-from torch_xla_triton.patching import leave_uncompiled
+from torch_xla_triton.patching import Function, leave_uncompiled
 from torch_xla_triton.tensors import storage
-
-Function = Callable[..., Any]
 
 _FUNCTIONALIZE = kernels.key_set("Functionalize")
 

@@ -19,11 +19,10 @@ from torch_xla_triton.dispatch import (
     install_with,
     override,
 )
+from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import instructions, modes
 from torch_xla_triton.xla.arrays import Array
-
-Function = Callable[..., Any]
 
 Geometry = tuple[torch.Size, tuple[int, ...]]
 

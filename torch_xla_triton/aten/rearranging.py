@@ -18,9 +18,8 @@ from torch_xla_triton.dispatch import (
     install_with,
     override,
 )
+from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
-
-Function = Callable[..., Any]
 
 declare(
     """block_diag col2im diag_embed im2col reflection_pad1d_backward reflection_pad2d_backward

@@ -1,6 +1,5 @@
 """Sums, means, norms, distances and running sums."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,8 +15,7 @@ from torch_xla_triton.dispatch import (
     decompose,
     override,
 )
-
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function
 
 declare(
     """all any count_nonzero cumprod cumsum dist _euclidean_dist _cdist_backward _cdist_forward

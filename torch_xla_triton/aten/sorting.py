@@ -1,14 +1,12 @@
 """Sorting, order statistics, searching and counting."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_xla_triton.aten import special_values
 from torch_xla_triton.dispatch import Layout, Stage, declare, override
-
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function
 
 declare(
     """bincount bucketize histc kthvalue median mode nanmedian searchsorted topk _unique _unique2

@@ -4,17 +4,15 @@ import contextlib
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 
 from torch_xla_triton._tensors import Rule
-from torch_xla_triton.patching import leave_uncompiled
+from torch_xla_triton.patching import Function, leave_uncompiled
 from torch_xla_triton.tensors import layouts, storage
-
-Function = Callable[..., Any]
 
 _library = torch.library.Library("aten", "IMPL")
 # By name and key: our Python kernel, and whether it takes a key set first. Under a dispatch mode,
@@ -110,7 +108,7 @@ def _next_layer(name: str, key: str) -> tuple[Function, bool]:
 def wrap(name: str, key: str, wrapper: Function) -> None:
     """Makes `wrapper(kernel, *args, **kwargs)` the kernel, where `kernel` is the one before.
 
-    That one runs with the GIL held, so it must not wait for the device: see xla/gil.py.
+    That one runs with the GIL held, so it must not wait for the device: see runtime/gil.py.
     """
     before, takes_keys = _next_layer(name, key)
     before = functools.partial(before, key_set(key)) if takes_keys else before

@@ -6,7 +6,6 @@ and sees what it sees on CUDA.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch._guards import detect_fake_mode
@@ -16,9 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_xla_triton import _tensors
 from torch_xla_triton.dispatch import kernels, registry
 from torch_xla_triton.dispatch.stages import Stage
-from torch_xla_triton.patching import patch
-
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function, patch
 
 
 @registry.sweep(Stage.USER_MODES)

@@ -1,17 +1,14 @@
 """What the operations share: becoming an operator that compilers keep whole, and the device."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_xla_triton import _C
 from torch_xla_triton.launch import device, torch_func
-from torch_xla_triton.patching import leave_uncompiled
+from torch_xla_triton.patching import Function, leave_uncompiled
 from torch_xla_triton.runtime import backend
-
-Function = Callable[..., Any]
 
 _library = torch.library.Library("torch_xla_triton", "FRAGMENT")
 

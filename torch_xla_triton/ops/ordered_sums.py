@@ -3,17 +3,15 @@
 XLA's own deterministic scatter sorts every element. This sorts only the rows' indices.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.nodes import as_node
+from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
-
-Function = Callable[..., Any]
 
 # With fewer columns, sorting every element as XLA does costs little more than sorting the rows.
 _MIN_COLUMNS = 8

@@ -1,13 +1,12 @@
 """Attention under `vmap`: the examples join the batch, or else run one by one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_xla_triton.ops.attention.problem import Inputs, Settings
-
-Function = Callable[..., Any]
+from torch_xla_triton.patching import Function
 
 # These have no batch dimension.
 _SHARED = ("sinks", "key_bits")

@@ -8,7 +8,6 @@ Each function here gives bare values, and draws from the device's state. See Not
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ import torch
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Complex, Layout, Stage, declare, override
 from torch_xla_triton.ops.random import distributions
+from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import random_state, xlac
 
-Function = Callable[..., Any]
 Tensor = torch.Tensor
 
 _for_checks = torch.Generator("cpu")
