@@ -64,6 +64,11 @@ def test_handlers(example):
     with pytest.raises(RuntimeError, match="Custom call 'scale' has no gradient"):
         custom_call("scale", [on_device.requires_grad_()], x, attributes=DOUBLE).sum().backward()
 
+    # Commit a166b92 wrote this file, from exported_operations.py. Never remake it.
+    exported = Path(__file__).parents[1] / "compile/export/exported_format_1_handler.pt2"
+    rows = torch.randn(16, 32)
+    assert_equal(torch.export.load(exported).module()(xla(rows)), 2 * rows)
+
     # torch_xla 2.8's way in.
     library = example["build"](EXAMPLE.with_suffix(".cu"))
     torch_xla._XLAC._xla_register_custom_call_target(

@@ -58,6 +58,28 @@ def test_a_process_that_has_never_seen_the_source(run_program, tmp_path):
         check(results, x)
 
 
+@for_hopper
+def test_every_operator_of_format_1():
+    """Commit a166b92 wrote this file, from exported_operations.py. Never remake it."""
+    module = torch.export.load(FORMAT_1.with_stem("exported_format_1_operations")).module()
+    x, targets = torch.randn(16, 32), torch.randint(32, (16,))
+    with torch.no_grad():
+        *launched, attended, rows, outer, loss, pooled, dropped = module(xla(x), xla(targets))
+    check(launched, x)
+    narrow, distance = x.bfloat16().float(), torch.arange(16)[:, None] - torch.arange(16)
+    scores = 5 * torch.tanh(narrow @ narrow.T / 32**0.5 / 5)
+    weights = scores.masked_fill((distance < 0) | (distance >= 4), -torch.inf).softmax(1)
+    halves = narrow.view(2, 8, 32)
+    assert_close(attended.view(16, 32), weights @ narrow, atol=4e-2, rtol=2e-2)
+    assert_close(rows, (halves @ narrow.view(2, 32, 8)).view(16, 8), atol=4e-2, rtol=2e-2)
+    assert_close(outer, halves.mT @ halves, atol=4e-2, rtol=2e-2)
+    assert_close(loss, torch.nn.functional.cross_entropy(x, targets))
+    assert_close(pooled, torch.nn.functional.max_pool2d(x.view(1, 2, 16, 16), 3, 2))
+    is_kept = dropped.cpu() != 0
+    assert 0.6 < is_kept.float().mean() < 0.9
+    assert_close(dropped, x * is_kept / 0.75)
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("decomposed", [False, True])
