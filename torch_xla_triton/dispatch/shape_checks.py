@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_xla_triton import _tensors
 from torch_xla_triton.dispatch import kernels
 from torch_xla_triton.tensors import storage
+from torch_xla_triton.xla import modes
 
 _MAX_SIGNATURES = 4096
 _results: dict[Hashable, Any] = {}
@@ -26,8 +27,9 @@ def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
 def on_meta(name: str, *args: Any, **kwargs: Any) -> Any:
     """The operator's results, as meta tensors."""
     signature, tensors = _tensors.signature_of((name, args, tuple(kwargs.items())))
+    key = signature, modes.of_operators()
     is_traced = storage.is_traced(tensors[0])
-    if is_traced or (results := _results.get(signature)) is None:
+    if is_traced or (results := _results.get(key)) is None:
         args, kwargs = tree_map_only(torch.Tensor, _as_meta, (args, kwargs))
         try:
             results = kernels.find(name)(*args, **kwargs)
@@ -36,7 +38,7 @@ def on_meta(name: str, *args: Any, **kwargs: Any) -> Any:
         if len(_results) >= _MAX_SIGNATURES:
             _results.clear()
         if not is_traced:
-            _results[signature] = results
+            _results[key] = results
     return results
 
 

@@ -6,9 +6,9 @@ On CUDA, the settings at the time of a call decide its result. Here a call is on
 settings may have changed again by the time it runs. So each one is built into the lazy graph while
 the call is traced, which also puts it into the graph's hash and the persistent cache's key.
 
-Whatever skips that tracing must know under which settings it was done. Nodes and compiled functions
-skip operators, and use `of_operators`. `replay` and `decode` skip Python too, and use `of_python`.
-A launch depends on no setting.
+Whatever skips that tracing must know under which settings it was done. Nodes, compiled functions
+and shape checks skip operators, and use `of_operators`. Recordings skip Python too, and use
+`of_python`, which includes it. A launch depends on no setting, so its caches use neither.
 """
 
 from collections.abc import Hashable
@@ -26,7 +26,7 @@ products_may_use_tf32 = _tensors.products_may_use_tf32
 
 
 def of_python() -> dict[str, Hashable]:
-    """By a name that a message can use."""
+    """Each setting, by the name that a warning gives it."""
     backends = torch.backends
     return {
         "the precision, determinism, default dtype or attention back ends": of_operators(),
@@ -54,7 +54,7 @@ def of_python() -> dict[str, Hashable]:
 
 
 def must_be_deterministic(program: bytes) -> bool:
-    """Of the HloModuleProto that is being compiled. XLA's option is for a whole program."""
+    """For the HloModuleProto that is being compiled. XLA has this option only per program."""
     asked = _tensors.determinism_of_last_graph()
     if asked != Determinism.CONVOLUTIONS:
         return asked == Determinism.EVERYTHING
