@@ -99,7 +99,7 @@ def _run_alone(compile_graph: Function) -> Function:
 
 
 def _sync_if_allowed() -> None:
-    """It is not while `replay` records a step, for one."""
+    """A sync is not allowed while a step is being recorded, or under `full_graph=True`."""
     if xlac.may_execute():
         torch_xla.sync(reset_scope=False)
 

@@ -48,7 +48,7 @@ def keep_memory_whole(call_user_compiler: Function) -> Function:
 
 
 class _Needs:
-    """What a graph's inputs must be like, for it to take each as a value of its own."""
+    """The conditions on a graph's inputs under which each can be taken as a separate value."""
 
     def __init__(self, graph: fx.Graph) -> None:
         inputs = {
@@ -92,7 +92,7 @@ def _tensors_of(nodes: Iterable[fx.Node]) -> list[torch.Tensor]:
 
 
 def _storages_of_calls(graph: fx.Graph, name: str) -> set[torch.UntypedStorage]:
-    """Those of the results of each method, function or operator whose name starts so."""
+    """The storages of the results of all calls whose names start with `name`."""
     calls = [
         node
         for node in graph.nodes

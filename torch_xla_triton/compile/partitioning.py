@@ -19,7 +19,7 @@ def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def hidden(tensor: torch.Tensor) -> torch.Tensor:
+def behind_barrier(tensor: torch.Tensor) -> torch.Tensor:
     return xlac.behind_barrier([tensor])[0]
 
 
@@ -39,7 +39,7 @@ def partition(
 
 
 def save_old_values(forward: fx.Graph, returned: int, written: Sequence[int]) -> None:
-    """AOTAutograd writes these inputs once the graph has run, even one that the graph saves."""
+    """Saves copies of changed inputs, which AOTAutograd overwrites before the backward pass."""
     inputs, end = forward.find_nodes(op="placeholder"), forward.output_node()
     outputs: list[Any] = list(end.args[0])  # type: ignore[arg-type]
     changed = {inputs[position] for position in written}
@@ -52,10 +52,10 @@ def save_old_values(forward: fx.Graph, returned: int, written: Sequence[int]) ->
 
 
 def _recompute_activations(joint: fx.Graph) -> None:
-    """Between two layers, only the first one's products are needed for the gradient of the rest.
+    """Marks the elementwise steps between two matrix products to be recomputed, not saved.
 
-    The pass that takes that gradient reads them anyway, so what it can work out is not kept: the
-    inner values of an activation function, and the result of a gated one such as SwiGLU.
+    The backward pass reads the first product anyway, and can cheaply derive from it the inner
+    values of an activation function, and the result of a gated one such as SwiGLU.
     """
     backward: set[fx.Node] = set()
     for node in joint.nodes:
@@ -94,14 +94,14 @@ def _is_reshape_or_cast(node: fx.Node) -> bool:
 
 
 def _keep_recomputation(backward: fx.GraphModule, weights: set[str]) -> None:
-    """Both passes end up in one program, where XLA would merge a checkpoint's two computations."""
+    """Adds barriers, or XLA would merge each recomputation with its original in the same graph."""
     graph = backward.graph
     for saved in graph.find_nodes(op="placeholder"):
         value = saved.meta.get("val")
         is_activation = isinstance(value, torch.Tensor) and value.device.type == "xla"
         if is_activation and saved.name not in weights and _is_recomputed(list(saved.users)):
             with graph.inserting_before(min(saved.users)):
-                copy = graph.call_function(hidden, (saved,))
+                copy = graph.call_function(behind_barrier, (saved,))
             copy.meta["val"] = value
             saved.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
     backward.recompile()

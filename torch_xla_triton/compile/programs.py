@@ -1,4 +1,4 @@
-"""Runs an FX graph of ATen operators on lazy tensors, as few nodes as it can.
+"""Runs an FX graph of ATen operators on lazy tensors, as few nodes as possible.
 
 Most graphs are one node. But some steps have to be *live*, which means that Python takes them on
 every call: a library's operator, which may do anything; one that needs the CPU; and one that takes
@@ -25,8 +25,9 @@ from torch_xla_triton.xla import graphs, modes
 Values = dict[fx.Node, Any]
 
 _aten = torch.ops.aten
+_MAX_NODES = 1024
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# Operators that only build XLA's graph, and give the same one for the same shapes.
+# Operators with no effect but to add to XLA's graph, and always the same for the same shapes.
 _PURE = ("aten::", "prims::", "torch_xla_triton::", "xla::max_pool")
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -54,13 +55,13 @@ def _evaluate(step: Any, values: Values) -> Any:
 class Program:
     """The first `returned` outputs go to the user. The rest are saved for the backward pass.
 
-    `live` are steps that must be, beside those that are found here.
+    The steps in `live` are made live, in addition to those that are found to need it.
     """
 
     def __init__(
         self, module: fx.GraphModule, returned: int = 0, live: Iterable[fx.Node] = ()
     ) -> None:
-        # It takes a list, and empties it so that saved tensors can be freed.
+        # Tells AOTAutograd to pass a list, which a call empties so that saved tensors can be freed.
         self._boxed_call = True
         self._module = module
         _unpack_at_once(module.graph)
@@ -114,13 +115,13 @@ def _unpack_at_once(graph: fx.Graph) -> None:
 
 
 def _write_inputs_directly(graph: fx.Graph) -> None:
-    """A graph ends with a `copy_` to each input that it changes, such as running statistics."""
+    """Replaces the graph's final `copy_` to each changed input with one update of them all."""
     copies = graph.find_nodes(op="call_function", target=_aten.copy_.default)
     targets, values = [], []
     for copy in copies:
         old, new = _examples(copy.args[:2])
         if not copy.users and _is_on_xla(old) and _is_on_xla(new) and old.dtype == new.dtype:
-            # A result of its own, since the next update will reuse this one's buffer.
+            # The value is copied, since the input's next update will overwrite its buffer.
             with graph.inserting_before(max(copy.args[1].next, copies[0])):
                 value = graph.call_function(_copy_like, (copy.args[1], copy.args[0]))
             value.meta["val"] = new
@@ -164,7 +165,8 @@ def _is_pure(step: fx.Node) -> bool:
     target, results = step.target, _examples([step])
     if not isinstance(target, torch._ops.OpOverload):
         is_arithmetic = all(isinstance(value, (*_SYMBOLIC, int, float)) for value in results)
-        return is_arithmetic or target in (operator.getitem, partitioning.hidden, _copy_like)
+        functions = operator.getitem, partitioning.behind_barrier, _copy_like
+        return is_arithmetic or target in functions
     if torch_xla.runtime.is_spmd() and target.name().startswith("torch_xla_triton::attention"):
         return False  # It has to see how its operands are sharded.
     devices = {value.device for value in results if isinstance(value, torch.Tensor)}
@@ -179,7 +181,7 @@ def _is_pure(step: fx.Node) -> bool:
 
 
 def _reads_values(step: Any) -> bool:
-    if step.target is _aten.index.Tensor:  # It is tagged for its masks.
+    if step.target is _aten.index.Tensor:  # Its tag applies only if an index is a mask.
         indices = _examples(index for index in step.args[1] if index is not None)
         return any(index.dtype in (torch.bool, torch.uint8) for index in indices)
     return not _READS_VALUES.isdisjoint(step.target.tags)
@@ -199,7 +201,8 @@ class _Segment:
         self._devices = {
             value.device for value in _examples(steps + self._inputs) if _is_on_xla(value)
         }
-        # A node's results are row-major. Only Python can tell, so what is just saved may stay so.
+        # A node's results are row-major, and get CUDA's strides afterwards. Those that are only
+        # saved for the backward pass are spared that cost, since no user code sees their strides.
         self._seen_by_python = [
             step
             for step in self._outputs
@@ -215,7 +218,10 @@ class _Segment:
             return
         sizes = (getattr(values[step], "shape", values[step]) for step in self._symbolic)
         key = modes.of_operators(), *sizes
-        known = self._traced.get(key) or self._traced.setdefault(key, self._trace(values))
+        if (known := self._traced.get(key)) is None:
+            if len(self._traced) >= _MAX_NODES:
+                del self._traced[next(iter(self._traced))]
+            known = self._traced[key] = self._trace(values)
         node, constants, strides = known
         values.update(
             zip(self._outputs, node([values[step] for step in self._tensors]), strict=True)
@@ -226,7 +232,10 @@ class _Segment:
             values[step] = layouts.like(values[step], own)
 
     def _trace(self, outer: Values) -> tuple[Node, Values, result_layouts.Strides]:
-        """The node, the outputs that are no XLA tensors, and strides. The sizes decide all."""
+        """Returns the node, the outputs that are not XLA tensors, and the results' strides.
+
+        All three depend only on sizes and settings, so later calls with the same ones reuse them.
+        """
         constants: Values = {}
         strides: result_layouts.Strides = {}
 

@@ -15,7 +15,7 @@ Strides = dict[fx.Node, tuple[int, ...]]
 
 
 def _symbols(values: Mapping[fx.Node, Any]) -> dict[Any, Any]:
-    """What each symbolic size and stride is in this call. The inputs, which come first, decide."""
+    """What each symbolic size and stride is in this call. Inputs take precedence."""
     known: dict[Any, Any] = {}
     for step, value in values.items():
         example = step.meta.get("val")
@@ -29,7 +29,7 @@ def _symbols(values: Mapping[fx.Node, Any]) -> dict[Any, Any]:
 
 
 def of(steps: Iterable[fx.Node], values: Mapping[fx.Node, Any]) -> Strides:
-    """Those of `steps` that are not row-major, given the values of one call."""
+    """The strides of those of `steps` that are not row-major, given the values of one call."""
     symbols, found = _symbols(values), {}
     for step in steps:
         example, value = step.meta.get("val"), values[step]
@@ -40,7 +40,7 @@ def of(steps: Iterable[fx.Node], values: Mapping[fx.Node, Any]) -> Strides:
             for stride in example.stride()
         ]
         if any(getattr(stride, "free_symbols", None) for stride in strides):
-            # It depends on the gaps in an input. The order of the dimensions is the example's.
+            # A stride depends on the gaps in an input, so only the example's order is kept.
             order = sorted(range(value.dim()), key=lambda dim: -hint_int(example.stride()[dim]))
             strides = [*torch.empty_permuted(value.shape, order, device="meta").stride()]
         if (own := tuple(map(int, strides))) != make_contiguous_strides_for(value.shape):

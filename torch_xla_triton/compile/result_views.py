@@ -24,7 +24,7 @@ def _steps_to(result: Any) -> list[fx.Node]:
 
 
 def take_last(graph: fx.Graph, returned: int) -> list[fx.Node]:
-    """Ends the graph with the views that its first `returned` results need, and gives those."""
+    """Moves the views behind the first `returned` results to the graph's end, and lists them."""
     end: Any = graph.output_node()
     outputs = list(end.args[0])
     chains = {
@@ -47,7 +47,7 @@ def take_last(graph: fx.Graph, returned: int) -> list[fx.Node]:
             # Outside a node the base has its layout, so strided_steps.py is not needed.
             copies[view].target = torch.as_strided
         if _steps_to(view)[0].op != "placeholder" and view.target is not operator.getitem:
-            # A graph runs with gradients off, and autograd restricts writes to views made so.
+            # A graph runs under `no_grad`, and autograd refuses writes to views made in that mode.
             copies[view].target = torch.enable_grad()(copies[view].target)
         if not view.users:
             graph.erase_node(view)

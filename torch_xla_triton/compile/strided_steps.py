@@ -1,4 +1,4 @@
-"""`as_strided` in a compiled graph, where a node's inputs have lost the layout that it means."""
+"""`as_strided` in a compiled graph. A node's values are row-major, so the layout is rebuilt."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -25,7 +25,8 @@ def repeat(count: int, function: Function, tensors: Sequence[torch.Tensor]) -> l
             return function(*inputs)
 
     node = Node("repeated", with_modes, tensors, device)
-    # The loop's state is `tensors`, a random key if it draws, what else is read, and the count.
+    # The loop's state is `tensors`, a random key if it draws, other tensors that it reads, and
+    # the count of iterations.
     operands, positions = node.with_key(tensors, count), []
     has_key = len(operands) > len(tensors)
     for source in node.sources:

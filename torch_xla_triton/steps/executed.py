@@ -1,4 +1,4 @@
-"""Which Python functions a step has run. Only so much of a library is worth watching."""
+"""Which Python functions a step has run. Of a library, snapshots watch only those."""
 
 import contextlib
 import functools
@@ -20,14 +20,15 @@ from torch_xla_triton.patching import leave_uncompiled, patch
 from torch_xla_triton.steps import sources
 from torch_xla_triton.steps.sources import Origin
 
-# What runs under these files does not decide what the step computes.
+# Code in these files, and whatever it calls, has no effect on what a step computes.
 _ASIDE = (
     *("<frozen importlib", "/logging/", "/warnings.py", "/traceback.py", "/tqdm/"),
     *("/triton/compiler/", "/torch_xla_triton/host/"),
 )
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
-_REPLAY = "torch_xla_triton.steps.replay"
-# A frame names only its code, and a decorator's wrapper shares that with hundreds of functions.
+_DRIVER = "torch_xla_triton.steps.driver"
+# A frame tells its code but not its function, and hundreds of decorated functions may share one
+# wrapper's code. So many of those are watched at most.
 _MAX_ALIKE = 8
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "clock_gettime")
 # By name, the built-in functions whose answers come from outside the program.
@@ -40,7 +41,7 @@ _OUTSIDE = {
 }
 
 
-# By the code of a frame that Dynamo has compiled, the other code that has gone into its graphs.
+# Maps the code of a frame that Dynamo has compiled to the code that it has inlined there.
 _inlined = ExactWeakKeyDictionary()
 
 
@@ -59,7 +60,7 @@ def remember_inlined(call_user_compiler: Callable[..., Any]) -> Callable[..., An
 
 
 class Executed:
-    """What one call has run, or several. No framework's code is part of it."""
+    """The code that one or more calls have run, apart from that of frameworks."""
 
     # `observing` takes all the objects of these types that exist.
     KINDS = (types.FunctionType, LRScheduler, torch.nn.Module)
@@ -67,14 +68,14 @@ class Executed:
     def __init__(self) -> None:
         # By id, which is faster to hash.
         self.codes: dict[int, types.CodeType] = {}
-        # All the names in those, and the ones in the user's own code.
+        # The names that this code uses, and those that the user's own part of it uses.
         self.names: set[str] = set()
         self.users_names: set[str] = set()
         # The functions that have one of these codes, and were there before the call.
         self._functions: list[types.FunctionType] = []
         # By id, the modules that were called, and were there before the call.
         self.modules: dict[int, torch.nn.Module] = {}
-        # What it has read that cannot be compared, if anything.
+        # Something outside the program that it has read, such as "the clock".
         self.outside: str | None = None
 
     def add(self, codes: Iterable[types.CodeType]) -> None:
@@ -90,7 +91,7 @@ class Executed:
         functions = [each for each in existing if type(each) is types.FunctionType]
         others = [each for each in existing if type(each) is not types.FunctionType]
         modules = set(map(id, others))
-        # `replay` runs a scheduler's Python in every call.
+        # A scheduler's `step` is called again for each run, so what it reads need not be watched.
         steps = (type(each).step for each in others if isinstance(each, LRScheduler))
         repeated = {id(getattr(step, "__code__", None)) for step in steps}
         seen: dict[int, types.CodeType] = {}
@@ -102,7 +103,7 @@ class Executed:
         @leave_uncompiled
         def note(frame: types.FrameType, event: str, called: Any) -> None:
             if event == "call" and (code := frame.f_code) is _MODULE_CALL:
-                # A global hook would tell too, but makes Dynamo compile again.
+                # A global forward hook would be simpler, but makes Dynamo compile again.
                 if id(module := frame.f_locals["self"]) in modules:
                     self.modules[id(module)] = module
             elif event == "call" and id(code) not in seen:
@@ -119,7 +120,7 @@ class Executed:
                 if is_read and counts(frame):
                     self.outside = _OUTSIDE[called.__name__]
 
-        # A profiler that is written in C could not be put back.
+        # A running profiler may be written in C and impossible to reinstall, so tracing is used.
         is_profiled = sys.getprofile() is not None
         install: Callable[[Any], None] = sys.settrace if is_profiled else sys.setprofile
         before = sys.gettrace() if is_profiled else None
@@ -129,7 +130,7 @@ class Executed:
             if threading.get_ident() == thread:
                 install(hook)
 
-        # Dynamo would take more than twice as long to compile.
+        # The hook is paused while Dynamo compiles, which it would make more than twice as slow.
         pause, resume = functools.partial(switch, before), functools.partial(switch, note)
         with contextlib.ExitStack() as stack:
             for callbacks, callback in (
@@ -144,7 +145,7 @@ class Executed:
         self._functions = [each for each in functions if id(each.__code__) in self.codes]
 
     def functions_besides(self, known: Iterable[Any]) -> list[types.FunctionType]:
-        """Those that may have run, unless one with the same code is among `known`."""
+        """The functions that may have run, except where one with the same code is `known`."""
         counts = Counter(
             {id(f.__code__): _MAX_ALIKE for f in known if type(f) is types.FunctionType}
         )
@@ -157,7 +158,7 @@ class Executed:
 
 
 def _remove(callbacks: list[Any], callback: Any) -> None:
-    """`torch.compiler.reset()` may have done so."""
+    """`torch.compiler.reset()` may have removed it already."""
     if callback in callbacks:
         callbacks.remove(callback)
 
@@ -168,8 +169,8 @@ def _is_aside(path: str) -> bool:
 
 
 def _callers(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    """From this frame up to the step's."""
-    while frame is not None and frame.f_globals.get("__name__") != _REPLAY:
+    """This frame and its callers, up to the step's own."""
+    while frame is not None and frame.f_globals.get("__name__") != _DRIVER:
         yield frame
         frame = frame.f_back
 
@@ -182,7 +183,7 @@ def _is_the_systems(function: Any) -> bool:
 
 
 def _is_for_the_user(frame: types.FrameType) -> bool:
-    """Directly, or through the standard library, as in `Path.read_text`."""
+    """Whether the user's code makes this call, directly or through the standard library."""
     for each in _callers(frame):
         if not sources.is_standard(each.f_code.co_filename):
             return sources.origin_of_code(each.f_code) is Origin.USER

@@ -15,10 +15,10 @@ import torch
 
 from torch_xla_triton.tensors import storage
 
-# Each is its own fact.
+# A value of these types is compared as it is.
 EXACT = frozenset((bool, str, bytes, type(None), torch.dtype, torch.device, range))
 PLAIN = EXACT | {int, float}
-# More bytes than this are a data set, which is compared only if the step names it.
+# A larger buffer is taken for a data set, and is compared only if the step's code names it.
 SMALL_BUFFER = 1 << 15
 LARGEST_BUFFER = 1 << 23
 
@@ -29,13 +29,13 @@ _serials = itertools.count()
 
 
 def of_plain(value: Any) -> Hashable:
-    """Python finds 1, 1.0 and True equal, and a NaN unequal to itself."""
+    """Keeps 1, 1.0 and True apart, and makes a NaN equal to itself."""
     kind = type(value)
     return (value,) if kind is int else value.hex() if kind is float else value
 
 
 def _serial(tensor: torch.Tensor) -> int:
-    """Unlike an id, never used again. It is on the storage, out of a copy's or pickle's reach."""
+    """Like an id, but never reused. It is kept on the storage so that copies do not get it."""
     memory = tensor.untyped_storage() if tensor.layout is torch.strided else tensor
     return hash((vars(memory).setdefault("_xla_serial", next(_serials)), id(tensor)))
 
@@ -43,7 +43,8 @@ def _serial(tensor: torch.Tensor) -> int:
 def of_tensor(tensor: torch.Tensor, most_bytes: int) -> Hashable:
     if storage.is_on_xla(tensor):
         return _serial(tensor), tensor.shape, tensor.dtype, tensor.requires_grad
-    # Its values become constants of the graph. NumPy and `.data` change them with no new version.
+    # A CPU tensor's values become constants of the graph. They are hashed, because NumPy and
+    # `.data` can change them without changing the tensor's version.
     has_bytes = tensor.is_cpu and tensor.layout is torch.strided and not storage.is_traced(tensor)
     checksum = None
     if has_bytes and type(tensor) in (torch.Tensor, torch.nn.Parameter):
@@ -54,7 +55,7 @@ def of_tensor(tensor: torch.Tensor, most_bytes: int) -> Hashable:
 
 
 def of_buffer(value: Any, most_bytes: int) -> Hashable | None:
-    """None if it has more bytes than that. Raises TypeError unless it is a buffer."""
+    """None if it exceeds `most_bytes`. Raises TypeError unless it is a buffer."""
     array = np.asarray(value) if isinstance(value, np.ndarray) else memoryview(value)
     if array.nbytes > most_bytes:
         return None
@@ -63,7 +64,7 @@ def of_buffer(value: Any, most_bytes: int) -> Hashable | None:
 
 
 def of_iterator(iterator: Iterator[Any]) -> Hashable | None:
-    """None if it does not tell how far it is."""
+    """The iterator's position, or None if there is no way to find it."""
     if (frame := getattr(iterator, "gi_frame", None)) is not None:
         return frame.f_lasti
     remaining = operator.length_hint(iterator, -1)
@@ -73,7 +74,7 @@ def of_iterator(iterator: Iterator[Any]) -> Hashable | None:
 
 
 def hidden_state(value: Any) -> Any:
-    """Of an object of one of `HAVE_HIDDEN_STATE`, in a form that can be walked."""
+    """The state of an instance of one of `HAVE_HIDDEN_STATE`, in a form that can be walked."""
     if type(value) in weakref.ProxyTypes:
         try:
             return value.__repr__.__self__

@@ -44,7 +44,7 @@ class _Written(NamedTuple):
     starts_plain: bool
 
     def before(self, time: int) -> torch.Tensor | None:
-        """None if it was made later."""
+        """Its value just before `time`, or None if it did not exist yet."""
         return next((value for since, value in reversed(self.versions) if since < time), None)
 
 
@@ -67,7 +67,7 @@ def recover(newest_read: int) -> str:
 
 def _go_back(newest_read: int) -> None:
     spans, host_states = training_steps.take()
-    _tensors.settle_deferred()  # Or the next sync would give views of failed work their values.
+    _tensors.settle_deferred()  # Otherwise the next sync would compute views of failed work.
     writes = [_Written(*each) for each in _tensors.take_writes()]
     _tensors.set_pending_aside()
     leaves = [
@@ -92,7 +92,7 @@ def _go_back(newest_read: int) -> None:
     for state in reversed(host_states):
         if state.start >= point:
             state.restore()
-    # The next backward pass would add to these.
+    # Failed gradients are dropped, since the next backward pass would add to them.
     for leaf in leaves:
         if _tensors.is_set_aside(leaf.grad):
             leaf.grad = None
@@ -108,7 +108,7 @@ def _point_of_failure(
     if (values := _values_before(latest, writes)) is not None:
         return latest, values
     times = sorted({since for write in writes for since, _ in write.versions if since < latest})
-    # The first time that cannot be reached follows the value that cannot be computed.
+    # Finds the first write whose value cannot be computed.
     index = bisect.bisect(times, False, key=lambda time: _values_before(time + 1, writes) is None)
     point = times[min(index, len(times) - 1)]
     point = next((start for start, end in spans if start <= point <= end), point)
@@ -118,7 +118,7 @@ def _point_of_failure(
 def _values_before(
     time: int, writes: list[_Written], also: Sequence[torch.Tensor] = ()
 ) -> list[torch.Tensor | None] | None:
-    """None if they cannot be computed, along with `also`."""
+    """Computes each storage's value before `time`, and `also`. None if that fails."""
     values = [write.before(time) for write in writes]
     pending = [i for i, value in enumerate(values) if value is not None and _is_pending(value)]
     # Copies, so that a trial that is not used leaves no buffers behind.

@@ -12,16 +12,16 @@ from torch_xla_triton.tensors import geometry, layouts, storage
 class View(NamedTuple):
     """A result that is taken from another tensor after each run, and not computed."""
 
-    # That tensor's position among the old ones that the step uses, or among its new memories.
+    # The position of that tensor: among the step's new storages if `is_new`, else in `places`.
     source: int
     is_new: bool
     dtype: torch.dtype
     shape: torch.Size
     strides: tuple[int, ...]
-    # In bytes, from that tensor's start, which for an argument differs between calls.
+    # The offset in bytes. It is relative to that tensor, whose own may differ between calls.
     distance: int
     is_that_tensor: bool
-    # Whether autograd knows it for a view of that tensor.
+    # Whether autograd treats it as a view of that tensor.
     is_tracked: bool
 
     @classmethod
@@ -55,7 +55,7 @@ def can_be_view(result: object) -> bool:
 
 
 def memories_of(results: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """Those that several of `results` share, by the id of their storage."""
+    """A base for each storage that several of `results` share, by the storage's id."""
     keys = [id(result.untyped_storage()) for result in results]
     counts = Counter(keys)
     shared = [(key, result) for key, result in zip(keys, results, strict=True) if counts[key] > 1]

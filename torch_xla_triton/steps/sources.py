@@ -1,4 +1,4 @@
-"""Whose code a function is, and what it can look up."""
+"""Reads bytecode: whether a function is the user's, and which variables it can look up."""
 
 import contextlib
 import dis
@@ -9,7 +9,8 @@ import sys
 import types
 from typing import Any
 
-# Their globals are caches and counts that say nothing about a step. Note [Modes] has the rest.
+# The globals of these packages are not watched, being mostly caches and counters. Their settings
+# that matter are in Note [Modes].
 _FRAMEWORKS = frozenset(
     (
         *("torch", "functorch", "torchgen", "triton", "torch_xla", "torch_xla_triton", "numpy"),
@@ -45,7 +46,7 @@ def _origin_of_file(path: str) -> Origin:
 
 
 def origin_of_code(code: types.CodeType) -> Origin:
-    """Dataclasses, named tuples and Dynamo's guards compile strings, as `python -c` does."""
+    """Code from a string is the user's, as with `python -c`, unless a known generator made it."""
     is_generated = code.co_filename == "<string>" and (
         code.co_qualname.startswith(("__create_fn__", "___make_guard_fn"))
         or "_tuple_new" in code.co_names
@@ -64,7 +65,7 @@ def origin_of_module(module: Any) -> Origin:
 
 @functools.lru_cache(maxsize=8192)
 def names_in(code: types.CodeType) -> frozenset[str]:
-    """Of its globals, attributes and closure, with those of inner functions.
+    """The names of the globals, attributes and free variables that it or its inner functions use.
 
     A string counts too, since `getattr` may take it.
     """
@@ -88,7 +89,7 @@ def _opcodes_and_names(code: types.CodeType) -> set[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=8192)
 def _globals_in(code: types.CodeType) -> tuple[str, ...]:
-    """Those that it reads or assigns."""
+    """The globals that `code` reads or assigns."""
     used = _opcodes_and_names(code)
     return tuple(sorted({name for op, name in used if op.endswith(("_GLOBAL", "LOAD_NAME"))}))
 
@@ -127,7 +128,7 @@ def _closure(function: types.FunctionType) -> list[tuple[str, Any]]:
 
 
 def variables_of(function: types.FunctionType) -> list[tuple[str, Any]]:
-    """By name, all that it can read apart from its arguments."""
+    """The name and value of all that `function` can read, apart from its arguments."""
     code, scope, builtins = function.__code__, function.__globals__, function.__builtins__
     names = _globals_in(code)
     if not _READERS_OF_ALL_GLOBALS.isdisjoint(names):

@@ -1,6 +1,6 @@
 """Counters in torch_xla's metrics report.
 
-torch_xla leaks a little memory on each increment, so counts gather here until someone reads them.
+torch_xla leaks a little memory on each increment, so counts are kept here until they are read.
 """
 
 import functools

@@ -27,8 +27,8 @@ class CustomCall:
     # (operand, result) pairs that share memory.
     aliases: tuple[tuple[int, int], ...] = ()
     has_side_effect: bool = False
-    # torch_xla takes a node's device from its first input. A call with no operands gets this as
-    # an input that it ignores.
+    # torch_xla takes a node's device from its first input. So a call with no operands gets an
+    # unused input of this type.
     anchor: Array | None = None
     api_version: int = _TYPED_FFI
 

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import gc
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,38 +44,28 @@ def inputs_of(results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 @exclusive
 def compile_graph(results: Sequence[torch.Tensor], donated: Sequence[torch.Tensor]) -> bytes:
     """Compiles without running, and returns the hash by which `run` finds the graph."""
-    was_enabled = BINDINGS._xla_get_enable_alias_with_buffer_donor_config()
-    BINDINGS._xla_set_enable_alias_with_buffer_donor_config(True)
     for tensor in donated:
         BINDINGS._set_buffer_donation(tensor, True)
     try:
-        BINDINGS._xla_warm_up_cache(results, [])
-        return hash_of(results)
+        with _setting("_xla_{}_enable_alias_with_buffer_donor_config", True):
+            BINDINGS._xla_warm_up_cache(results, [])
+            return hash_of(results)
     except ValueError as error:  # torch_xla's type for a failed compilation. A sync changes it too.
         raise RuntimeError(*error.args) from None
     finally:
         for tensor in donated:
             BINDINGS._set_buffer_donation(tensor, False)
-        BINDINGS._xla_set_enable_alias_with_buffer_donor_config(was_enabled)
-
-
-def pending_shapes() -> list[str]:
-    """The shapes of all live tensors that a sync would compute. Slow if there are many."""
-    gc.collect()
-    report = BINDINGS._xla_tensors_report(1, "")
-    return re.findall(r"^Tensor: id=\d+, shape=(\w+\[.*?\])", report, re.MULTILINE)
 
 
 @contextlib.contextmanager
 def tracing_only() -> Iterator[None]:
     """Makes whatever would cut the graph raise. Other threads wait meanwhile."""
-    with exclusive, torch_xla.experimental.eager_mode_context(False):
-        was_allowed = BINDINGS._get_allow_execution()
-        BINDINGS._set_allow_execution(False)
-        try:
-            yield
-        finally:
-            BINDINGS._set_allow_execution(was_allowed)
+    with (
+        exclusive,
+        torch_xla.experimental.eager_mode_context(False),
+        _setting("_{}_allow_execution", False),
+    ):
+        yield
 
 
 def placeholder(shape: Sequence[int], type_name: str) -> torch.Tensor:
@@ -97,22 +85,21 @@ def lower(
     return context.hlo(), [sources[number] for number in range(len(sources))]
 
 
-@contextlib.contextmanager
-def default_device(device: torch.device | str) -> Iterator[None]:
-    before = BINDINGS._xla_get_default_device()
-    BINDINGS._xla_set_default_device(str(device))
-    try:
-        yield
-    finally:
-        BINDINGS._xla_set_default_device(before)
+def default_device(device: torch.device | str) -> contextlib.AbstractContextManager[None]:
+    return _setting("_xla_{}_default_device", str(device))
 
 
-@contextlib.contextmanager
-def numbers_as_constants() -> Iterator[None]:
+def numbers_as_constants() -> contextlib.AbstractContextManager[None]:
     """Builds Python numbers into the graph. torch_xla otherwise uploads all but 0 and 1."""
-    before = BINDINGS._get_xla_all_numbers_special_scalars()
-    BINDINGS._set_xla_all_numbers_special_scalars(True)
+    return _setting("_{}_xla_all_numbers_special_scalars", True)
+
+
+@contextlib.contextmanager
+def _setting(name: str, value: Any) -> Iterator[None]:
+    """Changes one of torch_xla's settings for a while. `name` has {} for "get" and "set"."""
+    before, change = getattr(BINDINGS, name.format("get"))(), getattr(BINDINGS, name.format("set"))
+    change(value)
     try:
         yield
     finally:
-        BINDINGS._set_xla_all_numbers_special_scalars(before)
+        change(before)

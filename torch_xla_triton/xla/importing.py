@@ -18,7 +18,7 @@ _DEFAULT_DEVICE_NOTICE = "Defaulting to PJRT_DEVICE=CPU"
 
 
 class _Watcher:
-    """An import finder that finds nothing."""
+    """An import finder that only acts as a hook, and leaves the finding to the others."""
 
     has_set_variable = False
 
@@ -56,7 +56,7 @@ def after_torch_xla() -> None:
 
 
 def _hold_back_notice(record: logging.LogRecord) -> bool:
-    """`init()` may yet replace that default, so only at the end is it known to have mattered."""
+    """Delays torch_xla's notice until exit, since `init()` may still replace that default."""
     if record.msg != _DEFAULT_DEVICE_NOTICE:
         return True
     atexit.register(_report_default_device)

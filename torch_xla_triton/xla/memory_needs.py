@@ -40,7 +40,7 @@ def results(module: Any) -> list[tuple[int, int]]:
 
 
 def for_tuning(module: Any) -> int:
-    """XLA times each product and convolution on buffers of its own, for operands and result."""
+    """The most bytes that XLA allocates to time one product or convolution on new buffers."""
     most = 0
     for computation in module.computations:
         tuned = [each for each in computation.instructions if each.opcode in ("dot", "convolution")]

@@ -50,7 +50,7 @@ class Stream:
     def __init__(self, device: torch.device, state: int, root: torch.Tensor | None = None) -> None:
         self.device, self.state = device, state % _STATES
         self.initial_seed = self.state
-        # Whether it was given a state other than one that `save` gave under the same root.
+        # Whether it was seeded, or restored to a state that `save` did not return under this root.
         self.was_seeded = False
         self.forget_root()
         self.root = root
@@ -58,7 +58,7 @@ class Stream:
     def forget_root(self) -> None:
         with exclusive:
             self.root, self._root_state = None, self.state
-            # Draws since the root, and the most that there have been.
+            # The number of draws since the root, and its maximum so far, as `restore` can lower it.
             self.count = self._furthest = 0
             self._saved_counts: dict[int, int] = {}
 
@@ -69,7 +69,7 @@ class Stream:
                 self.root = upload(self._root_state, self.device)
             key, earlier = self.root, self.count
             if earlier < self._furthest:
-                # A checkpoint draws again. XLA would keep the first values in memory instead.
+                # A checkpoint is redrawing. Without a barrier XLA would keep the first draw alive.
                 [key] = xlac.behind_barrier([key])
             self.skip(draws)
             if earlier:
@@ -77,7 +77,7 @@ class Stream:
             return key
 
     def skip(self, draws: int) -> int:
-        """Gives the state before them."""
+        """Advances by that many draws, and returns the state from before."""
         with exclusive:
             before, self.state = self.state, (self.state + draws * STRIDE) % _STATES
             self.count += draws
@@ -131,7 +131,7 @@ _first_state: int | None = None
 
 
 def upload(state: int, device: torch.device) -> torch.Tensor:
-    """As a bare value, which nothing that looks for the program's tensors finds."""
+    """Returns a bare value (see Note [Views]), so that it does not count as a user's tensor."""
     return _tensors.value_of(xlac.upload(torch.tensor(signed(state), device="cpu"), device))
 
 
@@ -155,7 +155,7 @@ def stream_of(device: torch.device) -> Stream:
 
 
 def _shares_graphs_with_other_processes() -> bool:
-    """Each would otherwise give its copy of a replicated tensor other values."""
+    """Such processes need equal seeds, or their copies of a replicated tensor would differ."""
     return torch_xla.runtime.is_spmd() and torch_xla.runtime.process_count() > 1
 
 
@@ -212,7 +212,7 @@ def under_one_root(device: torch.device) -> Iterator[Stream]:
 
 @contextlib.contextmanager
 def root_for(device: torch.device, draws: int) -> Iterator[torch.Tensor]:
-    """For running such a graph. The draws are given back if that raises."""
+    """The root for a run of a graph from `under_one_root`. If it raises, the draws are undone."""
     stream = stream_of(device)
     state = stream.skip(draws)
     stream.forget_root()

@@ -52,7 +52,7 @@ def device_grid(tensor: torch.Tensor) -> np.ndarray | None:
 
 
 class Sharding:
-    """How one tensor lies on a mesh."""
+    """How one tensor is divided over a mesh."""
 
     def __init__(self, mesh: xs.Mesh, spec: Spec | None, tensor: torch.Tensor, name: str) -> None:
         if not isinstance(spec, tuple | list) or len(spec) != tensor.dim():

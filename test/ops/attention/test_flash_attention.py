@@ -1,13 +1,23 @@
 """flash_attention against float64 attention."""
 
+import gc
+import re
+
 import pytest
 import torch
+import torch_xla
 from attention_reference import TOLERANCES, check_attention, relative_error
 from torch.nn.functional import scaled_dot_product_attention
 
 from torch_xla_triton.ops import flash_attention
 from torch_xla_triton.ops.attention import configs
-from torch_xla_triton.xla.graphs import pending_shapes
+
+
+def pending_shapes():
+    """The shapes of all live tensors that a sync would compute. Slow if there are many."""
+    gc.collect()
+    report = torch_xla._XLAC._xla_tensors_report(1, "")
+    return re.findall(r"^Tensor: id=\d+, shape=(\w+\[.*?\])", report, re.MULTILINE)
 
 
 def random_mask(*shape):

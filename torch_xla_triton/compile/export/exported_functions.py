@@ -49,7 +49,7 @@ def _has_gradient(value: Any) -> bool:
 
 
 def _runs_kernels(graph: torch.fx.Graph, since: int) -> bool:
-    """Of the nodes after the first `since`. Any library's operator may launch one."""
+    """Looks at the nodes after the first `since`. Any library's operator may launch a kernel."""
     for node in itertools.islice(reversed(graph.nodes), len(graph.nodes) - since):
         if isinstance(node.target, torch._ops.OperatorBase):
             if getattr(node.target, "namespace", "") not in _PYTORCHS_OWN:

@@ -1,4 +1,4 @@
-"""What `torch.export` needs on XLA, and so that its file stands alone. See Note [Stored calls]."""
+"""Makes `torch.export` work on XLA, and its files self-contained. See Note [Stored calls]."""
 
 import functools
 from typing import Any

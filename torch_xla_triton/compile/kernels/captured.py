@@ -1,4 +1,4 @@
-"""A call of a kernel that Dynamo has seen, to be made on whatever tensors its graph is given."""
+"""A launch that Dynamo has captured, which is repeated on the tensors that its graph is given."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch_xla_triton.compile.kernels import changing_scalars, traced
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.tensors import storage
 
-# Keeps a tensor's place among the arguments.
+# Stands for a tensor among the stored arguments, so that the tensor is not kept alive.
 _SLOT = torch.empty(0, device="meta")
 _calls: dict[int, "CapturedCall"] = {}
 
@@ -54,7 +54,7 @@ class CapturedCall:
                 tensor.detach().copy_(copy)
 
     def _as_captured(self, position: int, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Dynamo builds strides into its graph, though for a gradient it can only guess them."""
+        """Restores the strides that Dynamo assumed. For a gradient it may have guessed wrong."""
         tensor, strides = tensors[position], self._strides[position]
         dimensions = zip(tensor.shape, tensor.stride(), strides, strict=True)
         if not tensor.numel() or all(size == 1 or now == then for size, now, then in dimensions):

@@ -18,7 +18,7 @@ from triton.runtime import Autotuner
 from torch_xla_triton.kernel import parameters
 from torch_xla_triton.launch.plan import scalar_operand
 
-# What Triton sees in such a number's place. It must not be 1, or a multiple of 16.
+# What Triton sees in such a number's place. Triton would specialize on 1 or a multiple of 16.
 _INT32_STAND_IN, _INT64_STAND_IN, _FLOAT_STAND_IN = 3, (1 << 32) + 3, 3.0
 
 _are_allowed = contextvars.ContextVar("are_allowed", default=False)
@@ -33,7 +33,7 @@ _with_pytorchs_defaults = torch._dynamo.config._make_closure_patcher(
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """For a back end that can run a step on the CPU in every call."""
+    """Lets numbers be symbolic. Only our back ends can pack them on the CPU in every call."""
     token, restore = _are_allowed.set(True), _with_pytorchs_defaults()
     try:
         yield
@@ -43,7 +43,7 @@ def allowed() -> Iterator[None]:
 
 
 def _reaches_only_the_kernel(kernel: Any, name: str) -> bool:
-    """Heuristics, hooks and an autotuner's key would be given the stand-in."""
+    """False if a heuristic, a hook or an autotuner's key would see the stand-in."""
     while isinstance(kernel, Autotuner):
         hooks = kernel.early_config_prune, kernel.perf_model, *(c.pre_hook for c in kernel.configs)
         if name in kernel.keys or any(hooks):
@@ -76,14 +76,14 @@ def stand_in(tx: Any, kernel: Any, name: str, variable: Any) -> int | float | No
 
 
 def as_tensor(number: Any) -> torch.Tensor:
-    """By an addition, which is one of the few uses that keep a float symbolic."""
+    """Uses an addition, since most other operations make Dynamo specialize on a float."""
     dtype = torch.float64 if isinstance(number, float | torch.SymFloat) else torch.int64
     return torch.zeros((), dtype=dtype, device="cpu") + number
 
 
 @torch.library.custom_op("torch_xla_triton_live::pack_scalars", mutates_args=())
 def pack(numbers: Sequence[torch.Tensor], types: str, device: torch.device) -> torch.Tensor:
-    """The operand that holds them. `types` has Triton's name for each, with spaces between."""
+    """The operand that holds `numbers`. `types` has Triton's name for each, with spaces between."""
     pairs = zip(types.split(), numbers, strict=True)
     return scalar_operand([parameters.scalar_bits(type, n.item()) for type, n in pairs], device)
 

@@ -164,7 +164,7 @@ def _has_xla_tensor(tx: Any, values: Sequence[VariableTracker]) -> bool:
 
 
 def _value_of(tx: Any, variable: Any) -> Any:
-    """The Python value, with fake tensors. The graph is guarded on all the rest."""
+    """The variable's value. Tensors are fake, and the graph gets a guard on anything else."""
     variable = variable.realize()
     if isinstance(variable, variables.TensorVariable):
         return variable.as_proxy().node.meta["example_value"]

@@ -15,7 +15,7 @@ Reader = Callable[[str], CustomCall]
 
 _library = torch.library.Library("torch_xla_triton", "DEF")
 _library.define("custom_call(Tensor[] inputs, str call) -> Tensor[]")
-# The same with its kernel, for exported programs. See Note [Stored calls].
+# Like `custom_call`, but its text holds the kernel too. See Note [Stored calls].
 _library.define("stored_call(Tensor[] inputs, str call) -> Tensor[]")
 _library.define("missing_gradient(Tensor gradient, Tensor input, str message) -> Tensor")
 _gradients_are_unused = contextvars.ContextVar("gradients_are_unused", default=False)

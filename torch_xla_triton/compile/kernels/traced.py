@@ -1,4 +1,4 @@
-"""The stand-in tensors of an FX trace."""
+"""The bases, views and writes of the fake and functional tensors that an FX trace uses."""
 
 from typing import Any, NamedTuple
 
@@ -99,7 +99,7 @@ def is_fresh(block: torch.Tensor) -> bool:
 
 
 def overwrite(block: torch.Tensor, new_in_memory_order: torch.Tensor) -> None:
-    """Like a CUDA launch, unseen by autograd."""
+    """Writes without autograd seeing it, as a launch on CUDA does."""
     order = geometry.memory_order(block)
     new = _permuted(new_in_memory_order, [order.index(dim) for dim in range(block.dim())])
     if not isinstance(block, FunctionalTensor):
@@ -145,7 +145,7 @@ def writer_of(value: Any) -> str | None:
 
 @torch.compiler.allow_in_graph
 def private_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, which the caller may have read already."""
+    """A copy with the same strides, since the caller may already have passed those to a kernel."""
     if torch_func.is_wrapper(tensor):
         return torch_func.on_all_examples(private_copy, tensor)
     if storage.is_lazy(tensor) and not geometry.is_all_of_memory(tensor):
