@@ -19,11 +19,11 @@ def install(name: str, cast: Cast) -> None:
 @registry.sweep(Stage.AUTOCAST)
 def _stay_out_of_our_kernels() -> None:
     """We write this in terms of other operators, which autocast would cast. CUDA has one kernel."""
-    for name in kernels.written_in_python() - registry.declared(Stage.AUTOCAST).keys():
+    for name in kernels.written_in_python - registry.declared(Stage.AUTOCAST).keys():
         if _would_cast_inside(name) and not kernels.has_kernel(name, "AutocastCUDA"):
             _tensors.cast_under_autocast(name, Cast.NOTHING)
 
 
 def _would_cast_inside(name: str) -> bool:
     is_composite = kernels.has_kernel(name, "CompositeImplicitAutograd")
-    return not is_composite and name in kernels.written_in_python()
+    return not is_composite and name in kernels.written_in_python

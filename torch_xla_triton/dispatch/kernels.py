@@ -20,6 +20,8 @@ _library = torch.library.Library("aten", "IMPL")
 # dispatcher, and calls it directly. An entry is None once a layer in C++ lies in the way.
 _ours: dict[tuple[str, str], tuple[Function, bool] | None] = {}
 _new: list[tuple[str, str]] = []
+# The names of the operators that have such a kernel, other than for autocast.
+written_in_python: set[str] = set()
 
 
 def find(name: str) -> Any:
@@ -31,12 +33,15 @@ def argument_names(name: str) -> list[str]:
     return [argument.name for argument in find(name)._schema.arguments]
 
 
-def basic_operators() -> Iterator[tuple[str, Any]]:
+@functools.cache
+def basic_operators() -> list[tuple[str, Any]]:
     """The name and schema of each of PyTorch's operators that is not defined by others."""
-    for qualified in torch._C._dispatch_get_all_op_names():
-        namespace, _, name = qualified.partition("::")
-        if namespace == "aten" and not has_kernel(name, "CompositeImplicitAutograd"):
-            yield name, torch._C._get_schema(*qualified.partition(".")[::2])
+    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    return [
+        (name, torch._C._get_schema(*f"aten::{name}".partition(".")[::2]))
+        for namespace, _, name in names
+        if namespace == "aten" and not has_kernel(name, "CompositeImplicitAutograd")
+    ]
 
 
 def decomposition(name: str) -> Function:
@@ -75,6 +80,8 @@ def kernel_of(name: str, key: str) -> Function:
 def register(name: str, key: str, kernel: Function, with_keyset: bool = False) -> None:
     _ours[name, key] = kernel, with_keyset
     _new.append((name, key))
+    if key != "AutocastXLA":
+        written_in_python.add(name)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         _library.impl(
@@ -90,11 +97,6 @@ def take_registrations() -> list[tuple[str, str]]:
 
 def note_native(overridden: Iterable[tuple[str, str]]) -> None:
     _ours.update((each, None) for each in overridden if each in _ours)
-
-
-def written_in_python() -> set[str]:
-    """The names of the operators that have such a kernel of ours, other than for autocast."""
-    return {name for name, key in _ours if key != "AutocastXLA"}
 
 
 def _next_layer(name: str, key: str) -> tuple[Function, bool]:

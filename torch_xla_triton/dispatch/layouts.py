@@ -36,8 +36,8 @@ def _default_rule(schema: Any) -> Rule:
 
 
 def _makes_new_tensors(schema: Any) -> bool:
-    inputs = [argument for argument in schema.arguments if not argument.is_out]
-    has_out = len(inputs) < len(schema.arguments)
-    results = [result for result in schema.returns if "Tensor" in str(result.type)]
-    is_new = any(has_out or not result.alias_info for result in results)
+    arguments = schema.arguments
+    inputs = [argument for argument in arguments if not argument.is_out]
+    results = (result for result in schema.returns if "Tensor" in str(result.type))
+    is_new = any(len(inputs) < len(arguments) or not result.alias_info for result in results)
     return is_new and any("Tensor" in str(argument.type) for argument in inputs)

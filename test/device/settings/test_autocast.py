@@ -28,7 +28,7 @@ def test_the_same_operators_are_cast():
     assert on_cuda - on_xla == only_cudas | {"_scaled_dot_product_flash_attention"}
     rules = registry.declared(Stage.AUTOCAST)
     not_cast = {name for name, rule in rules.items() if rule.value == Cast.NOTHING}
-    assert on_xla - on_cuda - kernels.written_in_python() <= not_cast
+    assert on_xla - on_cuda - kernels.written_in_python <= not_cast
     assert on_cuda.isdisjoint(not_cast)
 
 
