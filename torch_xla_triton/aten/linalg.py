@@ -12,7 +12,7 @@ import torch
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, override
 from torch_xla_triton.patching import Function
-from torch_xla_triton.xla import bits, xlac
+from torch_xla_triton.xla import instructions, xlac
 
 _EXPONENT_BITS = {
     torch.float32: (torch.int32, 0xFF << 23),
@@ -40,8 +40,8 @@ def _scaled(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if matrices.dtype not in _EXPONENT_BITS or matrices.dim() < 2 or not matrices.numel():
         return matrices, matrices.new_ones(matrices.shape[:-2])
     integer, mask = _EXPONENT_BITS[matrices.dtype]
-    largest = bits.reinterpret(matrices.abs().amax((-2, -1)), integer)
-    size = bits.reinterpret(largest & mask, matrices.dtype)
+    largest = instructions.reinterpret(matrices.abs().amax((-2, -1)), integer)
+    size = instructions.reinterpret(largest & mask, matrices.dtype)
     size = size.masked_fill((size == 0) | (size == torch.inf), 1)
     return matrices / torch.view_copy(size, [*size.shape, 1, 1]), size
 

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, override, shape_checks
 from torch_xla_triton.nodes import as_node
-from torch_xla_triton.xla import bits, windows, xlac
+from torch_xla_triton.xla import instructions, xlac
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Sizes = Sequence[int]
@@ -54,7 +54,7 @@ def _sliding_maxima(
     sides = image.shape[-len(counts) :]
     places = xlac.iota(sides, image)
     values = image.float().masked_fill(image == 0, 0)
-    ranks = _flip_negatives(bits.reinterpret(values, torch.int32))
+    ranks = _flip_negatives(instructions.reinterpret(values, torch.int32))
     # The last NaN wins, or else the first of the largest.
     ranks = ranks.masked_fill(image.isnan(), _MAX_INT32)
     keys = ranks.long() << 32 | torch.where(image.isnan(), places, _MAX_INT32 - places)
@@ -63,9 +63,10 @@ def _sliding_maxima(
         sides, counts, window, stride, padding, strict=True
     ):
         borders[:0] = border, max(0, (count - 1) * step + width - size - border)
-    keys = windows.maxima(pad(keys, borders, value=windows.LOWEST), tuple(window), tuple(stride))
+    keys = pad(keys, borders, value=torch.iinfo(torch.int64).min)
+    keys = instructions.window_maxima(keys, tuple(window), tuple(stride))
     ranks, places = (keys >> 32).int(), keys & _MAX_INT32
-    values = bits.reinterpret(_flip_negatives(ranks), torch.float32)
+    values = instructions.reinterpret(_flip_negatives(ranks), torch.float32)
     return values.to(image.dtype), torch.where(values.isnan(), places, _MAX_INT32 - places)
 
 

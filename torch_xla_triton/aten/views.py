@@ -8,7 +8,7 @@ import torch
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Complex, Layout, Stage, Step, declare, override
 from torch_xla_triton.tensors import addresses, storage
-from torch_xla_triton.xla import bits
+from torch_xla_triton.xla import instructions
 
 declare(
     """alias_copy _conj_copy detach_copy diagonal_backward diagonal_copy expand_copy narrow_copy
@@ -107,9 +107,11 @@ def _view_as_type(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     elif tensor.dtype == torch.bool:
         tensor = tensor.to(torch.uint8)
     if dtype.is_complex:
-        return torch.view_as_complex_copy(bits.reinterpret(tensor, dtype.to_real()).view(*sizes, 2))
+        return torch.view_as_complex_copy(
+            instructions.reinterpret(tensor, dtype.to_real()).view(*sizes, 2)
+        )
     return (
-        bits.reinterpret(tensor, torch.uint8 if dtype == torch.bool else dtype)
+        instructions.reinterpret(tensor, torch.uint8 if dtype == torch.bool else dtype)
         .view(sizes)
         .to(dtype)
     )

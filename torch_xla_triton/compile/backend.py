@@ -5,13 +5,15 @@ Calling a compiled function therefore runs nothing: it adds to the lazy graph, a
 does, and the next sync runs the whole step as one program.
 """
 
-import functools
 from typing import Any
 
 import torch
 import torch_xla
 from torch._dynamo.backends import registry, torchxla
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch.utils._pytree import tree_leaves
 
 from torch_xla_triton.compile import partitioning, result_views
@@ -20,7 +22,7 @@ from torch_xla_triton.compile.programs import Program
 from torch_xla_triton.ops import dropout
 from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.tensors import storage
-from torch_xla_triton.xla import xlac
+from torch_xla_triton.xla import modes, xlac
 
 NAME = "xla_triton"
 # The names of torch_xla's back end, which the import of `torchxla` has registered.
@@ -113,7 +115,6 @@ def _uses_xla(module: torch.fx.GraphModule) -> bool:
 def take_xla_graphs(compile_with_inductor: Function) -> Function:
     """Inductor, the default back end of `torch.compile`, cannot compile for XLA."""
 
-    @functools.wraps(compile_with_inductor)
     def wrapper(self: Any, module: torch.fx.GraphModule, examples: list[Any]) -> Function:
         if _uses_xla(module):
             return xla_triton(module, examples)
@@ -130,10 +131,22 @@ def restore_dynamic_shapes(init: Function) -> Function:
     A program here takes any sizes, so our back ends get PyTorch's own defaults back.
     """
 
-    @functools.wraps(init)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         if self.compiler_name in ("inductor", NAME, *_TORCH_XLAS) and self.dynamic is not False:
             self.backend_ctx_ctor = changing_scalars.allowed
+
+    return wrapper
+
+
+@patch(OutputGraph, "call_user_compiler")
+def guard_on_settings(call_user_compiler: Function) -> Function:
+    """Dynamo's guards leave out cuDNN's settings and the choice among attention's back ends."""
+
+    def wrapper(self: Any, module: torch.fx.GraphModule, examples: list[Any]) -> Function:
+        if not self.export and _uses_xla(module):  # See Note [Modes].
+            function = AttrSource(self.root_tx.import_source(modes.__name__), "of_operators")
+            install_guard(CallFunctionNoArgsSource(function).make_guard(GuardBuilder.EQUALS_MATCH))
+        return call_user_compiler(self, module, examples)
 
     return wrapper

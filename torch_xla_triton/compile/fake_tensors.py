@@ -1,21 +1,20 @@
-"""Under `torch.compile`, a tensor made on "xla" cannot be combined with one on "xla:0".
-
-PyTorch's fake tensors fill in the current index for other devices, but not for XLA.
-"""
+"""Makes the fake tensors of `torch.compile` on XLA behave as real ones do."""
 
 import functools
 from typing import Any
 
 import torch
 import torch_xla
+from torch._prims_common import suggest_memory_format
 
 from torch_xla_triton.patching import Function, patch
 
 _ANY_XLA_DEVICE = torch.device("xla")
 
 
-@patch(torch._subclasses.FakeTensor, "__new__", cause=__doc__)
+@patch(torch._subclasses.FakeTensor, "__new__")
 def with_index(new: Function) -> Function:
+    """A fake tensor on "xla" gets no index, and so cannot be combined with one on "xla:0"."""
 
     @functools.wraps(new)
     def wrapper(
@@ -24,5 +23,18 @@ def with_index(new: Function) -> Function:
         if torch.device(device) == _ANY_XLA_DEVICE:
             device = torch_xla.device()
         return new(cls, fake_mode, elem, device, *args, **kwargs)
+
+    return wrapper
+
+
+@patch(torch._C, "_conv_determine_backend_memory_format")
+def convolve_as_cudnn(choose_format: Function) -> Function:
+    """A fake convolution's result on XLA would never be channels last, as cuDNN's can be."""
+
+    def wrapper(image: torch.Tensor, weight: torch.Tensor, backend: Any) -> torch.memory_format:
+        if image.device.type != "xla" or image.dtype == torch.float64:
+            return choose_format(image, weight, backend)
+        own = suggest_memory_format(image)
+        return suggest_memory_format(weight) if own == torch.contiguous_format else own
 
     return wrapper

@@ -7,7 +7,6 @@ only takes longer to trace.
 """
 
 import copy
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -27,7 +26,6 @@ from torch_xla_triton.xla import counters
 def keep_memory_whole(call_user_compiler: Function) -> Function:
     """A compiled graph would lose the memory around its inputs, and that which they share."""
 
-    @functools.wraps(call_user_compiler)
     def wrapper(self: Any, module: fx.GraphModule, examples: list[Any]) -> Function:
         needs = None if self.export else _Needs(module.graph)
         if not needs:

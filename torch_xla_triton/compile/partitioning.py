@@ -99,13 +99,10 @@ def _keep_recomputation(backward: fx.GraphModule, weights: set[str]) -> None:
     for saved in graph.find_nodes(op="placeholder"):
         value = saved.meta.get("val")
         is_activation = isinstance(value, torch.Tensor) and value.device.type == "xla"
-        if is_activation and saved.name not in weights and _is_recomputed(list(saved.users)):
+        is_recomputed = any(map(partitioners.must_recompute, saved.users))
+        if is_activation and is_recomputed and saved.name not in weights:
             with graph.inserting_before(min(saved.users)):
                 copy = graph.call_function(behind_barrier, (saved,))
             copy.meta["val"] = value
             saved.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
     backward.recompile()
-
-
-def _is_recomputed(nodes: Sequence[fx.Node]) -> bool:
-    return any(map(partitioners.must_recompute, nodes))

@@ -45,10 +45,10 @@ def pair_donors(module: Any) -> None:
     )
     taken = set()
     for _, result, parameter in candidates:
-        is_free = parameter in donors and result not in taken
-        if is_free and _type(signature.parameters[parameter]) == _type(
-            signature.result.tuple_shapes[result]
-        ):
+        if parameter not in donors or result in taken:
+            continue
+        old, new = signature.parameters[parameter], signature.result.tuple_shapes[result]
+        if old.element_type == new.element_type and old.dimensions == new.dimensions:
             taken.add(result)
             del donors[parameter]
             module.input_output_alias.entries.add(
@@ -57,10 +57,6 @@ def pair_donors(module: Any) -> None:
     del module.buffer_donor.entries[:]
     for parameter in donors:
         module.buffer_donor.entries.add(parameter_number=parameter)
-
-
-def _type(shape: Any) -> tuple[Any, ...]:
-    return shape.element_type, *shape.dimensions
 
 
 def _origins_of_root(computation: Any, roots: dict[int, Origins]) -> Origins:

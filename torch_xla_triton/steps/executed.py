@@ -49,7 +49,6 @@ _inlined = ExactWeakKeyDictionary()
 def remember_inlined(call_user_compiler: Callable[..., Any]) -> Callable[..., Any]:
     """`replay` watches the code that a step runs, but code that Dynamo inlines has no frame."""
 
-    @functools.wraps(call_user_compiler)
     def wrapper(self: Any, *args: Any) -> Any:
         root = self.root_tx.f_code
         inlined = (code for code in self.tracing_context.traced_code if code is not root)

@@ -120,7 +120,7 @@ def _values_before(
 ) -> list[torch.Tensor | None] | None:
     """Computes each storage's value before `time`, and `also`. None if that fails."""
     values = [write.before(time) for write in writes]
-    pending = [i for i, value in enumerate(values) if value is not None and _is_pending(value)]
+    pending = [i for i, v in enumerate(values) if v is not None and xlac.are_pending([v])[0]]
     # Copies, so that a trial that is not used leaves no buffers behind.
     copies = {i: storage.wrap(values[i]).clone() for i in pending}  # type: ignore[arg-type]
     try:
@@ -128,10 +128,6 @@ def _values_before(
     except RuntimeError:
         return None
     return [copies.get(i, value) for i, value in enumerate(values)]
-
-
-def _is_pending(value: torch.Tensor) -> bool:
-    return xlac.are_pending([value])[0]
 
 
 @at_init()

@@ -9,6 +9,8 @@ from torch_xla.core import xla_builder
 from torch_xla_triton.xla import proto, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES, Array
 
+Sizes = tuple[int, ...]
+
 
 @functools.lru_cache(maxsize=1024)
 def _computation(opcode: str, operands: tuple[Array, ...], result: Array, is_exact: bool) -> Any:
@@ -44,7 +46,7 @@ def apply(
 
 
 @functools.lru_cache(maxsize=1024)
-def _extreme(operand: Array, dims: tuple[int, ...], largest: bool) -> Any:
+def _extreme(operand: Array, dims: Sizes, largest: bool) -> Any:
     element = ELEMENT_TYPES[operand.dtype].name
     builder = xla_builder.create_builder("extreme")
     values = xla_builder.mkparam(builder, 0, xla_builder.mkshape(element, operand.shape))
@@ -53,7 +55,40 @@ def _extreme(operand: Array, dims: tuple[int, ...], largest: bool) -> Any:
     return values.reduce(start, combine, dims).build("extreme")
 
 
-def extreme(tensor: torch.Tensor, dims: tuple[int, ...], largest: bool) -> torch.Tensor:
+def extreme(tensor: torch.Tensor, dims: Sizes, largest: bool) -> torch.Tensor:
     """The maximum or minimum of floats, starting from an infinity. `dims` are dropped."""
     computation = _extreme(Array(tuple(tensor.shape), tensor.dtype), dims, largest)
     return xlac.apply_computation(computation, (ELEMENT_TYPES[tensor.dtype].name,), [tensor])[0]
+
+
+def reinterpret(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor's bytes as another type. The elements are in row-major order, in any shape."""
+    shape = tuple(tensor.shape)
+    # XLA joins the last dimension into a wider type, and splits a narrower one off as a new one.
+    if dtype.itemsize > tensor.itemsize:
+        joined = dtype.itemsize // tensor.itemsize
+        shape = (
+            (*shape[:-1], shape[-1] // joined)
+            if shape[-1] % joined == 0
+            else (tensor.numel() // joined,)
+        )
+        tensor = tensor.view(*shape, joined)
+    elif dtype.itemsize < tensor.itemsize:
+        shape = (*shape, tensor.itemsize // dtype.itemsize)
+    return apply("bitcast-convert", [tensor], Array(shape, dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def _window_maxima(shape: Sizes, window: Sizes, stride: Sizes) -> Any:
+    builder = xla_builder.create_builder("window_maxima")
+    values = xla_builder.mkparam(builder, 0, xla_builder.mkshape("s64", shape))
+    start = xla_builder.Op.scalar(builder, torch.iinfo(torch.int64).min, "s64")
+    ones = (1,) * (len(shape) - len(window))
+    maxima = values.reduce_window(start, xla_builder.Op.max, ones + window, ones + stride)
+    return maxima.build("window_maxima")
+
+
+def window_maxima(tensor: torch.Tensor, window: Sizes, stride: Sizes) -> torch.Tensor:
+    """Max pooling of int64, which PyTorch's refuses: over the last dimensions, with no padding."""
+    computation = _window_maxima(tuple(tensor.shape), window, stride)
+    return xlac.apply_computation(computation, ("s64",), [tensor])[0]

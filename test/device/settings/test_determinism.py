@@ -151,3 +151,12 @@ def test_ten_runs_give_one_result(name):
     for result in results:
         assert_equal(result, results[0])
     assert_close(results[0], usual, atol=5e-3 * usual.abs().max().item(), rtol=0)
+
+
+def test_a_shape_that_was_checked_before_is_refused_in_this_mode():
+    pooled = torch.nn.functional.max_pool2d(torch.randn(1, 1, 4, 4), 2, return_indices=True)
+    arguments = [*(tensor.to("xla") for tensor in pooled), 2]
+    torch.nn.functional.max_unpool2d(*arguments)
+    torch.use_deterministic_algorithms(True)
+    with pytest.raises(RuntimeError, match="deterministic"):
+        torch.nn.functional.max_unpool2d(*arguments)

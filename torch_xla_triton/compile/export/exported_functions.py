@@ -87,7 +87,6 @@ def watch(trace: Function) -> Function:
     `Function.apply` calls `_apply`, also if it was bound earlier.
     """
 
-    @functools.wraps(trace)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with mock.patch.object(_SingleLevelFunction, "apply", classmethod(_apply)):
             return trace(*args, **kwargs)

@@ -1,6 +1,5 @@
 """Makes `torch.export` work on XLA, and its files self-contained. See Note [Stored calls]."""
 
-import functools
 from typing import Any
 
 import torch
@@ -79,7 +78,6 @@ def _with_launches(program: ExportedProgram) -> ExportedProgram:
 def open_triton_ops(package: Function) -> Function:
     """Only a process with its source would know a saved `triton_op`, so its launches are saved."""
 
-    @functools.wraps(package)
     def wrapper(writer: Any, programs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(programs, ExportedProgram):
             programs = _with_launches(programs)

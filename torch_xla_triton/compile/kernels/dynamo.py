@@ -38,7 +38,6 @@ Variables = dict[str, VariableTracker]
 def recognize_kernels(wrap: Function) -> Function:
     """torch's own capture of a launch loses aliases and tuned configs, and takes no tuples."""
 
-    @functools.wraps(wrap)
     def wrapper(self: Any, value: Any) -> Any:
         if issubclass(type(value), triton.JITFunction | Autotuner):
             self.install_guards(GuardBuilder.ID_MATCH)
@@ -66,7 +65,6 @@ def _bound_kernel(builder: Any, launcher: functools.partial[Any]) -> VariableTra
 def launch_on_tracers_tensors(call_triton_kernel: Function) -> Function:
     """A kernel from `torch.library.wrap_triton` would go to torch's own capture of a launch."""
 
-    @functools.wraps(call_triton_kernel)
     def wrapper(self: Any, variable: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> Any:
         tensors = arguments.tensors_in((*args, *kwargs.values()))
         if not any(tensor.device.type == "xla" for tensor in tensors):

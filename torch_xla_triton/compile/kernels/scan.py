@@ -1,6 +1,5 @@
 """Launches in the body of `torch_xla.experimental.scan`."""
 
-import functools
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
@@ -16,7 +15,6 @@ def rehearse_backward(trace_body: Function) -> Function:
     A body may lack a gradient until one is asked for.
     """
 
-    @functools.wraps(trace_body)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with operators.ignoring_missing_gradients():
             return trace_body(*args, **kwargs)
@@ -28,7 +26,6 @@ def rehearse_backward(trace_body: Function) -> Function:
 def refuse_writes_to_inputs(aot_function: Function) -> Function:
     """scan would mistake the new value of a written input for its body's first result."""
 
-    @functools.wraps(aot_function)
     def wrapper(body: Function, **options: Any) -> Any:
         def checked(*args: Any) -> Any:
             results = body(*args)
