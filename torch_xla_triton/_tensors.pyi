@@ -146,6 +146,43 @@ class LazyGraph:
     ) -> list[Tensor]:
         """Adds a node. Inputs of other XLA types are converted."""
 
+    def update(
+        self,
+        computation: Any,
+        type_names: tuple[str, ...],
+        inputs: Iterable[Tensor],
+        targets: list[Tensor],
+    ) -> None:
+        """`apply`, whose results replace the values of `targets` as in-place operators would."""
+
+def counts_among(dictionaries: Iterable[dict[Any, Any]]) -> list[Tensor]:
+    """Their values that are CPU tensors with no dimensions."""
+
+def read_counts(counts: Iterable[Tensor]) -> list[Any]:
+    """The `item()` of each."""
+
+def advance_counts(counts: Iterable[Tensor]) -> None:
+    """Adds 1 to each."""
+
+def are_plain_floats(tensors: Iterable[Tensor]) -> bool:
+    """Whether each is a floating-point XLA tensor or parameter, of no other subclass."""
+
+def note_items(
+    state: tuple[Any, ...],
+    visit: Callable[[Any, Any, int], None],
+    items: Iterable[tuple[Any, Any]],
+    name: str | None,
+    depth_left: int,
+) -> None:
+    """`Snapshot._items` with no paths. `state` is a `_WalkState` of steps/watching.py.
+
+    It walks plain values, XLA tensors, small built-in containers and plain objects. For any other
+    value it calls `visit(value, name, depth_left)`.
+    """
+
+def reuse_small_blocks(libraries: Sequence[str]) -> None:
+    """Lets a thread that traces keep the small blocks of memory that these libraries free."""
+
 def signature_of(value: object) -> tuple[Hashable, list[Tensor]]:
     """Of nested lists and tuples: a key of all but the tensors' contents, and the tensors."""
 

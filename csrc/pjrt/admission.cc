@@ -36,8 +36,8 @@ struct Program {
   std::vector<ProgramResult> results;
   // XLA's one buffer for all intermediate values. Unknown until the first execution.
   std::optional<int64_t> temporary;
-  // By device, the room in which a rehearsal with no copies last succeeded.
-  std::map<PJRT_Device*, Room> rehearsed;
+  // By device, the last buffers that were found to fit, and the room that there was for them.
+  std::map<PJRT_Device*, std::pair<Sizes, Room>> rehearsed;
 };
 
 struct Programs {
@@ -131,7 +131,7 @@ bool FitsInOneBlock(const Sizes& sizes, const Room& room) {
   return total + std::min(total - sizes.back(), kMaxPadding) <= room.block;
 }
 
-// A loop that keeps its losses has a few bytes less in each step.
+// It allows a little less room, since a loop that keeps its losses takes a few bytes in each step.
 bool IsAsRoomy(const Room& room, const Room& earlier, const Sizes& sizes) {
   constexpr int64_t kDrift = 256 << 10;
   return room.free + kDrift >= earlier.free && room.block + kDrift >= earlier.block &&
@@ -214,11 +214,9 @@ std::optional<std::string> RefusalOf(const PJRT_Api& plugin,
   if (!program.temporary) AskForSizes(plugin, execution.executable, program);
   // In the order in which XLA allocates them.
   Sizes sizes;
-  bool has_copies = false;
   for (const ProgramResult& result : program.results) {
     bool is_copy = std::binary_search(kept.begin(), kept.end(), result.donor);
     if (result.donor < 0 || is_copy) sizes.push_back(result.bytes);
-    has_copies |= is_copy;
   }
   sizes.push_back(*program.temporary);
 
@@ -227,11 +225,11 @@ std::optional<std::string> RefusalOf(const PJRT_Api& plugin,
     if (FitsInOneBlock(sizes, room)) continue;
     // A rehearsal waits for the device, which a loop must not do in every step.
     auto earlier = program.rehearsed.find(device);
-    if (!has_copies && earlier != program.rehearsed.end() &&
-        IsAsRoomy(room, earlier->second, sizes))
+    if (earlier != program.rehearsed.end() && earlier->second.first == sizes &&
+        IsAsRoomy(room, earlier->second.second, sizes))
       continue;
     if (auto refusal = Refusal(plugin, device, sizes, "A graph")) return refusal;
-    program.rehearsed[device] = RoomOf(plugin, device);
+    program.rehearsed[device] = {sizes, RoomOf(plugin, device)};
   }
   return std::nullopt;
 }

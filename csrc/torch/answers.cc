@@ -1,36 +1,11 @@
 #include "csrc/torch/answers.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <cstring>
-
 #include "csrc/torch/exclusive.h"
+#include "csrc/torch/method_tables.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
-
-void** MethodTable(const c10::TensorImpl& object) {
-  return *reinterpret_cast<void** const*>(&object);
-}
-
-// In the Itanium ABI, a pointer to a virtual method holds the method's byte offset in the table.
-// Its lowest bit, where that is set, only marks it as virtual.
-template <typename Method>
-size_t SlotOf(Method method) {
-  size_t offset;
-  std::memcpy(&offset, &method, sizeof(offset));
-  return offset / sizeof(void*);
-}
-
-void Overwrite(void** slot, void* method) {
-  uintptr_t page_size = sysconf(_SC_PAGESIZE);
-  void* page = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(slot) & ~(page_size - 1));
-  TORCH_CHECK(mprotect(page, page_size, PROT_READ | PROT_WRITE) == 0,
-              "Cannot give XLA tensors their strides: mprotect: ", std::strerror(errno));
-  *slot = method;
-}
 
 // A value's sizes are freed with it, and any operator may replace a deferred value while its caller
 // still refers to them. So wherever the wrapper has a copy, that is the answer.

@@ -32,7 +32,7 @@ struct Attempt {
   }
   ~Attempt() { current = outer; }
 
-  // torch_xla trades each pending node for an empty buffer before it even compiles.
+  // torch_xla replaces each pending node with an empty buffer before it compiles. This undoes that.
   void PutNodesBack() const {
     for (size_t i = 0; i < states.size(); ++i) {
       if (!before[i].node) continue;
@@ -54,7 +54,7 @@ struct Attempt {
 thread_local std::vector<int64_t> kept_parameters;
 thread_local Executor::Async* queued = nullptr;
 
-// The next four stand in for functions that torch_xla imports, in the order that it calls them.
+// The next four replace functions that torch_xla imports, in the order in which it calls them.
 
 // Lists the live values. A sync computes those that it is shown.
 void ForAllDeviceContexts(Arena* arena, const std::function<void(Arena::DeviceContext*)>& visit,
@@ -74,13 +74,17 @@ Executor::PostOrderData RunPostOrder(Executor* executor,
                                      const std::vector<torch::lazy::Value>& results,
                                      Executor::SyncTensorCollection* collection) {
   if (Attempt::current) Attempt::current->has_traded_nodes = true;
-  Executor::PostOrderData graph = executor->Executor::RunPostOrder(results, collection);
-  collection->hash =
-      torch::lazy::HashCombine(collection->hash, torch::lazy::Hash(HashOfWiring(graph, results)));
+  PostOrder order;
+  std::vector<PostOrder::Position> roots;
+  for (const torch::lazy::Value& result : results) roots.push_back(order.Add(result.node));
+  auto wait_until_last_is_queued = [&] { executor->Executor::TensorCollectionBarrier(collection); };
+  Executor::PostOrderData graph = DescribeGraph(order, wait_until_last_is_queued);
+  uint64_t wiring = HashOfWiring(order, graph.parameter_sequence, roots);
+  collection->hash = torch::lazy::HashCombine(collection->hash, torch::lazy::Hash(wiring));
   if (!collection->config.force_ltc_data) return graph;
 
   // Until the last execution has been queued, it still refers to its results.
-  executor->Executor::TensorCollectionBarrier(collection);
+  wait_until_last_is_queued();
   std::vector<const Version*> ending;
   if (const Attempt* attempt = Attempt::current) {
     States traded;
@@ -91,7 +95,7 @@ Executor::PostOrderData RunPostOrder(Executor* executor,
     }
     for (const Version* version : VersionsBehind(traded)) ending.push_back(version);
   }
-  kept_parameters = StillReadable(graph, results, ending);
+  kept_parameters = StillReadable(std::move(order), graph.parameters_data, ending);
   return graph;
 }
 
@@ -111,7 +115,7 @@ void ConstructAsync(Executor::Async* async, Executor::SyncTensorCollection* coll
                                        std::move(computation));
 }
 
-// Readies the work of that execution for another thread.
+// Wraps the work of that execution, which another thread then does.
 std::function<void()> Completer(torch::lazy::MultiWait* wait, std::function<void()> work) {
   Executor::Async* async = std::exchange(queued, nullptr);
   if (!async) return wait->Completer(std::move(work));
@@ -138,7 +142,7 @@ std::function<void()> Completer(torch::lazy::MultiWait* wait, std::function<void
   });
 }
 
-// Of a wrapper or a bare value. Null for any other tensor.
+// The state behind a wrapper or a bare value. Null for any other tensor.
 std::shared_ptr<LazyState> StateOf(const Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
   if (!tensor.key_set().has(c10::DispatchKey::Functionalize)) return LazyStateOf(tensor);
@@ -168,7 +172,7 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
   try {
     if (attempt.admission.valid()) {
       WithoutGil waiting;
-      // It mostly comes sooner than a thread that has gone to sleep would wake.
+      // The answer usually takes less time than waking a thread does, so spin first.
       auto end = std::chrono::steady_clock::now() + kSpinning;
       while (attempt.admission.wait_for(std::chrono::seconds(0)) != std::future_status::ready &&
              std::chrono::steady_clock::now() < end) {

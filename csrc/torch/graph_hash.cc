@@ -1,8 +1,6 @@
 #include "csrc/torch/graph_hash.h"
 
-#include <c10/util/flat_hash_map.h>
 #include <c10/util/hash.h>
-#include <torch/csrc/lazy/backend/backend_interface.h>
 
 #include "csrc/linking/imports.h"
 #include "csrc/torch/modes.h"
@@ -34,24 +32,25 @@ bool HidesItsShape(const torch::lazy::Node& node) {
 
 // An input's hash is its parameter's number, and an operator's is made of its operands', in order.
 // So a value that was traced twice hashes as one that was traced once.
-uint64_t HashOfWiring(const Executor::PostOrderData& graph,
-                      const std::vector<torch::lazy::Value>& results) {
-  ska::flat_hash_map<const torch::lazy::Node*, uint64_t> hashes;
-  hashes.reserve(graph.post_order.size());
-  auto parameter = graph.parameter_sequence.begin();
-  for (const torch::lazy::Node* node : graph.post_order) {
+uint64_t HashOfWiring(const PostOrder& order, const std::vector<size_t>& parameter_numbers,
+                      const std::vector<PostOrder::Position>& results) {
+  std::vector<uint64_t> hashes(order.nodes.size());
+  auto parameter = parameter_numbers.begin();
+  for (PostOrder::Position i = 0; i < hashes.size(); ++i) {
+    const Node* node = order.nodes[i];
+    if (BufferOf(node)) {
+      hashes[i] = Append(1, *parameter++);
+      continue;
+    }
     uint64_t hash = HidesItsShape(*node) ? std::hash<std::string>()(node->ToString()) : 0;
     // A node can be given a sharding after its users have taken its hash.
     hash = Append(hash, c10::Uint128Low64(node->hash()));
-    for (const torch::lazy::Output& operand : node->operands())
-      hash = Append(hash, hashes[operand.node]);
-    if (node->operands().empty() && torch::lazy::getBackend()->GetComputationDataFromNode(node))
-      hash = Append(1, *parameter++);
-    hashes[node] = hash;
+    for (PostOrder::Position operand : order.OperandsOf(i)) hash = Append(hash, hashes[operand]);
+    hashes[i] = hash;
   }
-  // It decides the options of the compilation.
-  uint64_t hash = uint64_t(NoteDeterminism(graph.post_order));
-  for (const torch::lazy::Value& result : results) hash = Append(hash, hashes[result.node.get()]);
+  // Determinism changes the options of the compilation.
+  uint64_t hash = uint64_t(NoteDeterminism(order.nodes));
+  for (PostOrder::Position result : results) hash = Append(hash, hashes[result]);
   return hash;
 }
 

@@ -1,13 +1,59 @@
 #include "csrc/torch/lazy_graph.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/python_variable.h>
+
+#include "csrc/torch/lazy_state.h"
+#include "csrc/torch/method_tables.h"
 
 namespace torch_xla_triton::python {
 namespace {
 
-// Whether a value's XLA type is known to be its dtype's, in a flag that only Caffe2 used.
+// Whether a value's XLA type is known to match its dtype. Only Caffe2 had a use for this flag.
 bool HasOwnType(const Tensor& value) { return value.unsafeGetTensorImpl()->reserved_; }
 void NoteOwnType(const Tensor& value) { value.unsafeGetTensorImpl()->reserved_ = true; }
+
+// torch_xla's binding makes a shallow copy of each result of a node, and a Python object of the
+// copy. That doubles the cost of a result. So we replace the method that copies: it takes the
+// original for us, and hands the binding one constant tensor.
+class ResultCatcher {
+ public:
+  // `value` is any of torch_xla's values.
+  explicit ResultCatcher(const Tensor& value) : stand_in_(tensors::RowMajor({}, at::kByte)) {
+    TORCH_CHECK(tensors::LazyTensorOf(value), "A node takes only XLA tensors.");
+    stand_in_object_ = Wrap(stand_in_);
+    using Method = Copy (c10::TensorImpl::*)(c10::VariableVersion&&, bool) const;
+    void** slot = tensors::MethodTable(*value.unsafeGetTensorImpl()) +
+                  tensors::SlotOf<Method>(&c10::TensorImpl::shallow_copy_and_detach);
+    torch_xlas_copy = reinterpret_cast<decltype(torch_xlas_copy)>(*slot);
+    instance = this;
+    tensors::Overwrite(slot, reinterpret_cast<void*>(CatchOrCopy));
+  }
+
+  template <typename Binding>
+  std::vector<Tensor> ResultsOf(Binding call_binding) const {
+    std::vector<Tensor> results;
+    auto stop = c10::make_scope_exit([outer = std::exchange(caught, &results)] { caught = outer; });
+    size_t count = py::len(call_binding());
+    TORCH_INTERNAL_ASSERT(results.size() == count);
+    return results;
+  }
+
+ private:
+  using Copy = c10::intrusive_ptr<c10::TensorImpl>;
+
+  static Copy CatchOrCopy(c10::TensorImpl* value, c10::VariableVersion&& version, bool may_change) {
+    if (!caught) return torch_xlas_copy(value, std::move(version), may_change);
+    caught->emplace_back(Copy::reclaim_copy(value));
+    return Copy::reclaim_copy(instance->stand_in_.unsafeGetTensorImpl());
+  }
+
+  static inline Copy (*torch_xlas_copy)(c10::TensorImpl*, c10::VariableVersion&&, bool);
+  static inline const ResultCatcher* instance;
+  static inline thread_local std::vector<Tensor>* caught = nullptr;
+  Tensor stand_in_;
+  py::object stand_in_object_;
+};
 
 }  // namespace
 
@@ -46,7 +92,8 @@ LazyGraph::LazyGraph(const py::kwargs& given)
       add_node_(given["add_node"]),
       add_and_run_node_(given["add_and_run_node"]) {}
 
-py::list LazyGraph::Add(py::handle computation, py::handle type_names, py::list operands) const {
+std::vector<Tensor> LazyGraph::Add(py::handle computation, py::handle type_names,
+                                   py::list operands) const {
   if (operands.size() != py::len(type_names)) throw py::value_error("wrong number of operands");
   for (size_t i = 0; i < operands.size(); ++i) {
     py::handle operand = PyList_GET_ITEM(operands.ptr(), i);
@@ -57,11 +104,16 @@ py::list LazyGraph::Add(py::handle computation, py::handle type_names, py::list 
       operands[i] = Call(convert_, operand, name);
     }
   }
-  py::handle add = IsTrue(Call(in_eager_mode_)) ? add_and_run_node_ : add_node_;
-  py::list results = Call(add, operation_, operands, computation);
-  for (py::handle result : results) {
+  // Never destroyed, since the method stays replaced.
+  static const auto& catcher = *new ResultCatcher(ValueOf(operands[0]));
+  c10::impl::ExcludeDispatchKeyGuard bare_results(c10::DispatchKey::Functionalize);
+  std::vector<Tensor> results =
+      IsTrue(Call(in_eager_mode_))
+          ? UnpackAll(Call(add_and_run_node_, operation_, operands, computation))
+          : catcher.ResultsOf([&] { return Call(add_node_, operation_, operands, computation); });
+  for (const Tensor& result : results) {
     // An integer may be unsigned, which torch_xla does not say.
-    if (const Tensor& value = ValueOf(result); value.is_floating_point()) NoteOwnType(value);
+    if (result.is_floating_point()) NoteOwnType(result);
   }
   return results;
 }

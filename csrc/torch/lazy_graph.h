@@ -11,7 +11,7 @@ using at::Tensor;
 // Raises a TypeError unless `object` is a tensor.
 const Tensor& Unpack(py::handle object);
 std::vector<Tensor> UnpackAll(py::handle objects);
-// The same, unless it is a real XLA tensor.
+// Raises a TypeError unless `object` is a real XLA tensor.
 tensors::Wrapper& UnpackWrapper(py::handle object);
 // The bare value, brought up to date first.
 const Tensor& ValueOf(py::handle object);
@@ -22,9 +22,9 @@ class LazyGraph {
   // _tensors.pyi describes `given`.
   explicit LazyGraph(const py::kwargs& given);
 
-  // `type_names` are the XLA types that the computation takes. It may replace `operands`' items.
-  // The results are bare values where functionalization is off.
-  py::list Add(py::handle computation, py::handle type_names, py::list operands) const;
+  // Gives bare values. `type_names` are the XLA types that the computation takes. An item of
+  // `operands` that has another type is replaced by a converted one.
+  std::vector<Tensor> Add(py::handle computation, py::handle type_names, py::list operands) const;
 
  private:
   py::object operation_, element_type_, convert_, in_eager_mode_, add_node_, add_and_run_node_;

@@ -21,8 +21,11 @@
 #include "csrc/torch/lazy_graph.h"
 #include "csrc/torch/live_objects.h"
 #include "csrc/torch/modes.h"
+#include "csrc/torch/optimizer_bindings.h"
 #include "csrc/torch/shortcut.h"
 #include "csrc/torch/signature.h"
+#include "csrc/torch/small_blocks.h"
+#include "csrc/torch/state_walk.h"
 #include "csrc/torch/value_labels.h"
 #include "csrc/torch/wrappers.h"
 
@@ -71,7 +74,28 @@ void GiveCpuGenerators() {
 
 py::list Apply(const LazyGraph& graph, py::handle computation, py::handle type_names,
                py::handle inputs) {
-  return graph.Add(computation, type_names, Own(PySequence_List(inputs.ptr())));
+  std::vector<Tensor> values =
+      graph.Add(computation, type_names, Own(PySequence_List(inputs.ptr())));
+  bool stay_bare = c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Functionalize);
+  py::list results;
+  for (const Tensor& value : values)
+    results.append(
+        Wrap(stay_bare ? value : at::functionalization::impl::to_functional_tensor(value)));
+  return results;
+}
+
+void Update(const LazyGraph& graph, py::handle computation, py::handle type_names,
+            py::handle inputs, py::list targets) {
+  std::vector<Tensor> values =
+      graph.Add(computation, type_names, Own(PySequence_List(inputs.ptr())));
+  if (targets.size() != values.size()) throw py::value_error("wrong number of targets");
+  auto value = values.begin();
+  for (py::handle target : targets) {
+    Wrapper& wrapper = UnpackWrapper(target);
+    Write(wrapper, *value++, /*in_place=*/true);
+    DropOldValues(Unpack(target));
+    if (!wrapper.is_inference()) wrapper.bump_version();
+  }
 }
 
 void WriteAll(py::handle targets, py::handle values, bool in_place) {
@@ -220,14 +244,18 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("wrap_casts_to_bytes", WrapCastsToBytes);
   module.def("take_scalars", TakeScalars, py::arg("name"), py::arg("shaped_like"));
   module.def("replace_data_ptr", ReplaceDataPtr);
+  module.def("reuse_small_blocks", ReuseSmallBlocks);
   module.def("live_objects", LiveObjects);
+  module.def("note_items", NoteItems);
   module.def("signature_of", SignatureOf);
   module.def("make_shortcut", MakeShortcut);
   py::class_<LazyGraph>(module, "LazyGraph")
       .def(py::init<py::kwargs>())
-      .def("apply", Apply, py::call_guard<Exclusive>());
+      .def("apply", Apply, py::call_guard<Exclusive>())
+      .def("update", Update, py::call_guard<Exclusive>());
   BindStorage(module);
   BindLayouts(module);
   BindModes(module);
   BindExecution(module);
+  BindOptimizerLoops(module);
 }

@@ -7,27 +7,6 @@
 namespace torch_xla_triton::tensors {
 namespace {
 
-// For each node or buffer, its references that are not known to end with the graph.
-class Holders {
- public:
-  explicit Holders(size_t expected) : left_(2 * expected) {}
-
-  template <typename Target>
-  void Discount(const std::shared_ptr<Target>& reference) {
-    // Most nodes have only this one, and need no entry.
-    if (long count = reference.use_count(); count > 1)
-      --left_.emplace(reference.get(), count).first->second;
-  }
-  void Add(const void* target) { ++left_[target]; }
-  long Count(const void* target) const {
-    auto found = left_.find(target);
-    return found == left_.end() ? 0 : found->second;
-  }
-
- private:
-  ska::flat_hash_map<const void*, long> left_;
-};
-
 // Whether the only way to its buffer is through the `holders` references to `value`.
 bool HasNoOtherWay(const Tensor& value, size_t holders) {
   const torch::lazy::LazyTensor* tensor = LazyTensorOf(value);
@@ -42,43 +21,32 @@ bool HasNoOtherWay(const Tensor& value, size_t holders) {
 
 }  // namespace
 
-std::vector<int64_t> StillReadable(const Executor::PostOrderData& graph,
-                                   const std::vector<torch::lazy::Value>& results,
+std::vector<int64_t> StillReadable(PostOrder order,
+                                   const std::vector<torch::lazy::BackendDataPtr>& parameters,
                                    const std::vector<const Version*>& versions) {
-  Holders holders(graph.post_order.size());
-  for (const auto& parameter : graph.parameters_data) holders.Discount(parameter);
-  std::vector<const Node*> roots;
-  for (const torch::lazy::Value& result : results) {
-    holders.Discount(result.node);
-    roots.push_back(result.node.get());
-  }
+  // For each parameter, its references that are not known to end with the graph.
+  ska::flat_hash_map<const void*, long> readers(2 * parameters.size());
+  for (const auto& parameter : parameters) readers[parameter.get()] = parameter.use_count() - 1;
+  auto discount = [&](const torch::lazy::BackendDataPtr& buffer) {
+    if (auto found = readers.find(buffer.get()); found != readers.end()) --found->second;
+  };
   for (const Version* version : versions) {
-    holders.Discount(version->node.node);
-    holders.Discount(version->buffer);
-    const Node* node = version->node.node.get();
-    if (node && !graph.emission_map.count(node)) roots.push_back(node);
-  }
-  // A value that was overwritten unread is not in the graph, but may refer to it.
-  std::vector<const Node*> nodes = roots.size() == results.size()
-                                       ? graph.post_order
-                                       : torch::lazy::Util::ComputePostOrder(roots);
-  for (const Node* node : nodes) {
-    for (const auto& operand : node->operands_) holders.Discount(operand);
+    discount(version->buffer);
+    // A value that was overwritten unread is not in the graph, but may refer to it.
+    if (version->node) order.Add(version->node.node);
   }
 
   // Whatever holds a node can compute it again, and so reads all that it is made from.
-  ska::flat_hash_map<const void*, long> unheld_nodes(2 * graph.parameters_data.size());
-  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    if (holders.Count(*node) > 0) {
-      for (const auto& operand : (*node)->operands_) holders.Add(operand.get());
-    } else if (auto buffer = BufferOf(*node)) {
-      ++unheld_nodes[buffer.get()];
+  for (PostOrder::Position node = order.nodes.size(); node--;) {
+    if (order.other_holders[node] > 0) {
+      for (PostOrder::Position operand : order.OperandsOf(node)) ++order.other_holders[operand];
+    } else if (order.OperandsOf(node).empty()) {
+      discount(BufferOf(order.nodes[node]));
     }
   }
   std::vector<int64_t> readable;
-  for (size_t i = 0; i < graph.parameters_data.size(); ++i) {
-    const void* buffer = graph.parameters_data[i].get();
-    if (holders.Count(buffer) > unheld_nodes[buffer]) readable.push_back(i);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (readers[parameters[i].get()] > 0) readable.push_back(i);
   }
   return readable;
 }
@@ -91,14 +59,18 @@ std::vector<int64_t> StillReadable(const std::vector<Tensor>& inputs,
     return std::pair<const void*, const void*>(&StorageOf(wrapper),
                                                wrapper.value_.unsafeGetTensorImpl());
   };
-  for (const Tensor& alias : given_up.empty() ? std::vector<Tensor>() : AllAliases())
-    ++alias_counts[key_of(*static_cast<Wrapper*>(alias.unsafeGetTensorImpl()))];
+  for (const Tensor& alias : given_up.empty() ? std::vector<Tensor>() : AllAliases()) {
+    const auto& wrapper = *static_cast<Wrapper*>(alias.unsafeGetTensorImpl());
+    // A wrapper stays listed after its aliases have gone.
+    if (wrapper.storage_.use_count() > 1) ++alias_counts[key_of(wrapper)];
+  }
 
   std::vector<bool> is_free(inputs.size());
   for (int64_t position : given_up) {
     const Wrapper* wrapper = Followed(inputs.at(position));
     if (!wrapper) continue;
-    size_t holders = std::max<size_t>(alias_counts[key_of(*wrapper)], 1) +
+    auto aliases = alias_counts.find(key_of(*wrapper));
+    size_t holders = (aliases == alias_counts.end() ? 1 : aliases->second) +
                      StorageOf(*wrapper).base_.is_same(wrapper->value_);
     is_free[position] = HasNoOtherWay(wrapper->value_, holders);
   }

@@ -7,6 +7,8 @@
 #include <deque>
 #include <mutex>
 
+#include "csrc/torch/small_blocks.h"
+
 namespace torch_xla_triton::tensors {
 namespace {
 
@@ -26,6 +28,7 @@ struct Makers {
 Makers& makers = *new Makers;
 
 struct ThreadState {
+  ThreadState() { KeepSmallBlocksInThisThread(); }
   ~ThreadState() { tracer->runs_its_own = false; }
 
   TracerPtr tracer = std::make_shared<Tracer>();

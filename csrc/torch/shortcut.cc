@@ -95,10 +95,10 @@ struct Repeat {
     }
     if (py::handle scalars = Item(variant, kScalars); !scalars.is_none())
       operands.append(Call(scalars));
-    c10::impl::ExcludeDispatchKeyGuard bare_results(c10::DispatchKey::Functionalize);
-    py::list results = graph.Add(Item(variant, kComputation), Item(variant, kTypeNames), operands);
+    std::vector<Tensor> results =
+        graph.Add(Item(variant, kComputation), Item(variant, kTypeNames), operands);
     for (size_t i = 0; i < outputs; ++i) {
-      tensors::ReplaceBase(StorageAt(summary, written, i), Unpack(results[i]), /*in_place=*/true);
+      tensors::ReplaceBase(StorageAt(summary, written, i), results.at(i), /*in_place=*/true);
       for (const auto& argument : summary.tensors) {
         if (argument.storage == PositionAt(written, i))
           tensors::DropOldValues(Unpack(argument.object));

@@ -9,6 +9,10 @@ namespace torch_xla_triton::tensors {
 struct StorageNotes {
   std::unique_ptr<Addresses> addresses;
   std::unique_ptr<History> history;
+  // Identifies the storage. Unlike its address, this is never used again.
+  const int64_t serial = ++count;
+
+  static inline std::atomic<int64_t> count = 0;
 
   static void Release(void* notes) { delete static_cast<StorageNotes*>(notes); }
 };

@@ -65,6 +65,27 @@ def test_steps(name):
     assert_all_close(*results)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_counts_of_any_dtype_advance(dtype):
+    results = []
+    for device in ("xla", "cpu"):
+        optimizer = Adam(parameters(device), lr=0.1)
+        train(optimizer, range(1))
+        for state in optimizer.state.values():
+            state["step"] = state["step"].to(dtype)
+        results.append(train(optimizer, range(1, 4)))
+        assert [state["step"].item() for state in optimizer.state.values()] == [4] * len(SHAPES)
+    assert_all_close(*results)
+
+
+def test_autograd_notices_a_step_before_the_backward_pass():
+    weights = parameters("xla")
+    loss = weights[0].square().sum()
+    train(SGD(weights, lr=0.1), range(1))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("foreach", [False, True])
 def test_capturable_with_a_rate_on_the_device(foreach):
     rate = torch.tensor(0.1).to("xla")

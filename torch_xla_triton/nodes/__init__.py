@@ -31,7 +31,7 @@ Edit = Callable[[Any], None]
 Results = list[torch.Tensor | None]
 
 _MAX_NODES = 4096
-# Those of `as_node`, each with whether its function gives one tensor rather than a sequence.
+# The nodes of `as_node` and `as_update`, each with whether it gives one tensor and not a sequence.
 _nodes: dict[Hashable, tuple["Node", bool]] = {}
 
 
@@ -71,9 +71,16 @@ class Node:
             return list(inputs)
         return [*inputs, random_state.next_key(self._device, calls * self.draws)]
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> Results:
+    def _operands(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         inputs = self.with_key(inputs)
-        operands = [inputs[s] if type(s) is int else s for s in self.sources]
+        return [inputs[s] if type(s) is int else s for s in self.sources]
+
+    def update(self, inputs: Sequence[torch.Tensor], targets: list[torch.Tensor]) -> None:
+        """Writes the results to `targets` in place, which spares making a tensor of each."""
+        xlac.lazy_graph.update(self.computation, self._type_names, self._operands(inputs), targets)
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> Results:
+        operands = self._operands(inputs)
         results: Any = xlac.apply_computation(self.computation, self._type_names, operands)
         for position in self._absent:
             results.insert(position, None)
@@ -145,35 +152,59 @@ def as_node(function: Function, edit: Edit | None = None) -> Function:
     Its arguments are tensors, hashable values, and lists or tuples of those. It gives a tensor, or
     a flat sequence of tensors and Nones. On other tensors it is simply called.
     """
-    name = function.__name__.strip("_").replace(".", "_")
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        arguments = (args, tuple(kwargs.values()))
-        signature, tensors = _tensors.signature_of(arguments)
-        first = tensors[0]
-        if not storage.is_on_xla(first) or storage.is_traced(first):
+        signature, tensors = _tensors.signature_of((args, tuple(kwargs.values())))
+        if not storage.is_on_xla(tensors[0]) or storage.is_traced(tensors[0]):
             return function(*args, **kwargs)
-
-        key = function, signature, tuple(kwargs), first.get_device(), modes.of_operators()
-        if (known := _nodes.get(key)) is None:
-            is_single = False
-
-            def flat(*inputs: torch.Tensor) -> Results:
-                nonlocal is_single
-                positional, named = _with_tensors(arguments, iter(inputs))
-                result = function(*positional, **dict(zip(kwargs, named, strict=True)))
-                is_single = isinstance(result, torch.Tensor)
-                return [result] if is_single else result
-
-            if len(_nodes) >= _MAX_NODES:
-                _nodes.clear()
-            known = _nodes[key] = Node(name, flat, tensors, first.device, edit=edit), is_single
-        node, is_single = known
+        node, is_single = _node_for(function, args, kwargs, signature, tensors, edit)
         results = node(tensors)
         return results[0] if is_single else tuple(results)
 
     return wrapper
+
+
+def as_update(function: Function) -> Callable[..., None]:
+    """`as_node` for XLA tensors only, whose results are written in place.
+
+    Each call takes the list of tensors to write, and then the arguments of `function`.
+    """
+
+    @functools.wraps(function)
+    def wrapper(targets: list[torch.Tensor], *args: Any) -> None:
+        signature, tensors = _tensors.signature_of(args)
+        node, _ = _node_for(function, args, {}, signature, tensors)
+        node.update(tensors, targets)
+
+    return wrapper
+
+
+def _node_for(
+    function: Function,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    signature: Hashable,
+    tensors: list[torch.Tensor],
+    edit: Edit | None = None,
+) -> tuple[Node, bool]:
+    key = function, signature, tuple(kwargs), tensors[0].get_device(), modes.of_operators()
+    if (known := _nodes.get(key)) is not None:
+        return known
+    is_single = False
+
+    def flat(*inputs: torch.Tensor) -> Results:
+        nonlocal is_single
+        positional, named = _with_tensors((args, tuple(kwargs.values())), iter(inputs))
+        result = function(*positional, **dict(zip(kwargs, named, strict=True)))
+        is_single = isinstance(result, torch.Tensor)
+        return [result] if is_single else result
+
+    if len(_nodes) >= _MAX_NODES:
+        _nodes.clear()
+    name = function.__name__.strip("_").replace(".", "_")
+    known = _nodes[key] = Node(name, flat, tensors, tensors[0].device, edit=edit), is_single
+    return known
 
 
 def _with_tensors(value: Any, tensors: Iterator[torch.Tensor]) -> Any:

@@ -31,7 +31,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import _C, _tensors
-from torch_xla_triton.patching import Function, patch
+from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.xla import xlac
 
 # Each computes its first argument, a tensor or a list of them.
@@ -42,15 +42,25 @@ _sync = partial(xlac.BINDINGS._xla_sync_live_tensors, "", [], True)
 
 def install(recover: Callable[[int], str]) -> None:
     """`recover` is called after a graph has failed to start, and gives what to tell the user."""
-    libtorch = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cpu.so")
     _tensors.install_executor(
         xlac.BINDINGS.__file__,
-        libtorch,
+        _library("torch_cpu"),
         _C.SET_EXECUTION_REQUEST,
         _sync,
         _forget_collectives,
         recover,
     )
+
+
+@at_init()
+def _reuse_small_blocks() -> None:
+    """glibc's allocator would take a quarter of the time of tracing. See small_blocks.h."""
+    torchs = map(_library, ("c10", "torch_cpu", "torch_python"))
+    _tensors.reuse_small_blocks([xlac.BINDINGS.__file__, *torchs])
+
+
+def _library(name: str) -> str:
+    return os.path.join(os.path.dirname(torch.__file__), "lib", f"lib{name}.so")
 
 
 def _forget_collectives() -> None:

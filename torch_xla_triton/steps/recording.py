@@ -44,9 +44,10 @@ class Place(NamedTuple):
 
     def describe(self, tensor: torch.Tensor, given: Sequence[torch.Tensor]) -> Any:
         """What the graph assumes of the tensor. For a base, also where the view lies in it."""
-        view = Place(self.owner).find(given) if self.part == "base" else None
-        where = () if view is None else (view.shape, view.stride(), view.storage_offset())
-        return tensor.shape, tensor.stride(), tensor.dtype, *where
+        own = tensor.shape, tensor.stride(), tensor.dtype
+        if self.part != "base" or (view := Place(self.owner).find(given)) is None:
+            return own
+        return *own, view.shape, view.stride(), view.storage_offset()
 
     @property
     def identity(self) -> tuple[int, str]:
@@ -121,8 +122,7 @@ class Recording:
         leaves = list(map(value_of, self.leaves))
         for place, has_grad in self.grads:
             place.find(given).grad = next(results) if has_grad else None
-        for position, result in zip(self.updated, results, strict=True):
-            storage.overwrite(tensors[position], result)
+        storage.overwrite_all([tensors[position] for position in self.updated], list(results))
         return pytree.tree_unflatten(leaves, self.structure)
 
     @functools.cached_property

@@ -1,6 +1,5 @@
 """Reads bytecode: whether a function is the user's, and which variables it can look up."""
 
-import contextlib
 import dis
 import enum
 import functools
@@ -120,11 +119,18 @@ def only_appends(code: types.CodeType, name: str) -> bool:
 
 
 def _closure(function: types.FunctionType) -> list[tuple[str, Any]]:
-    found = []
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It has not been assigned.
-            found.append((name, cell.cell_contents))
-    return found
+    if (cells := function.__closure__) is None:
+        return []
+    names = function.__code__.co_freevars
+    return [(n, c.cell_contents) for n, c in zip(names, cells, strict=True) if _is_assigned(c)]
+
+
+def _is_assigned(cell: types.CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
 
 
 def variables_of(function: types.FunctionType) -> list[tuple[str, Any]]:

@@ -5,11 +5,8 @@ Note [Failed graphs] says what that is for. Times are those of `_tensors.now`.
 
 import collections
 import functools
-import itertools
 import math
 import threading
-import weakref
-from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -26,18 +23,15 @@ from torch_xla_triton.tensors import storage
 # How many steps, and calls of optimizers and schedulers, can be undone.
 _MAX_KEPT = 32
 
-# For each optimizer, the ids of all the values in its state, and the counts among them.
-_known_counts: MutableMapping[Optimizer, tuple[list[int], list[torch.Tensor]]]
-_known_counts = weakref.WeakKeyDictionary()
-
 
 class HostState:
-    """Dictionaries as they are now, with the counts that they keep in CPU tensors."""
+    """Dictionaries as they are now, with the numbers that they keep in CPU tensors."""
 
-    def __init__(self, dictionaries: list[dict[Any, Any]], counts: list[torch.Tensor]) -> None:
+    def __init__(self, dictionaries: list[dict[Any, Any]]) -> None:
         self.start, self.end = _tensors.now() + 1, math.inf
         self._dictionaries, self._copies = dictionaries, list(map(dict, dictionaries))
-        self._counts, self._numbers = counts, list(map(torch.Tensor.item, counts))
+        self._counts = _tensors.counts_among(self._copies)
+        self._numbers = _tensors.read_counts(self._counts)
 
     def restore(self) -> None:
         for dictionary, copy in zip(self._dictionaries, self._copies, strict=True):
@@ -47,29 +41,12 @@ class HostState:
             count.fill_(number)
 
 
-def _counts_among(values: Iterable[Any]) -> list[torch.Tensor]:
-    return [value for value in values if getattr(value, "is_cpu", False) and not value.dim()]
-
-
-def _rates(optimizer: Optimizer) -> list[torch.Tensor]:
-    return _counts_among(group.get("lr") for group in optimizer.param_groups)
-
-
-def _counts_in_state(optimizer: Optimizer, entries: list[dict[str, Any]]) -> list[torch.Tensor]:
-    """Asking each of its tensors in every step would slow a small model down."""
-    values = list(itertools.chain.from_iterable(map(dict.values, entries)))
-    ids = list(map(id, values))
-    if (known := _known_counts.get(optimizer)) is None or known[0] != ids:
-        known = _known_counts[optimizer] = ids, _counts_among(values)
-    return known[1]
-
-
 class _Steps(threading.local):
     def __init__(self) -> None:
-        # When each began, and when it was last heard of.
+        # The time at which each step began, and that of its latest backward pass or update.
         self.spans: collections.deque[list[int]] = collections.deque(maxlen=_MAX_KEPT)
         self.host_states: collections.deque[HostState] = collections.deque(maxlen=_MAX_KEPT)
-        # That of the optimizer whose step is under way.
+        # The saved state of the optimizer whose step is under way.
         self.updating: HostState | None = None
         self.has_updated = False
 
@@ -131,8 +108,7 @@ def before_optimizer(optimizer: Optimizer, *_: Any) -> None:
         if _steps.updating:  # That step has raised, or it calls this one.
             _steps.updating.end = _tensors.now()
         entries = [entry for entry in optimizer.state.values() if isinstance(entry, dict)]
-        counts = _counts_in_state(optimizer, entries) + _rates(optimizer)
-        state = HostState([optimizer.state, *entries, *optimizer.param_groups], counts)
+        state = HostState([optimizer.state, *entries, *optimizer.param_groups])
         _steps.extend(state.start)
         _steps.host_states.append(state)
         _steps.updating = state
@@ -155,10 +131,7 @@ def note_scheduler(step: Function) -> Function:
         if not is_new and _is_traced_for_xla(scheduler.optimizer):
             _steps.forget_computed()
             if _steps.spans:
-                state = HostState(
-                    [vars(scheduler), *scheduler.optimizer.param_groups],
-                    _rates(scheduler.optimizer),
-                )
+                state = HostState([vars(scheduler), *scheduler.optimizer.param_groups])
                 state.end = _tensors.now()
                 _steps.host_states.append(state)
         return step(scheduler, *args, **kwargs)

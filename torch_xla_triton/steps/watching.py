@@ -26,6 +26,7 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from torch_xla_triton import _tensors
 from torch_xla_triton.steps import facts, sources
 from torch_xla_triton.steps.executed import Executed
 from torch_xla_triton.steps.sources import Origin
@@ -71,6 +72,21 @@ class _Namespace(NamedTuple):
     done: set[str]
 
 
+class _WalkState(NamedTuple):
+    """What a `Snapshot` shares with csrc/torch/state_walk.cc, which walks the common cases."""
+
+    facts: list[Any]
+    objects: dict[int, Any]
+    exact_types: Collection[type]
+    # The classes met so far whose objects have a dictionary and no other state.
+    plain_classes: set[type]
+    skipped: Collection[Any]
+    # The ids of the dictionaries of which some items are skipped.
+    filtered: set[int]
+    # The names in the user's functions, and in the libraries' functions that have run.
+    names: set[str]
+
+
 class Snapshot:
     """`facts` is equal for equal states. A `detailed` one is slower, and can say what differs.
 
@@ -89,15 +105,19 @@ class Snapshot:
         self._paths = [_Path(name, frozenset()) for name in state] if detailed else []
         # What the walk has met, by id, apart from tensors.
         self.objects: dict[int, Any] = {}
-        # Of each container, the attribute or variable that holds it, and its length.
+        # In a detailed one: the attribute or variable that holds each container, and its length.
         self.lengths: dict[int, tuple[str, int]] = {}
         # The name of something that the step reads, and that is too large or deep to compare.
         self.beyond_reach: str | None = None
         self._skipped, self._executed = skipped, executed
-        self._filtered = {key[0] for key in skipped if isinstance(key, tuple)}
-        self._users_names = executed.users_names | _CALLED_BY_PYTORCH
+        filtered = {key[0] for key in skipped if isinstance(key, tuple)}
+        self._users_names = {*executed.users_names, *_CALLED_BY_PYTORCH}
+        names = self._users_names | executed.names
+        self._state = _WalkState(
+            self._facts, self.objects, facts.EXACT, set(), skipped, filtered, names
+        )
         self._namespaces: list[_Namespace] = []
-        self._depth = 0
+        self._depth_left = _MAX_DEPTH
         roots = {**roots, "a global hook": _GLOBAL_HOOKS}
         self._attributes(roots, roots.items(), _Path("", frozenset()) if detailed else None)
         self._walk_namespaces()
@@ -127,21 +147,17 @@ class Snapshot:
         self, owner: Any, items: Iterable[tuple[Any, Any]], path: _Path | None, name: str | None
     ) -> None:
         """`name` is that of the attribute or variable that holds a container."""
-        if id(owner) in self._filtered:
+        if id(owner) in self._state.filtered:
             items = [item for item in items if (id(owner), item[0]) not in self._skipped]
-        append, exact = self._facts.append, facts.EXACT
+        if path is None:
+            return _tensors.note_items(self._state, self._visit_at, items, name, self._depth_left)
         for key, value in items:
-            if path is not None:
-                self._visit(value, _extended(path, owner, key, value, name is None), name or key)
-                continue
-            # A module is mostly plain values and empty tables of hooks, which get no call.
-            append(key if type(key) is str else None)
-            if (kind := type(value)) in exact:
-                append(value)
-            elif (kind is OrderedDict or kind is dict or kind is set) and not value:
-                append(0)
-            else:
-                self._visit(value, None, name or key)
+            self._visit(value, _extended(path, owner, key, value, name is None), name or key)
+
+    def _visit_at(self, value: Any, name: str, depth_left: int) -> None:
+        outer, self._depth_left = self._depth_left, depth_left
+        self._visit(value, None, name)
+        self._depth_left = outer
 
     def _visit(self, value: Any, path: _Path | None, name: str) -> None:
         kind: Any = type(value)
@@ -151,15 +167,15 @@ class Snapshot:
             self._note(None, path)
         elif id(value) in self.objects and kind is not tuple:
             self._note(id(value), path)
-        elif self._depth > _MAX_DEPTH:
+        elif self._depth_left < 0:
             self._give_up(path, name)
         else:
-            self._depth += 1
+            self._depth_left -= 1
             walk = _walk_of(kind)
             if walk is not Snapshot._tensor:
                 self.objects[id(value)] = value
             walk(self, value, path, name)
-            self._depth -= 1
+            self._depth_left += 1
 
     def _is_read(self, name: str) -> bool:
         return name in self._executed.users_names or name == "arguments"
@@ -178,7 +194,7 @@ class Snapshot:
         if any(hooks):
             self._attributes(tensor, [("hooks", [list((h or {}).values()) for h in hooks])], path)
         if attributes := vars(tensor):
-            self._named(attributes, self._executed.names | self._users_names, path)
+            self._named(attributes, self._state.names, path)
 
     def _container(self, value: Any, path: _Path | None, name: str) -> None:
         kind = type(value)
@@ -224,7 +240,7 @@ class Snapshot:
         is_wrapper = isinstance(iterator, map | zip | enumerate | types.GeneratorType)
         if not self._is_read(name):
             return self._note(position, path)
-        # One that does not tell how far it is counts as changed each time.
+        # An iterator that does not tell its position counts as changed each time.
         self._note(object() if position is None and not is_wrapper else position, path)
         self._referents(iterator, path, name)
 
@@ -237,6 +253,7 @@ class Snapshot:
         self._note(code, path)
         if origin is Origin.USER:
             self._users_names |= sources.names_in(code)
+            self._state.names.update(sources.names_in(code))
         if origin is Origin.USER or id(code) in self._executed.codes:
             self._attributes(function, sources.variables_of(function), path)
         elif wrapped := sources.wrapped_by(function):
@@ -258,7 +275,7 @@ class Snapshot:
     def _class(self, kind: type, path: _Path | None, name: str) -> None:
         self._note(kind, path)
         if kind.__flags__ & _HEAP_TYPE and not _is_busy(kind):
-            origin = sources.origin_of_module(sys.modules.get(kind.__module__))
+            origin = _origin_of_class(kind)
             self._namespaces.append(_Namespace(vars(kind), origin, False, path, set()))
             for base in kind.__bases__:
                 self._visit(base, path and path._replace(name=base.__name__), name)
@@ -285,12 +302,15 @@ class Snapshot:
             attributes = {}
             with contextlib.suppress(TypeError):
                 attributes = vars(value)
+                is_plain = _walk_of(kind) is Snapshot._object and not _slots_of(kind)
+                if is_plain and id(kind) in self.objects:
+                    self._state.plain_classes.add(kind)
             self._attributes(attributes, list(attributes.items()), path)
         if slots := _slots_of(kind):
             self._attributes(value, [(n, _slot_value(slot, value)) for n, slot in slots], path)
 
     def _opaque(self, value: Any, path: _Path | None, name: str) -> None:
-        """One that is written in C."""
+        """An object of a class that is written in C."""
         try:
             return self._buffer(value, path, name)
         except (TypeError, ValueError):
@@ -305,7 +325,7 @@ class Snapshot:
         name_count = 0
         while name_count < len(self._users_names):
             name_count = len(self._users_names)
-            all_names = self._users_names | self._executed.names
+            all_names = self._state.names
             is_dynamic = not _DYNAMIC_LOOKUPS.isdisjoint(self._users_names)
             for space in self._namespaces:
                 attributes = space.attributes
@@ -313,7 +333,9 @@ class Snapshot:
                 names = attributes.keys() & (self._users_names if is_framework else all_names)
                 if space.origin is Origin.USER:
                     names |= _implicit_names(space, is_dynamic)
-                items = [(name, attributes[name]) for name in sorted(names - space.done)]
+                if not (new_names := names - space.done):
+                    continue
+                items = [(name, attributes[name]) for name in sorted(new_names)]
                 space.done.update(names)
                 if is_framework and space.is_module:
                     items = [(name, _unless_internal(value)) for name, value in items]
@@ -333,10 +355,16 @@ def _extended(path: _Path, owner: Any, key: Any, value: Any, is_attribute: bool)
     return _Path(name, through)
 
 
+@functools.lru_cache(maxsize=4096)
 def _is_busy(kind: type) -> bool:
     """A scheduler acts through its optimizer."""
     is_theirs = f"{kind.__module__}.".startswith(_BUSY_PACKAGES)
     return issubclass(kind, LRScheduler) or (is_theirs and not issubclass(kind, torch.nn.Module))
+
+
+@functools.lru_cache(maxsize=4096)
+def _origin_of_class(kind: type) -> Origin:
+    return sources.origin_of_module(sys.modules.get(kind.__module__))
 
 
 @functools.lru_cache(maxsize=4096)

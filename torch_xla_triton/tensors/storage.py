@@ -67,6 +67,10 @@ def overwrite(tensor: torch.Tensor, new: torch.Tensor) -> None:
     _tensors.write_all([tensor], [new], False)
 
 
+def overwrite_all(tensors: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    _tensors.write_all(tensors, values, False)
+
+
 def update(tensor: torch.Tensor, new: torch.Tensor) -> None:
     """`overwrite`, and XLA may reuse the old buffer, as for PyTorch's in-place operators."""
     _tensors.write_all([tensor], [new], True)

@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils import clip_grad
 
 from torch_xla_triton.ops.optimizers import turns, updates
-from torch_xla_triton.ops.optimizers.torch_optim import are_plain, update_all
+from torch_xla_triton.ops.optimizers.torch_optim import are_plain
 from torch_xla_triton.patching import Function, patch, replace
 from torch_xla_triton.xla import xlac
 
@@ -65,7 +65,7 @@ def route_clipping(original: Function) -> Function:
         factor = (limit / (total_norm.detach().to(device).double() + 1e-6)).clamp(max=1).float()
         for turn in turns.divide(grads):
             members = [grads[position] for position in turn]
-            update_all(members, updates.scaled(members, factor))
+            updates.scale(members, members, factor)
 
     return wrapper
 

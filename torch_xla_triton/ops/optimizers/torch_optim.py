@@ -7,6 +7,7 @@ trace a dozen operators for each parameter, in the parameter's own dtype.
 import contextvars
 import functools
 import inspect
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 import torch_xla
 
+from torch_xla_triton import _tensors
 from torch_xla_triton.ops.optimizers import turns, updates
 from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
@@ -43,27 +45,13 @@ uploads: contextvars.ContextVar[list[Upload] | None] = contextvars.ContextVar(
 )
 
 
-def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    return (
-        set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}
-        and all(map(storage.is_on_xla, tensors))
-        and all(dtype.is_floating_point for dtype in {tensor.dtype for tensor in tensors})
-    )
-
-
-def update_all(tensors: Tensors, values: Tensors) -> None:
-    storage.update_all(list(tensors), list(values))
-    torch.autograd.graph.increment_version(tensors)
-
-
-def advance(counts: Tensors) -> None:
-    if counts:
-        # With a number, it would make a tensor of that for each count.
-        torch._foreach_add_(list(counts), torch.ones((), device="cpu"), alpha=1)
+# _tensors.pyi describes these.
+are_plain = _tensors.are_plain_floats
+advance = _tensors.advance_counts
 
 
 def _is_on_xla(value: Any) -> bool:
-    return type(value) is not float and getattr(value, "is_xla", False)
+    return getattr(value, "is_xla", False)
 
 
 def _settings_tensor(
@@ -73,7 +61,7 @@ def _settings_tensor(
     counts: Tensors = (),
 ) -> torch.Tensor:
     def upload(values: list[Any]) -> torch.Tensor:
-        floats = [0.0 if _is_on_xla(value) else float(value) for value in values]
+        floats = [v if type(v) is float else 0.0 if _is_on_xla(v) else float(v) for v in values]
         return xlac.upload(torch.from_numpy(np.array(floats)), parameter.device)
 
     values = numbers(settings)
@@ -81,13 +69,13 @@ def _settings_tensor(
     if (recorded := uploads.get()) is not None:
         recorded.append(Upload(tensor, parameter, lambda group: upload(numbers(group)), counts))
     for position, value in enumerate(values):
-        if _is_on_xla(value):
+        if type(value) is not float and _is_on_xla(value):
             tensor = tensor.select_scatter(value.reshape(()).double(), 0, position)
     return tensor
 
 
 def _compute_new_state(new: Tensors) -> None:
-    """As constants, their zeros would make the first step's graph differ from the second's."""
+    """As constants, the zeros of new state would give the first step a graph of its own."""
     if new and xlac.may_execute() and not torch_xla.runtime.is_spmd():
         xlac.compute(new)
 
@@ -99,7 +87,7 @@ def _scaling(call: Settings, device: torch.device) -> updates.Scaling:
 
 def _unscale(grads: Tensors, scaling: updates.Scaling) -> None:
     if scaling.scale is not None:
-        update_all(grads, updates.scaled(grads, 1 / scaling.scale))
+        updates.scale(list(grads), grads, 1 / scaling.scale)
 
 
 def _place_counts(steps: Tensors, call: Settings, device: torch.device) -> None:
@@ -132,14 +120,15 @@ def _adam(call: Settings, members: list[int], earlier: list[int]) -> Tensors:
 
     def numbers(group: Settings) -> list[Any]:
         values = [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
-        return values + [step.item() + 1 + taken.get(id(step), 0) for step in on_host]
+        before = zip(_tensors.read_counts(on_host), map(id, on_host), strict=True)
+        return values + [count + 1 + taken.get(key, 0) for count, key in before]
 
     first, group = states[0][0], {**call, "betas": (call["beta1"], call["beta2"])}
     settings = _settings_tensor(numbers, group, first, on_host)
     scaling = _scaling(call, first.device)
     flags = bool(call["decoupled_weight_decay"]), bool(call["maximize"])
-    values = updates.adam(settings, states, grads, counts, scaling, *flags)
-    update_all([*(tensor for state in states for tensor in state), *counts], values)
+    targets = [*itertools.chain.from_iterable(states), *counts]
+    updates.adam(targets, settings, states, grads, counts, scaling, *flags)
     _unscale(grads, scaling)
     return on_host
 
@@ -163,8 +152,7 @@ def _sgd(call: Settings, members: list[int], earlier: list[int]) -> Tensors:
     first = states[0][0]
     settings, scaling = _settings_tensor(numbers, call, first), _scaling(call, first.device)
     flags = bool(call["nesterov"]), bool(call["maximize"])
-    values = updates.sgd(settings, states, grads, scaling, *flags)
-    update_all([tensor for state in states for tensor in state], values)
+    updates.sgd([*itertools.chain.from_iterable(states)], settings, states, grads, scaling, *flags)
     _unscale(grads, scaling)
     return ()
 

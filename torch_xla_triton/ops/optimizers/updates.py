@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_xla_triton.nodes import as_node
+from torch_xla_triton.nodes import as_node, as_update
 from torch_xla_triton.ops.library import wide
 from torch_xla_triton.ops.row_major import in_rows
 from torch_xla_triton.xla import xlac
@@ -52,7 +52,7 @@ def _stored(olds: Tensors, news: Tensors, scaling: Scaling) -> list[torch.Tensor
     return [torch.where(is_skipped, old, new) for old, new in zip(olds, news, strict=True)]
 
 
-@as_node
+@as_update
 def adam(
     settings: torch.Tensor,
     states: Sequence[Tensors],
@@ -98,7 +98,7 @@ def adam(
     return results + _stored(counts, [count + 1 for count in counts], scaling)
 
 
-@as_node
+@as_update
 def sgd(
     settings: torch.Tensor,
     states: Sequence[Tensors],
@@ -139,6 +139,6 @@ def total_norm(tensors: Tensors, order: float) -> torch.Tensor:
     return (total.sum() ** (1 / order)).to(dtype)
 
 
-@as_node
-def scaled(tensors: Tensors, factor: torch.Tensor) -> list[torch.Tensor]:
+@as_update
+def scale(tensors: Tensors, factor: torch.Tensor) -> list[torch.Tensor]:
     return [(wide(tensor) * factor).to(tensor.dtype) for tensor in tensors]

@@ -1,0 +1,118 @@
+#include "csrc/torch/small_blocks.h"
+
+#include <gnu/libc-version.h>
+#include <malloc.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <array>
+#include <new>
+#include <utility>
+
+#include "csrc/linking/imports.h"
+
+namespace torch_xla_triton::tensors {
+namespace {
+
+// glibc's blocks have room for 24, 40, 56, ... bytes.
+constexpr size_t CapacityOf(size_t size_class) { return 16 * size_class + 8; }
+constexpr size_t kSizeClasses = 128, kLargestBlock = CapacityOf(kSizeClasses - 1);
+constexpr size_t kMaxFreeBytes = 32 << 20;
+
+class FreeBlocks {
+ public:
+  ~FreeBlocks() { Clear(); }
+
+  // Null if there is none.
+  void* Take(size_t size) {
+    size_t size_class = (std::max(size, CapacityOf(1)) + 7) / 16;
+    Block* block = lists_[size_class];
+    if (!block) return nullptr;
+    lists_[size_class] = block->next;
+    __builtin_prefetch(block->next, /*rw=*/1);
+    bytes_ -= CapacityOf(size_class);
+    return block;
+  }
+
+  void Keep(void* memory, size_t capacity) {
+    // Blocks pile up here when other threads or libraries allocate them.
+    if (bytes_ > kMaxFreeBytes) Clear();
+    size_t size_class = (capacity - 8) / 16;
+    lists_[size_class] = new (memory) Block{lists_[size_class]};
+    bytes_ += CapacityOf(size_class);
+  }
+
+ private:
+  struct Block {
+    Block* next;
+  };
+
+  void Clear() {
+    for (Block*& first : lists_) {
+      while (first) std::free(std::exchange(first, first->next));
+    }
+    bytes_ = 0;
+  }
+
+  std::array<Block*, kSizeClasses> lists_{};
+  size_t bytes_ = 0;
+};
+
+// A key is quicker to read than a library's `thread_local`, and it is null once its thread ends.
+const pthread_key_t free_blocks_key = [] {
+  pthread_key_t key;
+  pthread_key_create(&key, [](void* blocks) { delete static_cast<FreeBlocks*>(blocks); });
+  return key;
+}();
+
+FreeBlocks* ThisThreadsBlocks() {
+  return static_cast<FreeBlocks*>(pthread_getspecific(free_blocks_key));
+}
+
+void* NewBlock(size_t size) {
+  FreeBlocks* blocks = size <= kLargestBlock ? ThisThreadsBlocks() : nullptr;
+  if (void* kept = blocks ? blocks->Take(size) : nullptr) return kept;
+  if (void* fresh = std::malloc(size)) return fresh;
+  throw std::bad_alloc();
+}
+
+void DeleteBlock(void* memory) {
+  FreeBlocks* blocks = memory ? ThisThreadsBlocks() : nullptr;
+  size_t capacity = blocks ? malloc_usable_size(memory) : SIZE_MAX;
+  capacity <= kLargestBlock ? blocks->Keep(memory, capacity) : std::free(memory);
+}
+
+template <typename Function>
+std::string FileOf(Function* function) {
+  Dl_info library{};
+  return dladdr(reinterpret_cast<void*>(function), &library) ? library.dli_fname : "";
+}
+
+// Whether `new` is the C++ library's own, and gets its blocks from glibc. It asks about relatives
+// of `malloc` and `new`, since taking a function's address changes how that function is linked.
+bool UsesGlibcsAllocator() {
+  return FileOf(malloc_usable_size) == FileOf(gnu_get_libc_version) &&
+         FileOf<void*(size_t, const std::nothrow_t&)>(operator new) == FileOf(std::get_new_handler);
+}
+
+}  // namespace
+
+void ReuseSmallBlocks(std::vector<std::string> libraries) {
+  if (!UsesGlibcsAllocator()) return;
+  libraries.push_back(FileOf(NewBlock));
+  // The C++ library allocates strings that the others free.
+  libraries.push_back(FileOf(std::get_new_handler));
+  for (const std::string& path : libraries) {
+    for (const char* name : {"_Znwm", "_Znam"})
+      ReplaceImport(path, name, reinterpret_cast<void*>(NewBlock));
+    // Two of these are also given the size, in a register that `DeleteBlock` ignores.
+    for (const char* name : {"_ZdlPv", "_ZdlPvm", "_ZdaPv", "_ZdaPvm"})
+      ReplaceImport(path, name, reinterpret_cast<void*>(DeleteBlock));
+  }
+}
+
+void KeepSmallBlocksInThisThread() {
+  if (!ThisThreadsBlocks()) pthread_setspecific(free_blocks_key, new FreeBlocks);
+}
+
+}  // namespace torch_xla_triton::tensors
