@@ -66,7 +66,7 @@ class Node:
         )
 
     def with_key(self, inputs: Sequence[torch.Tensor], calls: int = 1) -> list[torch.Tensor]:
-        """What the numbers in `sources` are positions in. See Note [Random numbers]."""
+        """The list that `sources` indexes: `inputs`, then any key of Note [Random numbers]."""
         if not (self.draws or self.needs_key):
             return list(inputs)
         return [*inputs, random_state.next_key(self._device, calls * self.draws)]
@@ -84,7 +84,7 @@ class Node:
         results: Any = xlac.apply_computation(self.computation, self._type_names, operands)
         for position in self._absent:
             results.insert(position, None)
-        return results[: self._count]  # An anchor may follow.
+        return results[: self._count]  # Drops the extra result that `_trace` may have added.
 
 
 def _type_name(tensor: torch.Tensor) -> str:
@@ -93,7 +93,7 @@ def _type_name(tensor: torch.Tensor) -> str:
 
 @contextlib.contextmanager
 def _isolated(device: torch.device) -> Iterator[None]:
-    """Traces the same whoever calls, and leaves no tensor alive that depends on a placeholder."""
+    """Hides the caller's modes, and afterwards frees all tensors that depend on placeholders."""
     with (
         exclusive,
         dispatch.as_in_a_new_thread(),

@@ -105,7 +105,7 @@ def _is_traced_for_xla(optimizer: Optimizer) -> bool:
 
 def before_optimizer(optimizer: Optimizer, *_: Any) -> None:
     if _is_traced_for_xla(optimizer):
-        if _steps.updating:  # That step has raised, or it calls this one.
+        if _steps.updating:  # An earlier optimizer's step has raised, or is calling this one.
             _steps.updating.end = _tensors.now()
         entries = [entry for entry in optimizer.state.values() if isinstance(entry, dict)]
         state = HostState([optimizer.state, *entries, *optimizer.param_groups])
@@ -126,7 +126,7 @@ def note_scheduler(step: Function) -> Function:
 
     @functools.wraps(step)
     def wrapper(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        # Its constructor steps too, and that is never undone.
+        # A scheduler's constructor also calls `step`, and that call is never undone.
         is_new = vars(scheduler).get("_step_count") == 0
         if not is_new and _is_traced_for_xla(scheduler.optimizer):
             _steps.forget_computed()

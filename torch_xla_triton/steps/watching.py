@@ -33,7 +33,7 @@ from torch_xla_triton.steps.sources import Origin
 from torch_xla_triton.xla import modes
 
 _BUILT_IN_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
-# More items than this are a data set or a log, which is compared only if the step names it.
+# A larger container is taken for a data set or a log, and is compared only if the step names it.
 _SMALL_CONTAINER = 4096
 _LARGEST_CONTAINER = 1 << 17
 _MAX_DEPTH = 64
@@ -44,7 +44,7 @@ _BUSY_PACKAGES = (
 )
 # With one of these, code can read an attribute or a global that it does not name.
 _DYNAMIC_LOOKUPS = frozenset(("getattr", "hasattr", "vars", "__dict__", "attrgetter"))
-# PyTorch calls these by itself.
+# These are watched even if no watched code names them, since PyTorch calls them.
 _CALLED_BY_PYTORCH = frozenset(("forward", "backward", "__call__"))
 _HEAP_TYPE = 1 << 9
 _NOTHING_EXECUTED = Executed()
@@ -230,7 +230,7 @@ class Snapshot:
             self._visit(value.tolist(), path, name)
 
     def _hidden(self, value: Any, path: _Path | None, name: str) -> None:
-        # Something other than the step may draw from a generator.
+        # The state of a generator that the step does not name is ignored: others may draw from it.
         if issubclass(type(value), facts.GENERATORS) and not self._is_read(name):
             return self._note(id(value), path)
         self._visit(facts.hidden_state(value), path, name)
@@ -343,7 +343,7 @@ class Snapshot:
 
 
 def _environment() -> Any:
-    """Not decoded, which would take longer than a small step."""
+    """The variables as bytes, since decoding them would take longer than a small step."""
     return frozenset(os.environ._data.items())  # type: ignore[attr-defined]
 
 
@@ -357,7 +357,7 @@ def _extended(path: _Path, owner: Any, key: Any, value: Any, is_attribute: bool)
 
 @functools.lru_cache(maxsize=4096)
 def _is_busy(kind: type) -> bool:
-    """A scheduler acts through its optimizer."""
+    """Includes schedulers, whose effect on a step shows in their optimizers' settings."""
     is_theirs = f"{kind.__module__}.".startswith(_BUSY_PACKAGES)
     return issubclass(kind, LRScheduler) or (is_theirs and not issubclass(kind, torch.nn.Module))
 

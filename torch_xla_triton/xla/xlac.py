@@ -82,7 +82,7 @@ apply_computation = lazy_graph.apply
 
 
 def scalar(builder: Any, value: float, type_name: str) -> Any:
-    """A constant of a computation. torch_xla's own would be made on PyTorch's default device."""
+    """A constant in a computation. `Op.scalar` would make it on PyTorch's default device."""
     dtype = xla_builder.Op.to_torch_type(type_name)
     return xla_builder.Op.constant(builder, torch.tensor(value, dtype=dtype, device="cpu"))
 
@@ -128,5 +128,5 @@ def wait_for_device() -> None:
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Unlike `to`, never makes a constant of the graph, so other values compile nothing."""
+    """Unlike `to`, never builds the value into the graph, so a new value compiles nothing."""
     return BINDINGS._xla_tensors_from_aten([tensor], [str(device)])[0]
