@@ -133,7 +133,7 @@ def _is_assigned(cell: types.CellType) -> bool:
     return True
 
 
-def variables_of(function: types.FunctionType) -> list[tuple[str, Any]]:
+def variables_of(function: Any) -> list[tuple[str, Any]]:
     """The name and value of all that `function` can read, apart from its arguments."""
     code, scope, builtins = function.__code__, function.__globals__, function.__builtins__
     names = _globals_in(code)

@@ -77,7 +77,7 @@ class _WalkState(NamedTuple):
 
     facts: list[Any]
     objects: dict[int, Any]
-    exact_types: Collection[type]
+    exact_types: Collection[Any]
     # The classes met so far whose objects have a dictionary and no other state.
     plain_classes: set[type]
     skipped: Collection[Any]
