@@ -168,10 +168,10 @@ void BindModes(py::module_& module) {
   module.def("determinism_of_last_graph", DeterminismOfLastGraph);
   py::enum_<Cast>(module, "Cast")
       .value("NOTHING", Cast::kNothing)
-      .value("TO_LOWER_PRECISION", Cast::kToLowerPrecision)
-      .value("TO_FLOAT32", Cast::kToFloat32)
-      .value("TO_FLOAT32_BY_DEFAULT", Cast::kToFloat32ByDefault)
-      .value("TO_WIDEST", Cast::kToWidest);
+      .value("LOWER_PRECISION", Cast::kToLowerPrecision)
+      .value("FLOAT32", Cast::kToFloat32)
+      .value("FLOAT32_BY_DEFAULT", Cast::kToFloat32ByDefault)
+      .value("WIDEST", Cast::kToWidest);
   module.def("cast_under_autocast", CastUnderAutocast);
 }
 
@@ -233,8 +233,8 @@ PYBIND11_MODULE(_tensors, module) {
     ShowToModes(name, c10::parseDispatchKey(key));
   });
   py::enum_<Promotion>(module, "Promotion")
-      .value("TO_COMMON", Promotion::kToCommon)
-      .value("TO_FLOAT", Promotion::kToFloat)
+      .value("COMMON", Promotion::kToCommon)
+      .value("FLOAT", Promotion::kToFloat)
       .value("OF_INTEGERS", Promotion::kOfIntegers)
       .value("OF_TENSORS", Promotion::kOfTensors);
   module.def("promote_operands", PromoteOperands);

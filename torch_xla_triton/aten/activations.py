@@ -6,37 +6,35 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, decompose, override, widening
+from torch_xla_triton.dispatch import Stage, declare, decompose, override, widening
 from torch_xla_triton.nodes import as_node
 
 declare(
     "silu mish glu hardswish hardsigmoid leaky_relu leaky_relu_backward softplus_backward",
     widen=True,
 )
-declare("softplus", widen=True, autocast=Cast.TO_FLOAT32)
-declare("relu _softmax", autocast=Cast.NOTHING)
+declare("softplus", widen=True, autocast="float32")
+declare("relu _softmax", autocast="nothing")
 declare(
     """elu elu_backward hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish
     hardswish_backward hardtanh_backward leaky_relu mish _prelu_kernel softplus softplus_backward
     softshrink softshrink_backward""",
-    layout=Layout.POINTWISE,
+    layout="pointwise",
 )
 declare(
     "leaky_relu_backward log_sigmoid_backward threshold_backward",
-    layout=Layout.POINTWISE,
+    layout="pointwise",
     layout_from=("self", "grad_output"),
 )
-declare(
-    "_prelu_kernel_backward", layout=Layout.POINTWISE, layout_from=("self", "weight", "grad_output")
-)
-declare("hardtanh log_sigmoid_forward mish_backward silu_backward", layout=Layout.LIKE_INPUT)
-declare("glu", layout=Layout.META)
-declare("glu_backward _safe_softmax", layout=Layout.ROW_MAJOR)
+declare("_prelu_kernel_backward", layout="pointwise", layout_from=("self", "weight", "grad_output"))
+declare("hardtanh log_sigmoid_forward mish_backward silu_backward", layout="like_input")
+declare("glu", layout="meta")
+declare("glu_backward _safe_softmax", layout="row_major")
 declare(
     "_softmax_backward_data _log_softmax_backward_data",
     widen=True,
     scalars="grad_output",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
 
 decompose("log_sigmoid_forward log_sigmoid_backward", cause="torch_xla gives NaN for -inf.")
@@ -91,7 +89,7 @@ def _threshold_backward(grad: torch.Tensor, x: torch.Tensor, threshold: float) -
     return torch.where(x <= threshold, 0, grad)
 
 
-@override("_softmax _log_softmax", Stage.REPAIR, scalars="self", layout=Layout.ROW_MAJOR)
+@override("_softmax _log_softmax", Stage.REPAIR, scalars="self", layout="row_major")
 def _softmax(
     kernel: Callable[..., Any], scores: torch.Tensor, dim: int, half_to_float: bool
 ) -> torch.Tensor:

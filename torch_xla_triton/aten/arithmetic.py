@@ -5,17 +5,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import _tensors
-from torch_xla_triton.dispatch import (
-    Cast,
-    Complex,
-    Layout,
-    Promotion,
-    Stage,
-    Step,
-    declare,
-    install_with,
-    override,
-)
+from torch_xla_triton.dispatch import Stage, declare, install_with, override
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import instructions
@@ -27,20 +17,17 @@ Operand = torch.Tensor | int | float
 _MAX_EXPONENT = 64
 
 # With floats, CUDA keeps a number in float32 until it rounds the result.
-declare("add.Tensor sub.Tensor rsub.Scalar rsub.Tensor", promote=Promotion.OF_INTEGERS)
-declare("add.Scalar add.Tensor sub.Scalar sub.Tensor rsub.Scalar", known=Step.ARITHMETIC)
-declare("mul.Scalar mul.Tensor neg abs bitwise_not", known=Step.ARITHMETIC)
-declare("add sub rsub mul neg", complex=Complex.IN_SINGLE_PRECISION)
-declare("rsub", layout=Layout.POINTWISE, layout_from=("other", "self"))
-declare("addcdiv addcmul", promote=Promotion.TO_COMMON, widen=True, autocast=Cast.TO_WIDEST)
-declare("bitwise_and.Tensor bitwise_or.Tensor", promote=Promotion.TO_COMMON, known=Step.ARITHMETIC)
-declare(
-    "bitwise_xor.Tensor bitwise_left_shift.Tensor bitwise_right_shift.Tensor",
-    promote=Promotion.TO_COMMON,
-)
-declare("fmod.Scalar fmod.Tensor lerp.Tensor", promote=Promotion.TO_COMMON)
-declare("pow.Scalar pow.Tensor_Tensor", promote=Promotion.TO_COMMON, autocast=Cast.TO_FLOAT32)
-declare("pow.Scalar", layout=Layout.ROW_MAJOR)
+declare("add.Tensor sub.Tensor rsub.Scalar rsub.Tensor", promote="of_integers")
+declare("add.Scalar add.Tensor sub.Scalar sub.Tensor rsub.Scalar", known="arithmetic")
+declare("mul.Scalar mul.Tensor neg abs bitwise_not", known="arithmetic")
+declare("add sub rsub mul neg", complex="single_precision")
+declare("rsub", layout="pointwise", layout_from=("other", "self"))
+declare("addcdiv addcmul", promote="common", widen=True, autocast="widest")
+declare("bitwise_and.Tensor bitwise_or.Tensor", promote="common", known="arithmetic")
+declare("bitwise_xor.Tensor bitwise_left_shift.Tensor bitwise_right_shift.Tensor", promote="common")
+declare("fmod.Scalar fmod.Tensor lerp.Tensor", promote="common")
+declare("pow.Scalar pow.Tensor_Tensor", promote="common", autocast="float32")
+declare("pow.Scalar", layout="row_major")
 
 
 @install_with("add.Scalar add.Tensor sub.Scalar sub.Tensor rsub.Scalar rsub.Tensor", Stage.NUMBERS)
@@ -103,13 +90,13 @@ def _whole_quotient(left: Operand, right: Operand, rounds_down: bool) -> torch.T
     return quotient.to(dtype)
 
 
-@override("floor_divide", Stage.IMPLEMENT, layout=Layout.POINTWISE)
+@override("floor_divide", Stage.IMPLEMENT, layout="pointwise")
 def _floor_divide(left: Operand, right: Operand) -> torch.Tensor:
     """torch_xla floors a rounded quotient, so that `1 // 0.1` is 10."""
     return _whole_quotient(left, right, rounds_down=True)
 
 
-@override("remainder.Scalar remainder.Tensor", Stage.IMPLEMENT, promote=Promotion.TO_COMMON)
+@override("remainder.Scalar remainder.Tensor", Stage.IMPLEMENT, promote="common")
 def _remainder(left: torch.Tensor, right: Operand) -> torch.Tensor:
     """torch_xla's remainder of a division by infinity is NaN."""
     rest = torch.fmod(left, right)

@@ -8,15 +8,15 @@ import torch
 from torch.nn import functional
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Layout, Stage, declare, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 
-declare("adaptive_avg_pool2d _adaptive_avg_pool2d avg_pool2d", layout=Layout.LIKE_INPUT_FORMAT)
-declare("_adaptive_avg_pool2d_backward avg_pool2d_backward", layout=Layout.INPUT_FORMAT, check=True)
+declare("adaptive_avg_pool2d _adaptive_avg_pool2d avg_pool2d", layout="like_input_format")
+declare("_adaptive_avg_pool2d_backward avg_pool2d_backward", layout="input_format", check=True)
 declare(
     "_adaptive_avg_pool3d _adaptive_avg_pool3d_backward avg_pool3d avg_pool3d_backward",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
     check=True,
 )
 declare("_adaptive_avg_pool2d avg_pool2d", check=True)

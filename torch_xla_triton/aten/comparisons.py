@@ -3,38 +3,29 @@
 import torch
 
 from torch_xla_triton import _tensors
-from torch_xla_triton.dispatch import (
-    Complex,
-    Layout,
-    Promotion,
-    Stage,
-    Step,
-    declare,
-    install_with,
-    override,
-)
+from torch_xla_triton.dispatch import Stage, declare, install_with, override
 from torch_xla_triton.patching import Function
 
 declare(
     """eq.Scalar eq.Tensor ne.Scalar ne.Tensor lt.Scalar lt.Tensor le.Scalar le.Tensor gt.Scalar
     gt.Tensor ge.Scalar ge.Tensor maximum minimum where.self""",
-    promote=Promotion.TO_COMMON,
-    known=Step.ARITHMETIC,
+    promote="common",
+    known="arithmetic",
 )
-declare("logical_and logical_not logical_or masked_fill.Scalar", known=Step.ARITHMETIC)
-declare("where", complex=Complex.IN_SINGLE_PRECISION)
-declare("masked_fill isin", layout=Layout.ROW_MAJOR)
-declare("heaviside", layout=Layout.POINTWISE)
-declare("nan_to_num", layout=Layout.LIKE_INPUT)
-declare("isnan", promote=Promotion.TO_FLOAT)
+declare("logical_and logical_not logical_or masked_fill.Scalar", known="arithmetic")
+declare("where", complex="single_precision")
+declare("masked_fill isin", layout="row_major")
+declare("heaviside", layout="pointwise")
+declare("nan_to_num", layout="like_input")
+declare("isnan", promote="float")
 # For complex numbers, PyTorch's own kernel takes views, which do not work on bare values.
-declare("isinf", complex=Complex.NEVER)
+declare("isinf", complex="never")
 # A limit that the dtype cannot hold is an error, as on CUDA.
-declare("clamp", promote=Promotion.OF_TENSORS)
-declare("clamp.Tensor", promote=Promotion.TO_COMMON)
+declare("clamp", promote="of_tensors")
+declare("clamp.Tensor", promote="common")
 
 
-@install_with("clamp clamp_min clamp_max", Stage.NUMBERS, known=Step.ARITHMETIC)
+@install_with("clamp clamp_min clamp_max", Stage.NUMBERS, known="arithmetic")
 def _clamp_to_infinities(name: str) -> None:
     """For a limit that is not given, torch_xla takes the largest finite number."""
     _tensors.clamp_to_infinities(name)
@@ -45,7 +36,7 @@ def _clamp_to_infinities(name: str) -> None:
     Stage.IMPLEMENT,
     with_name=True,
     bare=True,
-    promote=Promotion.TO_COMMON,
+    promote="common",
 )
 def _clamp_to_tensor(name: str, tensor: torch.Tensor, limit: torch.Tensor) -> torch.Tensor:
     """torch_xla does not broadcast the limit."""

@@ -7,16 +7,16 @@ import torch
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.aten import precision
-from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, install_with, override, widening
+from torch_xla_triton.dispatch import Stage, declare, install_with, override, widening
 from torch_xla_triton.patching import Function
 
 declare(
     "_convolution convolution convolution_backward",
-    layout=Layout.ANY_FORMAT,
+    layout="any_format",
     layout_from=("input", "weight"),
 )
-declare("_convolution _convolution.deprecated convolution", autocast=Cast.TO_LOWER_PRECISION)
-declare("conv1d.padding conv2d.padding conv3d.padding", autocast=Cast.NOTHING)
+declare("_convolution _convolution.deprecated convolution", autocast="lower_precision")
+declare("conv1d.padding conv2d.padding conv3d.padding", autocast="nothing")
 
 
 @install_with("convolution_overrideable convolution_backward_overrideable", Stage.PRECISION)

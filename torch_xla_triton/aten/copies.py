@@ -5,27 +5,27 @@ from typing import Any
 import torch
 
 from torch_xla_triton import _tensors
-from torch_xla_triton.dispatch import Complex, Layout, Stage, Step, declare, install_with, override
+from torch_xla_triton.dispatch import Stage, declare, install_with, override
 from torch_xla_triton.patching import Function, at_init
 from torch_xla_triton.tensors import storage
 
 declare(
     "_copy_from _copy_from_and_resize lift _local_scalar_dense _to_cpu",
-    layout=Layout.ROW_MAJOR,
-    complex=Complex.ALWAYS,
+    layout="row_major",
+    complex="always",
 )
-declare("clone copy _to_copy", layout=Layout.LIKE_INPUT, complex=Complex.ALWAYS)
-declare("copy_ _propagate_xla_data resize_ set_", complex=Complex.ALWAYS)
-declare("clone", known=Step.MOVE)
+declare("clone copy _to_copy", layout="like_input", complex="always")
+declare("copy_ _propagate_xla_data resize_ set_", complex="always")
+declare("clone", known="move")
 
 
-@install_with("_to_copy", Stage.NUMBERS, known=Step.COPY)
+@install_with("_to_copy", Stage.NUMBERS, known="copy")
 def _wrap_casts_to_bytes(_: str) -> None:
     """XLA clamps a float that uint8 cannot hold. On CUDA it wraps around."""
     _tensors.wrap_casts_to_bytes()
 
 
-@override("lift_fresh_copy", Stage.IMPLEMENT, bare=True, layout=Layout.ROW_MAJOR)
+@override("lift_fresh_copy", Stage.IMPLEMENT, bare=True, layout="row_major")
 def _lift(tensor: torch.Tensor) -> torch.Tensor:
     """This is a compiled `torch.tensor(...)`, for which torch_xla has no kernel."""
     return tensor.clone()

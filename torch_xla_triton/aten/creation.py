@@ -8,19 +8,17 @@ import torch
 
 from torch_xla_triton import dispatch
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import Complex, Layout, Stage, Step, declare, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.patching import Function
 
-declare(
-    "empty_like new_empty new_empty_strided new_full new_ones new_zeros", layout=Layout.ROW_MAJOR
-)
-declare("fill full_like ones_like zeros_like", layout=Layout.LIKE_INPUT)
-declare("empty empty_strided zero_", complex=Complex.ALWAYS)
-declare("zero_", known=Step.MOVE)
-declare("arange.start_out", known=Step.ARITHMETIC)
+declare("empty_like new_empty new_empty_strided new_full new_ones new_zeros", layout="row_major")
+declare("fill full_like ones_like zeros_like", layout="like_input")
+declare("empty empty_strided zero_", complex="always")
+declare("zero_", known="move")
+declare("arange.start_out", known="arithmetic")
 
 
-@override("full", Stage.REPAIR, known=Step.MOVE)
+@override("full", Stage.REPAIR, known="move")
 def _full(kernel: Function, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
     """torch_xla cannot make a float8 of a Python number."""
     if not special_values.is_float8(dtype):
@@ -28,7 +26,7 @@ def _full(kernel: Function, *args: Any, dtype: torch.dtype | None = None, **opti
     return kernel(*args, dtype=torch.float32, **options).to(dtype)
 
 
-@override("fill_.Scalar", Stage.REPAIR, known=Step.MOVE)
+@override("fill_.Scalar", Stage.REPAIR, known="move")
 def _fill(kernel: Function, tensor: torch.Tensor, value: Any) -> torch.Tensor:
     """torch_xla cannot make a float8 of a Python number."""
     if not special_values.is_float8(tensor.dtype):

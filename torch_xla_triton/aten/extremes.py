@@ -4,17 +4,17 @@ import torch
 from torch._prims_common import reduction_dims
 
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import Layout, Stage, Step, declare, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.patching import Function
 from torch_xla_triton.xla import instructions
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
-declare("amax amin aminmax _aminmax argmax argmin cummax cummin max min", layout=Layout.ROW_MAJOR)
-declare("max.other min.other", layout=Layout.POINTWISE)
+declare("amax amin aminmax _aminmax argmax argmin cummax cummin max min", layout="row_major")
+declare("max.other min.other", layout="pointwise")
 
 
-@override("amax amin", Stage.REPAIR, with_name=True, scalars="self", known=Step.ARITHMETIC)
+@override("amax amin", Stage.REPAIR, with_name=True, scalars="self", known="arithmetic")
 def _values(
     name: str,
     kernel: Function,
@@ -33,7 +33,7 @@ def _values(
     return torch.view_copy(result, kept) if keepdim else result
 
 
-@override("max min", Stage.REPAIR, with_name=True, known=Step.ARITHMETIC)
+@override("max min", Stage.REPAIR, with_name=True, known="arithmetic")
 def _of_all(name: str, kernel: Function, tensor: torch.Tensor) -> torch.Tensor:
     """torch_xla starts from a finite number, so it misses infinities."""
     if not special_values.can_occur_in(tensor):

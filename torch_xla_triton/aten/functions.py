@@ -4,39 +4,28 @@ from collections.abc import Callable
 
 import torch
 
-from torch_xla_triton.dispatch import (
-    Cast,
-    Complex,
-    Layout,
-    Promotion,
-    Stage,
-    declare,
-    decompose,
-    override,
-)
+from torch_xla_triton.dispatch import Stage, declare, decompose, override
 from torch_xla_triton.nodes import as_node
 
 # From this size on, erf rounds to 1 or -1 in float32.
 _FAR = 3.92
 
-declare(
-    "acosh asinh atan atanh cos sin tanh erfc sigmoid sqrt xlogy.Tensor", promote=Promotion.TO_FLOAT
-)
+declare("acosh asinh atan atanh cos sin tanh erfc sigmoid sqrt xlogy.Tensor", promote="float")
 declare(
     "asin cosh sinh tan erfinv exp expm1 log log1p reciprocal rsqrt",
-    promote=Promotion.TO_FLOAT,
-    autocast=Cast.TO_FLOAT32,
+    promote="float",
+    autocast="float32",
 )
-declare("acos log2 log10", promote=Promotion.TO_FLOAT, autocast=Cast.TO_FLOAT32, widen=True)
-declare("atan2", promote=Promotion.TO_FLOAT, autocast=Cast.TO_WIDEST)
-declare("exp", complex=Complex.IN_SINGLE_PRECISION)
-declare("frexp", layout=Layout.LIKE_INPUT)
-declare("mvlgamma", layout=Layout.ROW_MAJOR)
-decompose("logit", cause="torch_xla clamps the input too late.", promote=Promotion.TO_FLOAT)
+declare("acos log2 log10", promote="float", autocast="float32", widen=True)
+declare("atan2", promote="float", autocast="widest")
+declare("exp", complex="single_precision")
+declare("frexp", layout="like_input")
+declare("mvlgamma", layout="row_major")
+decompose("logit", cause="torch_xla clamps the input too late.", promote="float")
 decompose("round.decimals", cause="torch_xla would run it on the CPU.")
 
 
-@override("erf", Stage.REPAIR, promote=Promotion.TO_FLOAT)
+@override("erf", Stage.REPAIR, promote="float")
 def _erf(kernel: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
     """In some plugins, `erf` stops short of -1, so that the exact `gelu` of -1e9 would be -89."""
     if x.dtype is not torch.float32:
@@ -57,13 +46,13 @@ def _exp2(tensor: torch.Tensor) -> torch.Tensor:
     return 2.0 ** (tensor if tensor.is_floating_point() or tensor.is_complex() else tensor * 1.0)
 
 
-@override("complex", Stage.IMPLEMENT, layout=Layout.POINTWISE, complex=Complex.IN_SINGLE_PRECISION)
+@override("complex", Stage.IMPLEMENT, layout="pointwise", complex="single_precision")
 def _complex(real: torch.Tensor, imaginary: torch.Tensor) -> torch.Tensor:
     """PyTorch's kernel for all devices calls a variant that would run on the CPU."""
     return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
 
 
-@override("polar", Stage.IMPLEMENT, layout=Layout.POINTWISE, complex=Complex.IN_SINGLE_PRECISION)
+@override("polar", Stage.IMPLEMENT, layout="pointwise", complex="single_precision")
 def _polar(size: torch.Tensor, angle: torch.Tensor) -> torch.Tensor:
     """PyTorch's kernel for all devices calls a variant that would run on the CPU."""
     return _complex(size * angle.cos(), size * angle.sin())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Layout, Stage, override
+from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
@@ -54,7 +54,7 @@ _IN_FLOAT32 = {
 }
 
 
-@override("gelu gelu_backward", Stage.REPAIR, with_name=True, widen=True, layout=Layout.POINTWISE)
+@override("gelu gelu_backward", Stage.REPAIR, with_name=True, widen=True, layout="pointwise")
 def _gelu(name: str, kernel: Function, *tensors: torch.Tensor, approximate: str = "none") -> Any:
     """XLA's `tanh` is off by several places near -1, and `gelu` of a negative input keeps only
     those places. In float64, torch_xla's constants have the digits of a float32.

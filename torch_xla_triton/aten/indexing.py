@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import Cast, Complex, Layout, Stage, declare, override, widening
+from torch_xla_triton.dispatch import Stage, declare, override, widening
 from torch_xla_triton.patching import Function
 from torch_xla_triton.xla import graph_hashes
 
@@ -23,17 +23,17 @@ declare(
     """embedding _embedding_bag _embedding_bag_forward_only embedding_dense_backward gather
     index_add index_copy index_reduce index_select masked_scatter masked_select scatter scatter_add
     scatter_reduce take""",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
-declare("index_fill index_put put", layout=Layout.LIKE_INPUT)
-declare("index", layout=Layout.META)
-declare("nonzero nonzero_static", layout=Layout.ALWAYS_UNKNOWN)
-declare("gather index index_put_ index_select", complex=Complex.IN_SINGLE_PRECISION)
+declare("index_fill index_put put", layout="like_input")
+declare("index", layout="meta")
+declare("nonzero nonzero_static", layout="always_unknown")
+declare("gather index index_put_ index_select", complex="single_precision")
 declare("embedding_dense_backward index_add scatter_add scatter_reduce.two", widen=True)
 declare("index_select index_fill.int_Scalar index_fill.int_Tensor", scalars="self")
 declare("gather", scalars="index")
-declare("index_put scatter_add", autocast=Cast.TO_WIDEST)
-declare("index_copy index_copy.dimname", autocast=Cast.NOTHING)
+declare("index_put scatter_add", autocast="widest")
+declare("index_copy index_copy.dimname", autocast="nothing")
 
 
 def _as_positions(tensor: torch.Tensor, indices: Indices) -> Indices:

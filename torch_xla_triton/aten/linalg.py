@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.patching import Function
 from torch_xla_triton.xla import instructions, xlac
 
@@ -24,13 +24,13 @@ declare(
     _linalg_det _linalg_eigh linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex
     linalg_ldl_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_qr _linalg_slogdet
     _linalg_solve_ex linalg_solve_triangular _linalg_svd ormqr triangular_solve""",
-    layout=Layout.ALWAYS_META,
+    layout="always_meta",
 )
-declare("geqrf linalg_eig linalg_lstsq linalg_pinv", layout=Layout.ALWAYS_UNKNOWN)
+declare("geqrf linalg_eig linalg_lstsq linalg_pinv", layout="always_unknown")
 declare(
     """cholesky cholesky_inverse cholesky_solve inverse linalg_inv_ex linalg_svd qr svd
     triangular_solve""",
-    autocast=Cast.NOTHING,
+    autocast="nothing",
 )
 declare("cholesky triangular_solve", check=True)
 

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.dispatch import Cast, Layout, Promotion, Stage, declare, override, widening
+from torch_xla_triton.dispatch import Stage, declare, override, widening
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.tensors import storage
 
 _MEAN = 1
 
-declare("huber_loss_backward mse_loss_backward nll_loss", layout=Layout.ROW_MAJOR)
-declare("mse_loss smooth_l1_loss", layout=Layout.POINTWISE, promote=Promotion.TO_COMMON, widen=True)
-declare("huber_loss", layout=Layout.POINTWISE)
-declare("binary_cross_entropy binary_cross_entropy_backward", layout=Layout.LIKE_INPUT)
-declare("huber_loss poisson_nll_loss", autocast=Cast.TO_FLOAT32)
-declare("multilabel_margin_loss_forward ctc_loss.IntList ctc_loss.Tensor", autocast=Cast.NOTHING)
+declare("huber_loss_backward mse_loss_backward nll_loss", layout="row_major")
+declare("mse_loss smooth_l1_loss", layout="pointwise", promote="common", widen=True)
+declare("huber_loss", layout="pointwise")
+declare("binary_cross_entropy binary_cross_entropy_backward", layout="like_input")
+declare("huber_loss poisson_nll_loss", autocast="float32")
+declare("multilabel_margin_loss_forward ctc_loss.IntList ctc_loss.Tensor", autocast="nothing")
 
 
 @override("binary_cross_entropy", Stage.AUTOCAST, widen=True)
@@ -39,7 +39,7 @@ def _loss_of_logits(
     return widening.narrowed(kernel(*map(widening.widened, (logits, target, *args))), target.dtype)
 
 
-@override("smooth_l1_loss_backward", Stage.IMPLEMENT, layout=Layout.ROW_MAJOR)
+@override("smooth_l1_loss_backward", Stage.IMPLEMENT, layout="row_major")
 def _smooth_l1_loss_backward(
     grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float
 ) -> torch.Tensor:
@@ -64,7 +64,7 @@ def _total_weight(target: torch.Tensor, weight: torch.Tensor | None, ignored: in
     return (counts if weight is None else weight.take(target).where(counts, 0)).sum()
 
 
-@override("nll_loss_forward nll_loss2d_forward", Stage.REPAIR, widen=True, layout=Layout.ROW_MAJOR)
+@override("nll_loss_forward nll_loss2d_forward", Stage.REPAIR, widen=True, layout="row_major")
 def _nll_loss(
     kernel: Callable[..., Any],
     scores: torch.Tensor,
@@ -85,9 +85,7 @@ def _nll_loss(
     return loss, storage.unwrap(_total_weight(target, weight, ignored)).to(loss.dtype)
 
 
-@override(
-    "nll_loss_backward nll_loss2d_backward", Stage.REPAIR, widen=True, layout=Layout.ROW_MAJOR
-)
+@override("nll_loss_backward nll_loss2d_backward", Stage.REPAIR, widen=True, layout="row_major")
 def _nll_loss_backward(
     kernel: Callable[..., Any],
     grad: torch.Tensor,

@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import pad
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, override, shape_checks
+from torch_xla_triton.dispatch import Stage, declare, override, shape_checks
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.xla import instructions, xlac
 
@@ -24,14 +24,14 @@ _MAX_INT32 = torch.iinfo(torch.int32).max
 
 declare(
     "adaptive_max_pool2d max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices",
-    layout=Layout.LIKE_INPUT_FORMAT,
+    layout="like_input_format",
 )
 declare(
     """adaptive_max_pool2d_backward max_pool2d_with_indices_backward
     max_pool3d_with_indices_backward""",
-    layout=Layout.INPUT_FORMAT,
+    layout="input_format",
 )
-declare("max_pool2d", autocast=Cast.NOTHING)
+declare("max_pool2d", autocast="nothing")
 
 
 def _rank(name: str) -> int:

@@ -9,16 +9,7 @@ import torch
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.aten import precision
-from torch_xla_triton.dispatch import (
-    Cast,
-    Complex,
-    Layout,
-    Stage,
-    declare,
-    decompose,
-    install_with,
-    override,
-)
+from torch_xla_triton.dispatch import Stage, declare, decompose, install_with, override
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import instructions, modes
@@ -29,16 +20,16 @@ Geometry = tuple[torch.Size, tuple[int, ...]]
 declare(
     """addbmm addmm _addmm_activation addmv baddbmm bmm dot _int_mm linalg_cross mm mv _scaled_mm
     _trilinear vdot""",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
-declare("addr", layout=Layout.POINTWISE)
-declare("bmm mm", complex=Complex.IN_SINGLE_PRECISION)
+declare("addr", layout="pointwise")
+declare("bmm mm", complex="single_precision")
 declare(
     """addmv addr mv linalg_vecdot chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell
     rnn_relu_cell""",
-    autocast=Cast.TO_LOWER_PRECISION,
+    autocast="lower_precision",
 )
-declare("bilinear cross dot vdot tensordot", autocast=Cast.TO_WIDEST)
+declare("bilinear cross dot vdot tensordot", autocast="widest")
 decompose("addmv", cause="torch_xla would run it on the CPU.")
 
 

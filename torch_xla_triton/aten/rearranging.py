@@ -7,17 +7,7 @@ import torch
 
 from torch_xla_triton import _tensors, dispatch
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import (
-    Cast,
-    Complex,
-    Layout,
-    Stage,
-    Step,
-    declare,
-    decompose,
-    install_with,
-    override,
-)
+from torch_xla_triton.dispatch import Stage, declare, decompose, install_with, override
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 
@@ -25,37 +15,37 @@ declare(
     """block_diag col2im diag_embed im2col reflection_pad1d_backward reflection_pad2d_backward
     reflection_pad3d_backward repeat_interleave replication_pad1d_backward
     replication_pad2d_backward replication_pad3d_backward""",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
-declare("cat stack flip", known=Step.ARITHMETIC, complex=Complex.IN_SINGLE_PRECISION)
-declare("stack", layout=Layout.META, autocast=Cast.NOTHING)
-declare("flip", layout=Layout.LIKE_INPUT, scalars="self")
-declare("rot90", layout=Layout.ALWAYS_META)
-declare("tril triu", layout=Layout.ROW_MAJOR, check=True)
+declare("cat stack flip", known="arithmetic", complex="single_precision")
+declare("stack", layout="meta", autocast="nothing")
+declare("flip", layout="like_input", scalars="self")
+declare("rot90", layout="always_meta")
+declare("tril triu", layout="row_major", check=True)
 declare(
     "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d",
-    autocast=Cast.NOTHING,
+    autocast="nothing",
 )
 decompose(
     "_chunk_cat",
     cause="PyTorch's kernel for all devices takes views of bare values.",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
 
 
-@install_with("cat", Stage.PROMOTE, layout=Layout.COMMON_FORMAT, autocast=Cast.NOTHING)
+@install_with("cat", Stage.PROMOTE, layout="common_format", autocast="nothing")
 def _promote_concatenations(_: str) -> None:
     """torch_xla leaves the dtype, which an empty operand can decide, out of the graph's hash."""
     _tensors.promote_concatenations()
 
 
-@override("roll", Stage.REPAIR, layout=Layout.ROW_MAJOR)
+@override("roll", Stage.REPAIR, layout="row_major")
 def _roll(kernel: Function, tensor: torch.Tensor, *args: Any) -> torch.Tensor:
     """For an empty tensor, torch_xla divides by zero, which ends the process."""
     return kernel(tensor, *args) if tensor.numel() else tensor.clone()
 
 
-@override("repeat", Stage.REPAIR, layout=Layout.ROW_MAJOR, known=Step.ARITHMETIC)
+@override("repeat", Stage.REPAIR, layout="row_major", known="arithmetic")
 def _repeat(kernel: Function, tensor: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
     """torch_xla fails on a count of 0."""
     if all(counts):
@@ -63,7 +53,7 @@ def _repeat(kernel: Function, tensor: torch.Tensor, counts: Sequence[int]) -> to
     return tensor.new_zeros(torch.empty(tensor.shape, device="meta").repeat(counts).shape)
 
 
-@override("constant_pad_nd", Stage.REPAIR, layout=Layout.INPUT_FORMAT, known=Step.MOVE)
+@override("constant_pad_nd", Stage.REPAIR, layout="input_format", known="move")
 def _pad(kernel: Function, tensor: torch.Tensor, *args: Any) -> torch.Tensor:
     """torch_xla cannot make a float8 of a Python number."""
     if not special_values.is_float8(tensor.dtype):
@@ -76,7 +66,7 @@ def _pad(kernel: Function, tensor: torch.Tensor, *args: Any) -> torch.Tensor:
     replication_pad3d""",
     Stage.REWRITE,
     with_name=True,
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
 def _pad_or_crop(name: str, tensor: torch.Tensor, padding: Sequence[int]) -> Any:
     """torch_xla does not take the negative padding that crops."""

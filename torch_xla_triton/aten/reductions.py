@@ -4,24 +4,14 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.dispatch import (
-    Cast,
-    Complex,
-    Layout,
-    Promotion,
-    Stage,
-    Step,
-    declare,
-    decompose,
-    override,
-)
+from torch_xla_triton.dispatch import Stage, declare, decompose, override
 from torch_xla_triton.patching import Function
 
 declare(
     """all any count_nonzero cumprod cumsum dist _euclidean_dist _cdist_backward _cdist_forward
     linalg_vector_norm logcumsumexp logsumexp mean nansum norm pdist _pdist_forward prod renorm std
     std_mean sum trace var var_mean""",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
 declare("sum mean prod prod.dim_int std", widen=True)
 declare(
@@ -29,22 +19,22 @@ declare(
     std_mean.correction var_mean.correction""",
     scalars="self",
 )
-declare("all all.dim any any.dim count_nonzero cumsum sum sum.dim_IntList", known=Step.ARITHMETIC)
-declare("sum", complex=Complex.IN_SINGLE_PRECISION)
+declare("all all.dim any any.dim count_nonzero cumsum sum sum.dim_IntList", known="arithmetic")
+declare("sum", complex="single_precision")
 declare(
     """sum sum.dim_IntList sum.dim_DimnameList cumsum cumsum.dimname cumprod cumprod.dimname
     linalg_vector_norm linalg_matrix_norm linalg_matrix_norm.str_ord""",
-    autocast=Cast.TO_FLOAT32_BY_DEFAULT,
+    autocast="float32_by_default",
 )
 declare(
     """norm.Scalar norm.ScalarOpt_dim norm.names_ScalarOpt_dim frobenius_norm.dim nuclear_norm
     nuclear_norm.dim cosine_similarity dist pdist renorm logsumexp""",
-    autocast=Cast.TO_FLOAT32,
+    autocast="float32",
 )
 decompose(
     "logsumexp",
     cause="torch_xla gives NaN for a row of minus infinity.",
-    promote=Promotion.TO_FLOAT,
+    promote="float",
     scalars="self",
 )
 
@@ -74,7 +64,7 @@ def _accumulate(
     return kernel(tensor.to(dtype), dim, dtype=dtype)
 
 
-@override("trace", Stage.IMPLEMENT, autocast=Cast.NOTHING)
+@override("trace", Stage.IMPLEMENT, autocast="nothing")
 def _trace(matrix: torch.Tensor) -> torch.Tensor:
     """torch_xla keeps a narrow integer type, which overflows."""
     if matrix.dim() != 2:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Cast, Layout, Stage, declare, decompose, override
+from torch_xla_triton.dispatch import Stage, declare, decompose, override
 
 _ZEROS = 0  # Of the kinds of padding that `grid_sample` has.
 _LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
@@ -18,21 +18,21 @@ _LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 declare(
     """grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
     upsample_linear1d upsample_nearest1d _upsample_nearest_exact1d""",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
 declare(
     """upsample_bicubic2d _upsample_bicubic2d_aa upsample_bilinear2d _upsample_bilinear2d_aa
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d _upsample_nearest_exact3d
     upsample_trilinear3d""",
-    layout=Layout.INPUT_FORMAT,
+    layout="input_format",
 )
-declare("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", autocast=Cast.TO_FLOAT32)
-declare("grid_sampler", autocast=Cast.TO_WIDEST)
+declare("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", autocast="float32")
+declare("grid_sampler", autocast="widest")
 decompose(
     "pixel_shuffle pixel_unshuffle",
     Stage.REWRITE,
     cause="torch_xla's gradient fails.",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
 decompose("pixel_shuffle pixel_unshuffle", cause="A call with `out=` skips the rewrite.")
 
@@ -43,7 +43,7 @@ decompose("pixel_shuffle pixel_unshuffle", cause="A call with `out=` skips the r
     upsample_trilinear3d upsample_bicubic2d""",
     Stage.REWRITE,
     with_name=True,
-    autocast=Cast.TO_FLOAT32,
+    autocast="float32",
 )
 # A call with `out=` skips the rewrite, and would reach torch_xla's kernel.
 @override(

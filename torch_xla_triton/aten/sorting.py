@@ -5,15 +5,15 @@ from typing import Any
 import torch
 
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import Layout, Stage, declare, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.patching import Function
 
 declare(
     """bincount bucketize histc kthvalue median mode nanmedian searchsorted topk _unique _unique2
     unique_consecutive unique_dim""",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
-declare("sort", layout=Layout.LIKE_INPUT)
+declare("sort", layout="like_input")
 
 
 @override("sort sort.stable topk kthvalue", Stage.REPAIR, scalars="self")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from torch_xla_triton.dispatch import Complex, Layout, Stage, override
+from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.tensors import geometry, storage
 
 Dimensions = list[tuple[int, int]]
@@ -50,7 +50,7 @@ def _check_bounds(count: int, size: Sequence[int], stride: Sequence[int], offset
         )
 
 
-@override("as_strided_copy", Stage.IMPLEMENT, layout=Layout.ROW_MAJOR)
+@override("as_strided_copy", Stage.IMPLEMENT, layout="row_major")
 def _take(
     base: torch.Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> torch.Tensor:
@@ -79,7 +79,7 @@ def _with_part(memory: torch.Tensor, part: torch.Tensor, dimensions: Dimensions)
     return memory.slice_scatter(rows[..., :count], -1, 0, count)
 
 
-@override("as_strided_scatter", Stage.IMPLEMENT, layout=Layout.ROW_MAJOR, complex=Complex.ALWAYS)
+@override("as_strided_scatter", Stage.IMPLEMENT, layout="row_major", complex="always")
 def _put(
     base: torch.Tensor,
     source: torch.Tensor,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Complex, Layout, Stage, Step, declare, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.tensors import addresses, storage
 from torch_xla_triton.xla import instructions
 
@@ -16,15 +16,11 @@ declare(
     split_copy split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_backward
     unfold_copy unsafe_split unsafe_split_with_sizes _unsafe_view unsqueeze_copy
     view_as_complex_copy view_as_real_copy view_copy""",
-    layout=Layout.ROW_MAJOR,
+    layout="row_major",
 )
-declare(
-    "diagonal_scatter select_scatter slice_scatter",
-    layout=Layout.LIKE_INPUT,
-    complex=Complex.ALWAYS,
-)
-declare("expand_copy permute_copy select_copy.int slice_copy.Tensor view_copy", known=Step.MOVE)
-declare("_unsafe_view", known=Step.ARITHMETIC, complex=Complex.ALWAYS)
+declare("diagonal_scatter select_scatter slice_scatter", layout="like_input", complex="always")
+declare("expand_copy permute_copy select_copy.int slice_copy.Tensor view_copy", known="move")
+declare("_unsafe_view", known="arithmetic", complex="always")
 
 
 def _clamped(tensor: torch.Tensor, dim: int, *bounds: int | None) -> list[int | None]:

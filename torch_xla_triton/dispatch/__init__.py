@@ -14,20 +14,12 @@ Names are separated by spaces. "sum" is the default overload, and "sum.dim_IntLi
 keywords, such as `widen`, are ready-made layers, which rules.py lists.
 """
 
-from torch_xla_triton._tensors import Cast, Promotion, Step
-from torch_xla_triton._tensors import Rule as Layout
-from torch_xla_triton.dispatch.complex_numbers import Complex
 from torch_xla_triton.dispatch.declaring import declare, decompose, install_with, override
 from torch_xla_triton.dispatch.kernels import as_in_a_new_thread, decomposition, find, has_kernel
 from torch_xla_triton.dispatch.stages import Stage
 
 __all__ = [
-    "Cast",
-    "Complex",
-    "Layout",
-    "Promotion",
     "Stage",
-    "Step",
     "as_in_a_new_thread",
     "declare",
     "decompose",

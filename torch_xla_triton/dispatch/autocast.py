@@ -8,7 +8,7 @@ from torch_xla_triton.dispatch import kernels, registry
 from torch_xla_triton.dispatch.stages import Stage
 
 
-def install(name: str, cast: Cast) -> None:
+def install(cast: Cast, name: str) -> None:
     """torch_xla has the TPU's lists of operators to cast, which differ from CUDA's."""
     if cast == Cast.NOTHING and not _would_cast_inside(name):
         kernels.register(name, "AutocastXLA", torch.library.fallthrough_kernel)

@@ -4,7 +4,6 @@ A quotient loses its imaginary part, `abs` stays complex, and gradients lack the
 only views, and operators that are declared to be right, take complex numbers on XLA.
 """
 
-import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -17,29 +16,21 @@ from torch_xla_triton.patching import patch
 from torch_xla_triton.xla import xlac
 
 
-class Complex(enum.Enum):
-    """When an operator takes complex numbers on XLA. Otherwise it runs on the CPU."""
-
-    ALWAYS = enum.auto()
-    IN_SINGLE_PRECISION = enum.auto()
-    NEVER = enum.auto()
-
-
 @registry.sweep(Stage.COMPLEX)
 def _leave_to_the_cpu() -> None:
     """Complex numbers go to the CPU, since torch_xla's kernel is not known to be right for them."""
     for name, _ in kernels.basic_operators():
         declaration = registry.inherited(name, Stage.COMPLEX)
-        if kernels.has_kernel(name, "XLA") or (declaration and declaration.value is Complex.NEVER):
+        if kernels.has_kernel(name, "XLA") or (declaration and declaration.value == "never"):
             when = declaration.value if declaration else _by_default(name)
-            if when is not Complex.ALWAYS:
-                _tensors.leave_complex_to_cpu(name, when is Complex.IN_SINGLE_PRECISION)
+            if when != "always":
+                _tensors.leave_complex_to_cpu(name, when == "single_precision")
 
 
-def _by_default(name: str) -> Complex:
+def _by_default(name: str) -> str:
     family = name.partition(".")[0]
     is_copy_of_view = family.endswith("_copy") and family != "index_copy"
-    return Complex.ALWAYS if is_copy_of_view or kernels.find(name).is_view else Complex.NEVER
+    return "always" if is_copy_of_view or kernels.find(name).is_view else "never"
 
 
 @registry.sweep(Stage.COMPLEX)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.dispatch import Layout, Stage, override
+from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.library import wide
@@ -100,7 +100,7 @@ def _differentiate(ctx: Any, grad: torch.Tensor, _: Any) -> tuple[torch.Tensor |
 library.set_gradient(row_losses, _save, _differentiate)
 
 
-@override("cross_entropy_loss", Stage.ROUTE, layout=Layout.ROW_MAJOR)
+@override("cross_entropy_loss", Stage.ROUTE, layout="row_major")
 def _cross_entropy(
     logits: torch.Tensor,
     targets: torch.Tensor,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.dispatch import Layout, Stage, override
+from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.tensors import storage
@@ -66,7 +66,7 @@ def scale_kept(tensor: torch.Tensor, kept: torch.Tensor, scale: float) -> torch.
     return scaled.to(tensor.dtype) if tensor.is_floating_point() else scaled
 
 
-@override("native_dropout", Stage.IMPLEMENT, bare=True, layout=Layout.LIKE_INPUT)
+@override("native_dropout", Stage.IMPLEMENT, bare=True, layout="like_input")
 def dropout_with_mask(
     tensor: torch.Tensor, p: float, train: bool | None
 ) -> tuple[torch.Tensor, ...]:
@@ -78,14 +78,14 @@ def dropout_with_mask(
     return _drop(tensor, p)
 
 
-@override("native_dropout_backward", Stage.IMPLEMENT, bare=True, layout=Layout.INPUT_FORMAT)
+@override("native_dropout_backward", Stage.IMPLEMENT, bare=True, layout="input_format")
 @as_node
 def _dropout_backward(grad: torch.Tensor, kept: torch.Tensor, scale: float) -> torch.Tensor:
     """The gradient has to be scaled as our forward pass scales, in float32."""
     return scale_kept(grad, kept, scale)
 
 
-@override("dropout", Stage.ROUTE, layout=Layout.LIKE_INPUT)
+@override("dropout", Stage.ROUTE, layout="like_input")
 def _dropout(tensor: torch.Tensor, p: float, train: bool) -> Any:
     """PyTorch uses `native_dropout` only on the devices that it knows."""
     if not (train and 0 < p < 1 and tensor.numel()):

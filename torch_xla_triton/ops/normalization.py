@@ -10,29 +10,20 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import (
-    Cast,
-    Layout,
-    Stage,
-    declare,
-    decompose,
-    install_with,
-    kernels,
-    override,
-)
+from torch_xla_triton.dispatch import Stage, declare, decompose, install_with, kernels, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops.batch_norm import train_in_one_pass
 from torch_xla_triton.ops.row_major import in_rows
 from torch_xla_triton.tensors import storage
 
-declare("native_group_norm native_group_norm_backward", layout=Layout.ROW_MAJOR)
+declare("native_group_norm native_group_norm_backward", layout="row_major")
 declare(
     """_batch_norm_no_update _batch_norm_with_update native_batch_norm _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training""",
-    layout=Layout.LIKE_INPUT_FORMAT,
+    layout="like_input_format",
 )
-declare("layer_norm native_layer_norm group_norm", autocast=Cast.TO_FLOAT32)
-declare("batch_norm", autocast=Cast.NOTHING)
+declare("layer_norm native_layer_norm group_norm", autocast="float32")
+declare("batch_norm", autocast="nothing")
 decompose("_weight_norm_interface", Stage.REWRITE, cause="Its gradient would run on the CPU.")
 
 
@@ -42,7 +33,7 @@ def _use_standard_gradient(name: str) -> None:
     kernels.register(name, "AutogradXLA", kernels.kernel_of(name, "AutogradCPU"), with_keyset=True)
 
 
-@override("native_layer_norm", Stage.IMPLEMENT, bare=True, layout=Layout.ROW_MAJOR)
+@override("native_layer_norm", Stage.IMPLEMENT, bare=True, layout="row_major")
 @as_node
 def _layer_norm(tensor: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
     """torch_xla loses the variance to rounding."""
@@ -50,7 +41,7 @@ def _layer_norm(tensor: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
     return dispatch.decomposition("native_layer_norm")(in_rows(tensor), *args)
 
 
-@override("native_layer_norm_backward", Stage.IMPLEMENT, bare=True, layout=Layout.ROW_MAJOR)
+@override("native_layer_norm_backward", Stage.IMPLEMENT, bare=True, layout="row_major")
 @as_node
 def _layer_norm_backward(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor | None, ...]:
     """torch_xla has no kernel for it."""
@@ -71,7 +62,7 @@ def _without_statistics(*args: Any) -> tuple[torch.Tensor, ...]:
     "native_batch_norm_backward",
     Stage.IMPLEMENT,
     bare=True,
-    layout=Layout.INPUT_FORMAT,
+    layout="input_format",
     layout_from=("input",),
 )
 @as_node

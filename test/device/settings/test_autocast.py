@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Cast, Stage, kernels, registry
+from torch_xla_triton._tensors import Cast
+from torch_xla_triton.dispatch import Stage, kernels, registry
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

@@ -5,10 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import _functionalization
 from torch._prims_common import is_non_overlapping_and_dense
-from torch._subclasses.functional_tensor import (
-    FunctionalTensor,
-    disable_functional_mode,
-)
+from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._python_dispatch import _detect_infra_mode
 

@@ -6,7 +6,8 @@ import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
-from torch_xla_triton.dispatch import Cast, Layout, Stage, override
+from torch_xla_triton._tensors import Rule
+from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.attention import masking, validation
 from torch_xla_triton.ops.attention.function import flash_attention
@@ -53,7 +54,7 @@ def _has_heads_last(query: torch.Tensor) -> bool:
     return by_head < by_position
 
 
-@override("scaled_dot_product_attention", Stage.ROUTE, autocast=Cast.TO_LOWER_PRECISION)
+@override("scaled_dot_product_attention", Stage.ROUTE, autocast="lower_precision")
 def _scaled_dot_product_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -102,7 +103,7 @@ def _laid_out(output: torch.Tensor, *inputs: Any) -> torch.Tensor:
     if is_efficient or (not is_single and _has_heads_last(query)):
         return output.transpose(1, 2).contiguous().transpose(1, 2)
     if mask is not None and not is_single and storage.is_lazy(output):
-        layouts.follow("scaled_dot_product_attention", Layout.ALWAYS_UNKNOWN, [], [output])
+        layouts.follow("scaled_dot_product_attention", Rule.ALWAYS_UNKNOWN, [], [output])
     return output
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_xla_triton.dispatch import Layout, Stage, override
+from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.ops.experts.kernels import grouped_outer, grouped_rows
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -35,7 +35,7 @@ def _by_rows(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> tor
     return grouped_rows(left, right.mT if is_transposed else right, ends, is_transposed)
 
 
-@override("_grouped_mm", Stage.ROUTE, layout=Layout.ROW_MAJOR)
+@override("_grouped_mm", Stage.ROUTE, layout="row_major")
 def _grouped_mm(
     left: torch.Tensor,
     right: torch.Tensor,

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Complex, Layout, Stage, declare, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.ops.random import distributions
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
@@ -263,9 +263,7 @@ for _name in ("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tenso
 for _name in ("_sample_dirichlet", "_standard_gamma", "binomial", "poisson"):
     _declare(_name, functools.partial(_by_rejection, _name))
 
-declare("bernoulli multinomial normal", layout=Layout.ROW_MAJOR)
-declare("bernoulli.p rand_like randint_like randn_like", layout=Layout.LIKE_INPUT)
+declare("bernoulli multinomial normal", layout="row_major")
+declare("bernoulli.p rand_like randint_like randn_like", layout="like_input")
 # These draw each part by itself. On the CPU they would not follow XLA's random state.
-declare(
-    "normal normal_ normal_functional uniform uniform_ rand_like randn_like", complex=Complex.ALWAYS
-)
+declare("normal normal_ normal_functional uniform uniform_ rand_like randn_like", complex="always")
