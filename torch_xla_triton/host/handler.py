@@ -4,7 +4,7 @@ import ctypes
 import itertools
 
 from torch_xla_triton.host import interpreter
-from torch_xla_triton.kernel.compiled import Binary
+from torch_xla_triton.kernel.compiled import GRID, Binary
 from torch_xla_triton.kernel.signature import Leaf
 
 _binaries: dict[str, Binary] = {}
@@ -36,6 +36,11 @@ def run(
         )
         for leaf in binary.kernel.leaves
     ]
+    if GRID in binary.indirect:
+        own = tuple((ctypes.c_int64 * 3).from_address(_integer(parameters[-1])))
+        if any(size > launched for size, launched in zip(own, grid, strict=True)):
+            raise ValueError(f"its grid {own} is larger than the {grid} that it was launched with")
+        grid = own[0], own[1], own[2]
     regions = [interpreter.Region(*buffer) for buffer in buffers]
     interpreter.interpret(binary.kernel.compiled, grid, values, regions)
 

@@ -31,7 +31,10 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if not isinstance(value, tuple):
         return function(value)
-    items = [map_leaves(function, item) for item in value]
+    return tuple_like(value, [map_leaves(function, item) for item in value])
+
+
+def tuple_like(value: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
     return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
 
 

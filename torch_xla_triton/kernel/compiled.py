@@ -16,6 +16,9 @@ from triton.runtime.cache import get_cache_manager
 
 from torch_xla_triton.kernel import access, ptx, signature
 
+# Among the paths of the scalars that a binary takes by address, this stands for its grid.
+GRID = (-1,)
+
 # Triton appends a pointer to global scratch memory, and one to the profiler's.
 _SCRATCH_POINTERS = [signature.POINTER_BYTES] * 2
 _BUNDLED_LIBDEVICE = "triton/backends/nvidia/lib/libdevice.10.bc"
@@ -103,7 +106,8 @@ class Kernel:
             [signature.POINTER_BYTES] if leaf.path in indirect else leaf.sizes
             for leaf in self.leaves
         )
-        return [*itertools.chain.from_iterable(sizes), *_SCRATCH_POINTERS]
+        grid = [signature.POINTER_BYTES] * (GRID in indirect)
+        return [*itertools.chain.from_iterable(sizes), *_SCRATCH_POINTERS, *grid]
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:
@@ -172,6 +176,12 @@ class Kernel:
         if "ptx" not in self.compiled.asm:
             raise NotImplementedError("its PTX was not kept")
         text = ptx.load_from_memory(self.compiled.asm["ptx"], positions)
+        if GRID in indirect:
+            if self.cooperative or self.cluster != (1, 1, 1):
+                raise NotImplementedError("its programs run together, so none can leave early")
+            if ptx.parameter_sizes(text) != self.parameter_sizes(indirect - {GRID}):
+                raise NotImplementedError("its PTX leaves out the pointers to scratch memory")
+            text = ptx.load_grid_from_memory(text)
 
         cache = get_cache_manager(hashlib.sha256((self.compiled.hash + text).encode()).hexdigest())
         path = cache.get_file("indirect.cubin")

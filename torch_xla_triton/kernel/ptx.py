@@ -1,15 +1,22 @@
-"""Reads a kernel's parameter list from its PTX, and rewrites scalar parameters into pointers."""
+"""Reads a kernel's parameter list from its PTX, and makes it load its scalars or its grid."""
 
 import re
 from collections.abc import Iterable
 
 _DECLARATION = re.compile(r"\.param\b[^,)]*?\.[busf](\d+)\b[^,)]*?([\w$]+)(?:\[(\d+)\])?\s*(?=,|$)")
+_GRID = "true_grid$address"
+_AXES = "xyz"
+
+
+def _entry(ptx: str) -> re.Match[str]:
+    """Its group is the list of parameters."""
+    entry = re.search(r"\.entry\s+[\w$]+\s*\(([^)]*)\)", ptx)
+    assert entry is not None, "a kernel's PTX has an entry point"
+    return entry
 
 
 def _declarations(ptx: str) -> list[re.Match[str]]:
-    entry = re.search(r"\.entry\s+[\w$]+\s*\(([^)]*)\)", ptx)
-    assert entry is not None, "a kernel's PTX has an entry point"
-    return list(_DECLARATION.finditer(ptx, *entry.span(1)))
+    return list(_DECLARATION.finditer(ptx, *_entry(ptx).span(1)))
 
 
 def parameter_sizes(ptx: str) -> list[int]:
@@ -36,3 +43,42 @@ def load_from_memory(ptx: str, parameters: Iterable[int]) -> str:
         if loads != uses:
             raise NotImplementedError(f"its PTX uses {name} in a way that cannot be rewritten")
     return ptx
+
+
+def load_grid_from_memory(ptx: str) -> str:
+    """The same kernel, with one more parameter: the address of its grid, as three 64-bit words.
+
+    It may then be launched with a larger grid. The programs that are outside its own end at once.
+    """
+    code = re.sub(r"//.*", "", ptx)
+    if "%nctaid" in code and re.search(r"^\s*(?:\.visible\s+|\.weak\s+)?\.func\b", code, re.M):
+        raise NotImplementedError("a function that is not inlined may read the size of its grid")
+    if re.search(r"%nclusterid|clusterlaunchcontrol", code):
+        raise NotImplementedError("its PTX depends on the clusters of its grid")
+
+    ptx, reads = re.subn(
+        r"mov\.[bus]32\s+([%\w$]+)\s*,\s*%nctaid\.([xyz])\s*;",
+        lambda read: f"mov.u32 {read[1]}, %true_grid_{read[2]};",
+        ptx,
+    )
+    if reads != code.count("%nctaid"):
+        raise NotImplementedError("its PTX uses the size of its grid in an unknown way")
+
+    start = [
+        ".reg .b32 %true_grid_x, %true_grid_y, %true_grid_z, %true_grid_program;",
+        ".reg .b64 %true_grid_address;",
+        ".reg .pred %true_grid_outside;",
+        f"ld.param.b64 %true_grid_address, [{_GRID}];",
+    ]
+    for word, axis in enumerate(_AXES):
+        start.append(f"ld.global.nc.b32 %true_grid_{axis}, [%true_grid_address+{8 * word}];")
+    for axis in _AXES:
+        start += [
+            f"mov.u32 %true_grid_program, %ctaid.{axis};",
+            f"setp.ge.u32 %true_grid_outside, %true_grid_program, %true_grid_{axis};",
+            "@%true_grid_outside ret;",
+        ]
+    end = _entry(ptx).end(1)
+    body = ptx.index("{", end) + 1
+    lines = "".join(f"\n\t{line}" for line in start)
+    return f"{ptx[:end].rstrip()},\n\t.param .u64 {_GRID}\n{ptx[end:body]}{lines}{ptx[body:]}"

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import Autotuner
 
 from torch_xla_triton.kernel import arguments, jit
-from torch_xla_triton.launch import driver, trials
+from torch_xla_triton.launch import driver, symbolic, trials
 from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.runtime import backend, cache
 from torch_xla_triton.tensors import addresses, geometry, storage
@@ -76,9 +76,10 @@ def _source(tensor: torch.Tensor) -> torch.Tensor:
 
 def _made_up(traced: torch.Tensor) -> torch.Tensor:
     """A compiler's stand-in has no values. As in Inductor, floats are random and the rest zeros."""
-    shape = tuple(map(int, traced.shape))
+    shape = tuple(traced.shape)
     if not traced.is_contiguous() and traced.numel():
         shape = (geometry.span(traced),)  # The launch has the stand-in's strides.
+    shape = tuple(int(symbolic.current(size)) for size in shape)
     if not traced.is_floating_point():
         return torch.zeros(shape, dtype=traced.dtype, device=traced.device)
     with random_state.drawing_from(random_state.Stream(traced.device, 0)):

@@ -94,9 +94,7 @@ class Buffers:
         for index, byte_offset in byte_offsets.items():
             self._addresses[index] = Address(len(self._buffers), byte_offset)
         order = None if tensor.is_contiguous() else tuple(geometry.memory_order(tensor))
-        self._buffers.append(
-            Buffer(Array(tuple(map(int, tensor.shape)), tensor.dtype, order), role)
-        )
+        self._buffers.append(Buffer(Array(tuple(tensor.shape), tensor.dtype, order), role))
         self.tensors.append(tensor)
 
     def _refusal(self, index: int, problem: str) -> Exception:

@@ -7,7 +7,7 @@ from triton.compiler import CompiledKernel
 
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.kernel.compiled import Kernel
-from torch_xla_triton.launch import driver, effects, pointers, shortcut, sites, trials
+from torch_xla_triton.launch import driver, effects, pointers, shortcut, sites, symbolic, trials
 from torch_xla_triton.launch.buffers import Buffers
 from torch_xla_triton.launch.plan import Outline
 from torch_xla_triton.launch.request import Launch, plain_values
@@ -19,8 +19,9 @@ from torch_xla_triton.xla.locking import exclusive
 class Launcher:
     # `JITFunction.run` as it was before our patch, which sets this.
     tritons_run: Callable[..., Any]
-    # Takes a launch on a compiler's stand-in tensors. compile/kernels/launches.py sets it.
-    trace: Callable[[Launch], None]
+    # Takes a launch on a compiler's stand-in tensors, and its symbolic scalars by their paths.
+    # compile/kernels/launches.py sets it.
+    trace: Callable[[Launch, dict[symbolic.Path, symbolic.Symbolic]], None]
 
     def launch(
         self,
@@ -37,22 +38,28 @@ class Launcher:
         if fingerprint and not jit.has_source_hash(target):
             fingerprint = None
 
+        # See Note [Sized launches].
+        trial, shown, numbers = trials.this_thread.trial, (args, kwargs), {}
+        keeps_sizes = symbolic.are_kept() and trial is None
+        if keeps_sizes and not isinstance(target, CompiledKernel):
+            *shown, numbers = symbolic.with_stand_ins(target, args, kwargs)
+
         # Triton specializes and compiles, exactly as for CUDA tensors.
-        compiled, bound = self.compile(target, grid, args, kwargs, load=True)
+        compiled, bound = self.compile(target, grid, *shown, load=True)
         if compiled is None:
             return None  # One of Triton's hooks has cancelled the launch.
         kernel = Kernel.of(compiled)
-        grid = grid(bound) if callable(grid) else grid
-        launch = Launch.of(kernel, grid, list(bound.values()))
+        if callable(grid):
+            grid = grid(symbolic.restored(target, args, kwargs, bound, numbers))
+        launch = Launch.of(kernel, grid, list(bound.values()), keeps_sizes)
 
         if 0 in launch.grid:
             return compiled
-        trial = trials.this_thread.trial
         if trial is not None and trial.function is kernel.function:
             trial.run(launch)
             return compiled
         if launch.is_traced:
-            self.trace(launch)
+            self.trace(launch, numbers)
             return compiled
         self._add_to_graph(launch, target, fingerprint, len(grid))
         return compiled

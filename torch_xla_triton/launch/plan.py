@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torch_xla_triton.kernel import parameters
-from torch_xla_triton.kernel.compiled import Binary
+from torch_xla_triton.kernel.compiled import GRID, Binary
 from torch_xla_triton.kernel.parameters import Address, DescriptorFields
 from torch_xla_triton.launch import device
 from torch_xla_triton.launch.buffers import Buffers, Placement, Role
@@ -95,8 +95,10 @@ def build(binary: Binary, outline: Outline, scalars: Sequence[int]) -> Plan:
     operands = [buffers[index].array for index in inputs]
     results = [buffers[index].array for index in outputs]
     runtime = [i for i, leaf in enumerate(kernel.scalars) if leaf.path in binary.indirect]
-    if runtime:
-        operands.append(Array((2 * len(runtime),), torch.int32))
+    # The true grid follows those scalars, as three more words.
+    loads_grid = GRID in binary.indirect
+    if runtime or loads_grid:
+        operands.append(Array((2 * (len(runtime) + 3 * loads_grid),), torch.int32))
     # A kernel that only prints still needs a result, or torch_xla would have no node for it.
     results = results or [_ONE_BYTE]
     scratch = None
@@ -115,6 +117,8 @@ def build(binary: Binary, outline: Outline, scalars: Sequence[int]) -> Plan:
     slots = {i: Address(len(inputs), _WORD_BYTES * slot) for slot, i in enumerate(runtime)}
     words = _records(binary, outline, addresses, scalars, slots)
     words += parameters.pointer_record(scratch) + parameters.pointer_record(None)
+    if loads_grid:
+        words += parameters.pointer_record(Address(len(inputs), _WORD_BYTES * len(runtime)))
 
     aliases = tuple((inputs.index(index), i) for i, index in enumerate(outputs) if index in inputs)
     attributes = {

@@ -13,11 +13,9 @@ from torch_xla.distributed.spmd import XLAShardedTensor
 from torch_xla_triton.kernel import arguments, parameters
 from torch_xla_triton.kernel.compiled import Kernel
 from torch_xla_triton.kernel.signature import Leaf
-from torch_xla_triton.launch import device
+from torch_xla_triton.launch import device, symbolic
 from torch_xla_triton.tensors import addresses, storage
 from torch_xla_triton.xla.arrays import dtype_problem
-
-_SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class Launch(NamedTuple):
@@ -32,7 +30,8 @@ class Launch(NamedTuple):
     place: torch.device
 
     @staticmethod
-    def of(kernel: Kernel, grid: Any, values: Sequence[Any]) -> "Launch":
+    def of(kernel: Kernel, grid: Any, values: Sequence[Any], keeps_sizes: bool = False) -> "Launch":
+        """With `keeps_sizes`, the grid may be symbolic. See Note [Sized launches]."""
         if len(values) != kernel.argument_count:
             raise TypeError(
                 kernel.describe(
@@ -41,7 +40,7 @@ class Launch(NamedTuple):
                 )
             )
         device.check_resources(kernel)
-        sizes = _three_sizes(kernel, grid)
+        sizes = _three_sizes(kernel, grid, keeps_sizes)
         tensors = [_tensor(kernel, leaf, leaf.pick(values)) for leaf in kernel.memory]
         place = _common_device(kernel, tensors)
         scalars = tuple(_scalar(kernel, leaf, leaf.pick(values)) for leaf in kernel.scalars)
@@ -67,16 +66,13 @@ def plain_values(kernel_name: str, names: Sequence[str], values: Sequence[Any]) 
             raise TypeError(f"Triton kernel '{kernel_name}': argument '{name}' {problem}.")
         return tensor
 
-    def concrete(value: Any) -> Any:
-        return _SYMBOLIC[type(value)](value) if type(value) in _SYMBOLIC else value
-
     def check_argument(name: str, value: Any) -> Any:
         if type(value) in arguments.PLAIN_TYPES:
             return value
         if isinstance(value, torch.Tensor):
             return check(name, value)
         return arguments.map_tensors(
-            functools.partial(check, name), arguments.map_leaves(concrete, value)
+            functools.partial(check, name), arguments.map_leaves(symbolic.fixed, value)
         )
 
     return tuple(map(check_argument, itertools.chain(names, itertools.repeat("extra")), values))
@@ -92,9 +88,13 @@ def _tensor_problem(tensor: torch.Tensor) -> str | None:
     return dtype_problem(tensor.dtype)
 
 
-def _three_sizes(kernel: Kernel, grid: Any) -> device.Grid:
+def _three_sizes(kernel: Kernel, grid: Any, keeps_sizes: bool) -> device.Grid:
+    def checked(size: Any) -> Any:
+        is_kept = keeps_sizes and isinstance(size, torch.SymInt) and symbolic.is_symbolic(size)
+        return size if is_kept else operator.index(size)
+
     try:
-        x, y, z = (*map(operator.index, grid), *[1] * (3 - len(grid)))
+        x, y, z = (*map(checked, grid), *[1] * (3 - len(grid)))
     except (TypeError, ValueError):
         raise TypeError(
             kernel.describe(f"needs a grid of one to three integers, not {grid!r}.")

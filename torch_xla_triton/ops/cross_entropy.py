@@ -71,7 +71,7 @@ def _empty_rows(logits: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
 # Each row's loss, and the logarithm of its softmax's denominator. That has two terms, the greatest
 # logit and the rest, since their sum would lose the rest if the logit is -1e9.
 row_losses = library.define(
-    "cross_entropy(Tensor logits, Tensor targets, int ignored) -> (Tensor, Tensor)",
+    "cross_entropy(Tensor logits, Tensor targets, SymInt ignored) -> (Tensor, Tensor)",
     _row_losses,
     _empty_rows,
 )

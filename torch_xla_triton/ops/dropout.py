@@ -30,6 +30,11 @@ def _hash_positions(seeds: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         bits = xlac.iota(shape, seeds)
     else:
         bits = torch.arange(math.prod(shape), device=seeds.device).int().view(shape)
+    return hashed(seeds, bits)
+
+
+def hashed(seeds: torch.Tensor, bits: torch.Tensor) -> torch.Tensor:
+    """Uniform bits for each of these int32 positions."""
     # With one seed, added at the start, each mask would be a shifted copy of every other.
     for seed, (shift, factor) in zip(seeds.unbind(), _MIXING, strict=True):
         bits = _folded(bits + seed, shift) * factor

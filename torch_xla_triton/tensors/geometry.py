@@ -12,12 +12,12 @@ from torch_xla_triton.tensors import storage
 def span(tensor: torch.Tensor) -> int:
     """How many elements lie between the first and the last, with both."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum(int(stride * (size - 1)) for size, stride in pairs)
+    return 1 + sum(stride * (size - 1) for size, stride in pairs)
 
 
 def memory_order(block: torch.Tensor) -> list[int]:
     """The dimensions of a tensor that has no gaps, from the slowest in memory to the fastest."""
-    strides = [int(stride) for stride in block.stride()]
+    strides = block.stride()
     counting = [dim for dim, size in enumerate(block.shape) if size > 1]
     ordered = iter(sorted(counting, key=lambda dim: -strides[dim]))
     # One of size 1 keeps its place, so that a contiguous tensor's order is row-major.

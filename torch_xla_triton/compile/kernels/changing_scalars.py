@@ -12,16 +12,16 @@ from typing import Any
 import torch
 import triton
 from torch._dynamo import variables
-from torch._dynamo.source import TensorPropertySource
 from triton.runtime import Autotuner
 
+from torch_xla_triton.compile.kernels import formulas
 from torch_xla_triton.kernel import parameters
+from torch_xla_triton.launch import symbolic
 from torch_xla_triton.launch.plan import scalar_operand
 
 # What Triton sees in such a number's place. Triton would specialize on 1 or a multiple of 16.
 _INT32_STAND_IN, _INT64_STAND_IN, _FLOAT_STAND_IN = 3, (1 << 32) + 3, 3.0
 
-_are_allowed = contextvars.ContextVar("are_allowed", default=False)
 # While a captured call is launched: the tensor of each changing scalar, by its parameter's name.
 current: contextvars.ContextVar[dict[str, torch.Tensor] | None] = contextvars.ContextVar(
     "changing_scalars", default=None
@@ -34,12 +34,12 @@ _with_pytorchs_defaults = torch._dynamo.config._make_closure_patcher(
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
     """Lets numbers be symbolic. Only our back ends can pack them on the CPU in every call."""
-    token, restore = _are_allowed.set(True), _with_pytorchs_defaults()
+    token, restore = symbolic.allowed.set(True), _with_pytorchs_defaults()
     try:
         yield
     finally:
         restore()
-        _are_allowed.reset(token)
+        symbolic.allowed.reset(token)
 
 
 def _reaches_only_the_kernel(kernel: Any, name: str) -> bool:
@@ -56,17 +56,15 @@ def _reaches_only_the_kernel(kernel: Any, name: str) -> bool:
 
 def stand_in(tx: Any, kernel: Any, name: str, variable: Any) -> int | float | None:
     """None unless Dynamo's `variable` is a number that can change with no new graph."""
-    if not (_are_allowed.get() and isinstance(variable, variables.SymNodeVariable)):
+    if not (symbolic.allowed.get() and isinstance(variable, variables.SymNodeVariable)):
         return None
     number = variable.sym_num
     if not isinstance(number, torch.SymInt | torch.SymFloat) or not _reaches_only_the_kernel(
         kernel, name
     ):
         return None
-    # A launch has fixed shapes anyway, and a constant size gives a faster kernel.
-    sources = tx.output.shape_env.var_to_sources
-    symbols = number.node.expr.free_symbols
-    if all(isinstance(sources.get(symbol, [None])[0], TensorPropertySource) for symbol in symbols):
+    # What follows from sizes needs no step on the CPU. See Note [Sized launches].
+    if all(formulas.is_size(tx, symbol) for symbol in number.node.expr.free_symbols):
         return None
     if isinstance(number, torch.SymFloat):
         return _FLOAT_STAND_IN

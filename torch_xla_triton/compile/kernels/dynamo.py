@@ -25,10 +25,10 @@ from triton.runtime import Autotuner
 from triton.runtime.jit import TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from torch_xla_triton.compile.kernels import changing_scalars
+from torch_xla_triton.compile.kernels import changing_scalars, formulas, tuning
 from torch_xla_triton.compile.kernels.captured import CapturedCall, launch_captured
 from torch_xla_triton.kernel import arguments
-from torch_xla_triton.launch import shortcut
+from torch_xla_triton.launch import shortcut, symbolic
 from torch_xla_triton.patching import Function, patch
 
 Variables = dict[str, VariableTracker]
@@ -161,15 +161,19 @@ def _has_xla_tensor(tx: Any, values: Sequence[VariableTracker]) -> bool:
     return any(tensor.device.type == "xla" for tensor in _tensors_in(tx, values))
 
 
-def _value_of(tx: Any, variable: Any) -> Any:
-    """The variable's value. Tensors are fake, and the graph gets a guard on anything else."""
+def _value_of(tx: Any, variable: Any, keep: Function | None = None) -> Any:
+    """The variable's value. Tensors are fake, and the graph gets a guard on anything else.
+
+    `keep` may make an expression of a symbolic number, which then needs no guard.
+    """
     variable = variable.realize()
     if isinstance(variable, variables.TensorVariable):
         return variable.as_proxy().node.meta["example_value"]
     if isinstance(variable, variables.SymNodeVariable):
-        return variable.evaluate_expr(tx.output)
+        is_kept = keep is not None and symbolic.is_symbolic(variable.sym_num)
+        return keep(variable.sym_num) if is_kept else variable.evaluate_expr(tx.output)
     if isinstance(variable, variables.TupleVariable | variables.ListVariable):
-        items = [_value_of(tx, item) for item in variable.items]
+        items = [_value_of(tx, item, keep) for item in variable.items]
         kind = variable.python_type()
         return kind(*items) if hasattr(kind, "_fields") else kind(items)
     if isinstance(variable, functions.TritonKernelVariable):
@@ -203,12 +207,14 @@ def _record(
 ) -> None:
     tensors = _tensors_in(tx, [*args, *kwargs.values()])
     examples = [_value_of(tx, tensor) for tensor in tensors]
+    keeps_sizes = symbolic.are_kept() and tuning.suits_all_sizes(kernel)
+    numbers = formulas.Formulas(tx, examples, keeps_sizes)
     changing = {}
 
     def argument(name: str, variable: Any) -> Any:
         stand_in = changing_scalars.stand_in(tx, kernel, name, variable.realize())
         if stand_in is None:
-            return _value_of(tx, variable)
+            return _value_of(tx, variable, numbers.of)
         changing[name] = variable.as_proxy()
         return stand_in
 
@@ -216,19 +222,26 @@ def _record(
         kernel,
         tuple(map(argument, itertools.chain(kernel.arg_names, itertools.repeat("")), args)),
         {name: argument(name, value) for name, value in kwargs.items()},
+        [tuple(map(numbers.of, example.stride())) for example in examples],
     )
-    if not isinstance(grid.realize(), variables.BaseListVariable):
+    if isinstance(grid.realize(), variables.BaseListVariable):
+        launch.grid = _value_of(tx, grid, numbers.of_grid_size)
+    if numbers.inputs and isinstance(kernel, Autotuner):
         with tx.fake_mode:
-            chosen = launch.choose_config(examples)
+            launch.tune_once(examples, numbers.examples())
+    if launch.grid is None:
+        with tx.fake_mode:
+            chosen = launch.choose_config(examples, numbers.examples())
         meta = {name: VariableTracker.build(tx, value) for name, value in chosen.items()}
         meta = dict(zip(kernel.arg_names, args, strict=False)) | kwargs | meta
         names = {variables.ConstantVariable.create(name): meta[name] for name in meta}
         grid = grid.call_function(tx, [variables.ConstDictVariable(names)], {})
-    launch.grid = _value_of(tx, grid)
+        launch.grid = _value_of(tx, grid, numbers.of_grid_size)
+    launch.symbols = list(numbers.inputs)
 
     with tx.fake_mode:
-        launch(examples)
+        launch(examples, numbers.examples())
     proxies = [tensor.as_proxy() for tensor in tensors]
-    tx.output.create_proxy(
-        "call_function", launch_captured, (launch.register(), *proxies), changing
-    )
+    tx.output.install_global_by_id("__triton_launch", launch)
+    given = launch.register(), list(numbers.inputs.values()), *proxies
+    tx.output.create_proxy("call_function", launch_captured, given, changing)

@@ -1,11 +1,13 @@
 """A launch on the stand-in tensors of an FX trace, which becomes an operator in that graph."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
-from torch_xla_triton.compile.kernels import changing_scalars, operators, traced
-from torch_xla_triton.launch import intercept, sites
+from torch_xla_triton.compile.kernels import changing_scalars, operators, sized, traced
+from torch_xla_triton.launch import intercept, sites, symbolic
 from torch_xla_triton.launch.buffers import Buffers
 from torch_xla_triton.launch.plan import Outline
 from torch_xla_triton.launch.request import Launch
@@ -13,7 +15,8 @@ from torch_xla_triton.tensors import geometry
 from torch_xla_triton.xla import counters
 
 
-def trace(launch: Launch) -> None:
+def trace(launch: Launch, numbers: dict[symbolic.Path, symbolic.Symbolic]) -> None:
+    """`numbers` are the scalars that follow from sizes. See Note [Sized launches]."""
     buffers = _TracedBuffers(launch)
     if not buffers.has_written:
         if launch.kernel.access.has_effects:
@@ -21,18 +24,23 @@ def trace(launch: Launch) -> None:
                 launch.kernel.describe("writes nothing, so a compiled graph would drop it.")
             )
         return
-    numbers = changing_scalars.current.get() or {}
-    changing = [leaf for leaf in launch.kernel.scalars if leaf.name in numbers]
-    paths = frozenset(leaf.path for leaf in changing)
-    plan = sites.constant_plan(launch, Outline.of(launch, buffers), paths)
-    scalars = None
+    given = changing_scalars.current.get() or {}
+    changing = {i: leaf for i, leaf in enumerate(launch.kernel.scalars) if leaf.name in given}
+    packed = None
     if changing:
-        types = " ".join(leaf.type for leaf in changing)
-        scalars = changing_scalars.pack(
-            [numbers[leaf.name] for leaf in changing], types, launch.place
-        )
+        types = " ".join(leaf.type for leaf in changing.values())
+        values = [given[leaf.name] for leaf in changing.values()]
+        packed = changing_scalars.pack(values, types, launch.place)
     counters.add("TritonLaunches")
-    results = operators.trace(plan.call, plan.operands(launch, buffers, scalars))
+
+    sizes = tree_leaves((launch.grid, buffers.placement))
+    if symbolic.are_kept() and (numbers or any(map(symbolic.is_symbolic, sizes))):
+        sized.trace(launch, buffers, numbers, list(changing), packed)
+        return
+    grid, placement = tree_map(symbolic.fixed, (launch.grid, buffers.placement))
+    paths = frozenset(leaf.path for leaf in changing.values())
+    plan = sites.constant_plan(launch, Outline(grid, placement, launch.descriptors), paths)
+    results = operators.trace(plan.call, plan.operands(launch, buffers, packed))
     buffers.write_back(plan.outputs, results)
 
 
@@ -52,8 +60,8 @@ class _TracedBuffers(Buffers):
 
     def _place(self, aliases: dict[int, torch.Tensor]) -> None:
         blocks = [b for b in map(traced.dense_block, aliases.values()) if b is not None]
-        block = max(blocks, key=lambda b: len(_bytes_of(b)), default=None)
-        whole = range(0) if block is None else _bytes_of(block)
+        block = max(blocks, key=lambda b: b.numel() * b.element_size(), default=None)
+        whole = _Bytes(0, 0) if block is None else _bytes_of(block)
         byte_offsets = {}
         for index, tensor in aliases.items():
             part = _bytes_of(tensor)
@@ -82,6 +90,13 @@ class _TracedBuffers(Buffers):
         self._add(traced.in_memory_order(block), byte_offsets, traced.is_fresh(block))
 
 
-def _bytes_of(tensor: torch.Tensor) -> range:
-    start, size = int(tensor.storage_offset()), tensor.element_size()
-    return range(start * size, (start + geometry.span(tensor)) * size)
+class _Bytes(NamedTuple):
+    """A range whose ends may be symbolic."""
+
+    start: Any
+    stop: Any
+
+
+def _bytes_of(tensor: torch.Tensor) -> _Bytes:
+    start, size = tensor.storage_offset(), tensor.element_size()
+    return _Bytes(start * size, (start + geometry.span(tensor)) * size)

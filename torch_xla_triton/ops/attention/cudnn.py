@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.ops import library
+from torch_xla_triton.ops.attention.masking import LOG2_E
 from torch_xla_triton.ops.attention.problem import Gradients, Inputs, Outputs, Settings
 from torch_xla_triton.runtime import backend, libraries
 from torch_xla_triton.tensors import storage
@@ -125,7 +126,8 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
     log_sums = Array(_scores_shape(inputs, settings)[:3], torch.float32)
     results = [_heads_first(inputs.query, settings), log_sums]
     operands = [inputs.query, inputs.key, inputs.value]
-    return Outputs(*_call("fmhaSoftmax", _FORWARD_PRODUCTS, inputs, settings, operands, results))
+    output, sums = _call("fmhaSoftmax", _FORWARD_PRODUCTS, inputs, settings, operands, results)
+    return Outputs(output, sums * LOG2_E if settings.always_base_2 else sums)
 
 
 def backward(
@@ -133,6 +135,7 @@ def backward(
 ) -> Gradients:
     tensors = [inputs.query, inputs.key, inputs.value]
     results = [_heads_first(tensor, settings) for tensor in tensors]
-    operands = [*tensors, outputs.log_sums, output_grad, outputs.output]
+    log_sums = outputs.log_sums / LOG2_E if settings.always_base_2 else outputs.log_sums
+    operands = [*tensors, log_sums, output_grad, outputs.output]
     target = "fmhaSoftmaxBackward"
     return Gradients(*_call(target, _BACKWARD_PRODUCTS, inputs, settings, operands, results))

@@ -2,6 +2,7 @@
 
 import torch
 
+from torch_xla_triton.launch import symbolic
 from torch_xla_triton.ops import dropout, library
 from torch_xla_triton.ops.attention import operators, validation
 from torch_xla_triton.ops.attention.problem import Inputs, Settings
@@ -108,7 +109,7 @@ def attend(
     if dropout_p:
         shapes = (batch, heads, queries), (keys,)
         bits = [dropout.random_bits(shape, query.device) | 1 for shape in shapes]
-    if sliding_window is not None and sliding_window >= max(queries, keys):
+    if sliding_window is not None and sliding_window >= torch.sym_max(queries, keys):
         sliding_window = None
 
     settings = Settings(
@@ -123,6 +124,8 @@ def attend(
         may_use_cudnn=torch.backends.cuda.cudnn_sdp_enabled()
         and not torch.are_deterministic_algorithms_enabled(),
         on_shards=sharding.are_shards(),
+        always_base_2=symbolic.are_kept()
+        and any(map(symbolic.is_symbolic, (batch, queries, keys))),
     )
     if heads_last:
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)

@@ -39,6 +39,9 @@ class Settings(NamedTuple):
     may_use_cudnn: bool
     # Under SPMD, whether the inputs are one device's shards already.
     on_shards: bool
+    # Whether cuDNN's log-sums too are saved in base 2. When sizes change, one pass may run padded
+    # and the other not, and so by different implementations.
+    always_base_2: bool = False
 
     @property
     def heads_dim(self) -> int:
@@ -49,7 +52,10 @@ class Settings(NamedTuple):
         return 1 if self.heads_last else 2
 
     def to_json(self) -> str:
-        return json.dumps({"format": stored_calls.FORMAT, **self._asdict()})
+        fields = self._asdict()
+        if not self.always_base_2:  # No exported program has it.
+            del fields["always_base_2"]
+        return json.dumps({"format": stored_calls.FORMAT, **fields})
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,62 @@
+"""A kernel that loads its grid, and is launched with a larger one."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from kernels import assert_equal, xla
+
+from torch_xla_triton.kernel.compiled import GRID, Kernel
+from torch_xla_triton.kernel.parameters import Address
+from torch_xla_triton.launch import plan
+from torch_xla_triton.launch.buffers import Buffer, Placement, Role
+from torch_xla_triton.xla.arrays import Array
+
+
+@triton.jit
+def number_programs(out, step):
+    x, y, z = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    place = (z * tl.num_programs(1) + y) * tl.num_programs(0) + x
+    tl.atomic_add(out + place, step * place + tl.num_programs(2))
+
+
+@triton.jit(noinline=True)
+def width():
+    return tl.num_programs(0)
+
+
+@triton.jit
+def note_width(out, step):
+    tl.store(out, width() + step)
+
+
+def kernel_of(function, **options):
+    out = xla([0], torch.int32)
+    return Kernel.of(function.warmup(out, 7, grid=(1,), **options))
+
+
+@pytest.mark.parametrize("grid", [(2, 3, 2), (4, 4, 3), (1, 1, 1), (3, 0, 2)])
+def test_only_the_true_grid_runs(grid):
+    kernel = kernel_of(number_programs)
+    placement = Placement((Buffer(Array((48,), torch.int32), Role.UPDATED),), (Address(0, 0),))
+    binary = kernel.binary(frozenset([GRID, kernel.scalars[0].path]))
+    built = plan.build(binary, plan.Outline((4, 4, 3), placement, ()), [0])
+    out = torch.zeros(48, dtype=torch.int32, device="xla")
+
+    [result] = built.call([out, plan.scalar_operand([5, *grid], out.device)])
+
+    places = torch.arange(48)
+    assert_equal(result, (5 * places + grid[2]) * (places < grid[0] * grid[1] * grid[2]))
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "reason"),
+    [
+        (note_width, {}, "not inlined"),
+        (number_programs, {"launch_cooperative_grid": True}, "run together"),
+        pytest.param(number_programs, {"num_ctas": 2}, "run together", marks=pytest.mark.hopper),
+    ],
+)
+def test_kernels_that_need_their_real_grid(function, options, reason):
+    with pytest.raises(NotImplementedError, match=reason):
+        kernel_of(function, **options).binary(frozenset([GRID]))
