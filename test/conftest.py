@@ -11,6 +11,8 @@ import pytest
 # Many test processes share one GPU.
 os.environ.setdefault("PJRT_ALLOCATOR_PREALLOCATE", "false")
 os.environ.setdefault("CPU_NUM_DEVICES", "2")
+# No test depends on the user's cache, or adds to it.
+os.environ["TORCH_XLA_TRITON_CACHE"] = "off"
 
 import torch_xla_triton
 

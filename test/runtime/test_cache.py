@@ -1,5 +1,6 @@
 """The persistent compilation cache."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,23 +24,26 @@ PROGRAM = """
     out = xla([0.0])
     kernel[(1,)](out)
     torch_xla.sync()
-    print(out.item(), (xla([3.0]) * 5).item())
-    print(counter("TritonPersistentCacheHit"), counter("TritonPersistentCacheMiss"))
+    print(out.item(), torch.compile(lambda x: x * 5)(xla([3.0])).item())
+    print(*map(counter, ("TritonPersistentCacheHit", "TritonPersistentCacheMiss")))
+    print(counter("TritonTraceCacheHit"))
 """
 
 
 def test_a_second_process_compiles_only_what_changed(run_program, tmp_path):
-    folder = tmp_path / "a cache"
+    folder = tmp_path / "a cache" / "torch_xla_triton"
 
-    def run(amount, start):
-        return run_program(PROGRAM.format(amount=amount, start=start)).stdout.split()
+    def run(amount, start, **variables):
+        program = PROGRAM.format(amount=amount, start=start)
+        return run_program(program, TORCH_XLA_TRITON_CACHE=None, **variables).stdout.split()
 
+    default = "torch_xla_triton.init()"
     ours = f"torch_xla_triton.init(cache_dir={str(folder)!r})"
     theirs = f"torch_xla.runtime.initialize_cache({str(folder)!r})"
-    assert run(1, f"{theirs}; torch_xla_triton.init()") == ["1.0", "15.0", "0", "2"]
-    assert run(2, ours) == ["2.0", "15.0", "1", "1"]
-    assert run(1, f"torch_xla_triton.init(); {theirs}") == ["1.0", "15.0", "2", "0"]
-    assert len(list(folder.iterdir())) == 3
+    assert run(1, f"{theirs}; {default}") == ["1.0", "15.0", "0", "2", "0"]
+    assert run(2, ours) == ["2.0", "15.0", "1", "1", "1"]
+    assert run(1, default, XDG_CACHE_HOME=folder.parent) == ["1.0", "15.0", "2", "0", "1"]
+    assert len(list(folder.iterdir())) == 4
 
 
 def test_tritons_cache_may_come_from_an_installation_that_is_gone(run_program, tmp_path):
@@ -82,6 +86,8 @@ def test_the_key_covers_everything(store):
     cache.os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
     keys.add(store.key(b"program", b"options"))
     assert len(keys) == 5
+    cache.os.environ["XLA_FLAGS"] = "--xla_dump_to=dumps"
+    assert store.key(b"program", b"options") is None
 
 
 def test_damaged_and_foreign_entries_are_rebuilt(store):
@@ -111,3 +117,38 @@ def test_a_read_only_cache_and_a_file_for_a_folder(store, tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.raises(NotADirectoryError, match="needs a folder"):
         cache.use_folder(__file__)
+
+
+def test_the_default_folder_and_the_switch(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache.os, "environ", {"HOME": str(tmp_path), "XDG_CACHE_HOME": "relative"})
+    assert cache.folder() == tmp_path / ".cache" / "torch_xla_triton"
+    cache.os.environ["TORCH_XLA_TRITON_CACHE"] = " Off "
+    cache.use_folder(tmp_path)
+    assert cache.folder() is None
+    cache.os.environ["TORCH_XLA_TRITON_CACHE_MIB"] = "lots"
+    with pytest.raises(ValueError, match="TORCH_XLA_TRITON_CACHE_MIB"):
+        cache.check_settings()
+
+
+def test_the_entries_used_least_recently_make_room(store):
+    cache.os.environ["TORCH_XLA_TRITON_CACHE_MIB"] = "1"
+    keys = [store.key(bytes([number]), b"") for number in range(8)]
+    store.save(keys[0], b"0" * 300_000)
+    theirs, killed = cache.folder() / "notes.xla", Path(keys[7]).with_suffix(f".{0:032}.partial")
+    for file in (theirs, killed):
+        file.write_bytes(b"?" * 300_000)
+        os.utime(file, (0, 0))
+    for number, key in enumerate(keys[1:], 1):
+        store.save(key, b"1" * 300_000)
+        os.utime(key, (number, number))
+        assert store.load(keys[0])
+    store.save(keys[1], b"too large" * 300_000)
+    assert set(cache.folder().iterdir()) == {theirs, *map(Path, (keys[0], keys[6], keys[7]))}
+
+
+def test_a_folder_that_cannot_be_written_warns_once(store, caplog):
+    cache.os.environ["TORCH_XLA_TRITON_CACHE_DIR"] = f"{__file__}/cache"
+    for program in (b"one", b"two"):
+        store.save(key := store.key(program, b""), b"executable")
+        assert store.load(key) is None
+    assert caplog.text.count("cannot write") == 1

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch_xla_triton import patching
 from torch_xla_triton.dispatch import registry
 from torch_xla_triton.kernel import jit
-from torch_xla_triton.runtime import backend, discovery, options
+from torch_xla_triton.runtime import backend, cache, discovery, options
 from torch_xla_triton.xla import xlac
 
 _lock = threading.RLock()
@@ -40,6 +40,7 @@ def _start(wanted: str) -> None:
     if wanted == "auto":
         wanted = discovery.automatic_backend()
     options.client_options(wanted)  # Reports a bad setting now, rather than at the first tensor.
+    cache.check_settings()
 
     if wanted == "gpu":
         backend.start_gpu()

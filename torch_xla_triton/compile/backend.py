@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch_xla
 from torch._dynamo.backends import registry, torchxla
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
@@ -19,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch_xla_triton.compile import partitioning, result_views
 from torch_xla_triton.compile.kernels import changing_scalars
 from torch_xla_triton.compile.programs import Program
+from torch_xla_triton.compile.tracing import aot
 from torch_xla_triton.ops import dropout
 from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.tensors import storage
@@ -63,14 +63,14 @@ def register() -> None:
 def _compile(
     module: torch.fx.GraphModule, examples: list[Any], forward: Function, backward: Function
 ) -> Function:
-    compiler = aot_autograd(
+    return aot.compile_graph(
+        module,
+        examples,
         fw_compiler=forward,
         bw_compiler=backward,
         partition_fn=partitioning.partition,
         decompositions=_DECOMPOSITIONS,
-        keep_inference_input_mutations=True,
     )
-    return compiler(module, examples)
 
 
 def _forward(graph: torch.fx.GraphModule, examples: list[Any]) -> Program:

@@ -33,6 +33,11 @@ def define(schema: str, body: Function, empty_results: Function) -> Any:
     return operator
 
 
+def defines(name: str) -> bool:
+    """`name` is an operator's, with its namespace."""
+    return name in _library._op_defs
+
+
 def set_gradient(operator: Any, save: Function, backward: Function) -> None:
     torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
 
