@@ -14,6 +14,8 @@ from torch.nn.functional import pad
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Stage, declare, override, shape_checks
 from torch_xla_triton.nodes import as_node
+from torch_xla_triton.patching import at_init
+from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import instructions, xlac
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -185,7 +187,16 @@ def _without_positions(
     name, settings = f"{name}_with_indices", (window, stride, padding, dilation, ceil_mode)
     has_gradient = image.requires_grad and torch.is_grad_enabled()
     is_plain = set(dilation) == {1} and not ceil_mode and image.numel()
+    # torch_xla's kernel for three dimensions takes no fake tensors.
+    is_plain = is_plain and not (_rank(name) == 3 and storage.is_traced(image))
     if has_gradient or not is_plain or torch._C._are_functorch_transforms_active():
         return dispatch.find(name)(image, *settings)[0]
     shape_checks.on_meta(name, image, *settings)
     return NotImplemented
+
+
+@at_init()
+def describe_plain_pooling() -> None:
+    """torch_xla's operator has no kernel for fake tensors, so sizes that change break the graph."""
+    with_positions = torch.ops.aten.max_pool2d_with_indices
+    torch.library.register_fake("xla::max_pool2d_forward", lambda *args: with_positions(*args)[0])
