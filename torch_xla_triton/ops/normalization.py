@@ -48,6 +48,24 @@ def _layer_norm_backward(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor |
     return dispatch.decomposition("native_layer_norm_backward")(in_rows(grad), *args)
 
 
+@override("native_group_norm", Stage.REWRITE)
+def _group_norm(
+    tensor: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, *numbers: Any
+) -> Any:
+    """torch_xla takes its sizes as plain numbers, so Dynamo would compile again for each."""
+    batch, channels, area, groups, epsilon = numbers
+    if not any(isinstance(size, torch.SymInt) for size in (batch, channels, area)):
+        return NotImplemented
+    rows = tensor.reshape(1, batch * groups, -1)
+    normal, *statistics = torch.native_batch_norm(rows, None, None, None, None, True, 0, epsilon)
+    result, shape = normal.view(tensor.shape), [channels, *[1] * (tensor.dim() - 2)]
+    if weight is not None:
+        result = result * weight.view(shape)
+    if bias is not None:
+        result = result + bias.view(shape)
+    return result, *(each.to(tensor.dtype).view(batch, groups) for each in statistics)
+
+
 _with_statistics = as_node(dispatch.decomposition("_native_batch_norm_legit_functional"))
 
 
