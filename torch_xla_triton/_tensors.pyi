@@ -43,6 +43,18 @@ def view_at(
     tensor: Tensor, type_of: Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int
 ) -> Tensor: ...
 def value_of(tensor: Tensor) -> Tensor: ...
+def trimmed(padded: Tensor, sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """The first `sizes` elements of `padded`, which is cut only when something uses the result."""
+
+def padded_value(tensor: Tensor) -> Tensor | None:
+    """What `trimmed` made the tensor from, unless that has been cut since."""
+
+def known_value(tensor: Tensor) -> Tensor | None:
+    """A CPU tensor that must not be written. See Note [Known values]."""
+
+def are_the_same_fill(first: Tensor, second: Tensor) -> bool:
+    """Whether both are pending, and repeat the same constant in the same shape."""
+
 def write_all(tensors: Sequence[Tensor], values: Sequence[Tensor], in_place: bool) -> None: ...
 def drop_old_values(tensor: Tensor) -> None:
     """An alias keeps its old value until it is next used, and a sync would compute that too."""

@@ -22,6 +22,7 @@
 #include "csrc/torch/live_objects.h"
 #include "csrc/torch/modes.h"
 #include "csrc/torch/optimizer_bindings.h"
+#include "csrc/torch/padding_bindings.h"
 #include "csrc/torch/shortcut.h"
 #include "csrc/torch/signature.h"
 #include "csrc/torch/small_blocks.h"
@@ -257,5 +258,6 @@ PYBIND11_MODULE(_tensors, module) {
   BindLayouts(module);
   BindModes(module);
   BindExecution(module);
+  BindPadding(module);
   BindOptimizerLoops(module);
 }

@@ -16,19 +16,34 @@ namespace {
 
 // A larger one would take longer to copy than a graph takes to run.
 constexpr size_t kMaxCopiedBytes = 1 << 20;
+// Cutting a padded value on the device would compile a graph for each of its true sizes.
+constexpr size_t kMaxPaddedBytes = 32 << 20;
+
+Tensor TrimmedOnHost(const Tensor& padded, at::IntArrayRef sizes) {
+  Tensor copy = padded.to(at::kCPU);
+  return copy.as_strided(sizes, copy.strides());
+}
 
 // Undefined if `tensor` is better read by itself.
 Tensor ViewOnHost(const Tensor& tensor, bool may_be_known) {
   const Wrapper* wrapper = Followed(tensor);
   const View* view = wrapper ? ViewOf(*wrapper) : nullptr;
+  Tensor padded = wrapper ? PaddedBase(*wrapper) : Tensor();
+  if (IsLikeBase(view) && !padded.defined()) return {};
   // Once a view has a value, torch_xla's functions may have changed that in place.
-  if (IsLikeBase(view) || wrapper->is_up_to_date() || !HasOnlyPlainSteps(*view)) return {};
+  if (wrapper->is_up_to_date() || (view && !HasOnlyPlainSteps(*view))) return {};
   Tensor memory = MemoryGeometryOf(*wrapper);
-  if (memory.nbytes() > kMaxCopiedBytes || !tensor.numel()) return {};
+  size_t limit = padded.defined() ? kMaxPaddedBytes : kMaxCopiedBytes;
+  if (memory.nbytes() > limit || !tensor.numel()) return {};
   Bare bare;
-  const Tensor& base = CurrentBase(*wrapper);
-  Tensor copy = may_be_known ? KnownValue(base) : Tensor();
-  if (!copy.defined()) copy = base.to(at::kCPU);
+  Tensor copy;
+  if (padded.defined()) {
+    copy = TrimmedOnHost(padded, memory.sizes());
+  } else {
+    const Tensor& base = CurrentBase(*wrapper);
+    if (may_be_known) copy = KnownValue(base);
+    if (!copy.defined()) copy = base.to(at::kCPU);
+  }
   if (copy.strides() != memory.strides())
     copy = at::empty_strided(memory.sizes(), memory.strides(), copy.options()).copy_(copy);
   return copy.as_strided(tensor.sizes(), tensor.strides(),

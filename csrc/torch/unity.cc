@@ -21,6 +21,7 @@
 #include "csrc/torch/module.cc"
 #include "csrc/torch/optimizer_bindings.cc"
 #include "csrc/torch/ownership.cc"
+#include "csrc/torch/padding_bindings.cc"
 #include "csrc/torch/pending.cc"
 #include "csrc/torch/post_order.cc"
 #include "csrc/torch/promotion.cc"

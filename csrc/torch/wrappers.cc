@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/_propagate_xla_data.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/slice_copy.h>
 
 #include <list>
 #include <mutex>
@@ -42,6 +43,20 @@ struct Allocation final : ViewMeta {
   Tensor reverse(const Tensor& base, const Tensor&) override {
     Bare bare;
     return at::empty(base.sizes(), base.options());
+  }
+};
+
+// The pending write of a storage whose value is a padded one, cut down to the storage's sizes.
+struct Trimming final : ViewMeta {
+  Trimming() : ViewMeta(/*has_symbolic_inputs=*/false) {}
+  Tensor forward(const Tensor& base) override { return base; }
+  Tensor reverse(const Tensor& base, const Tensor& padded) override {
+    Bare bare;
+    Tensor value = padded;
+    for (int64_t dim = 0; dim < base.dim(); ++dim) {
+      if (value.size(dim) != base.size(dim)) value = at::slice_copy(value, dim, 0, base.size(dim));
+    }
+    return value;
   }
 };
 
@@ -228,9 +243,28 @@ Tensor Empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type
   return Tensor(std::move(empty));
 }
 
+Tensor Trimmed(const Tensor& padded, at::IntArrayRef sizes, at::IntArrayRef strides) {
+  static const std::shared_ptr<ViewMeta> trimming = std::make_shared<Trimming>();
+  Tensor hollow = at::detail::make_tensor<Hollow>(sizes, padded.dtype(), padded.device());
+  auto trimmed = c10::make_intrusive<Deferred>(hollow);
+  StorageOf(*trimmed).updates_.push_back({padded, {trimming}});
+  if (!HasRowMajorStrides(sizes, strides)) {
+    Tensor geometry = Strided(sizes, strides, padded.scalar_type());
+    SetView(*trimmed, std::make_shared<View>(View::kLayout, nullptr, geometry));
+  }
+  return Tensor(std::move(trimmed));
+}
+
+Tensor PaddedBase(const Wrapper& wrapper) {
+  const auto& updates = StorageOf(wrapper).updates_;
+  bool is_waiting = updates.size() == 1 && updates[0].view_metas.size() == 1 &&
+                    dynamic_cast<const Trimming*>(updates[0].view_metas[0].get());
+  return is_waiting ? updates[0].new_val : Tensor();
+}
+
 bool IsFresh(const Wrapper& wrapper) {
   const FunctionalStorageImpl& storage = StorageOf(wrapper);
-  return storage.generation_ == 0 && IsHollow(storage.base_);
+  return storage.generation_ == 0 && IsHollow(storage.base_) && !PaddedBase(wrapper).defined();
 }
 
 void LayOut(Wrapper& result, at::IntArrayRef strides, const std::string* unknown_since) {
@@ -293,6 +327,8 @@ void SettleDeferred() {
   }
   for (const Tensor& tensor : alive) {
     auto& wrapper = *static_cast<Wrapper*>(tensor.unsafeGetTensorImpl());
+    // The sync computes the padded value. Trimming it would put a true size into the graph.
+    if (PaddedBase(wrapper).defined()) continue;
     // A batch that was cut from a data set must have a buffer of its own by the time that a step
     // uses it, or its offset would be part of the step's graph. A view of a tensor that is being
     // updated is more likely to be written again than read.

@@ -21,6 +21,12 @@ Tensor Empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type
              c10::Device place);
 bool IsFresh(const Wrapper& wrapper);
 
+// A tensor of the first `sizes` elements of `padded`, which is cut only when something uses it.
+// `strides` leave no gaps. See Note [Buckets] in compile/buckets.
+Tensor Trimmed(const Tensor& padded, at::IntArrayRef sizes, at::IntArrayRef strides);
+// The padded value behind its storage. Undefined if there is none, or once it has been cut.
+Tensor PaddedBase(const Wrapper& wrapper);
+
 // Gives a new result the strides that it would have on CUDA, which leave no gaps.
 void LayOut(Wrapper& result, at::IntArrayRef strides, const std::string* unknown_since = nullptr);
 

@@ -16,6 +16,8 @@ from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch.utils._pytree import tree_leaves
 
 from torch_xla_triton.compile import partitioning, result_views
+from torch_xla_triton.compile.buckets import ladder
+from torch_xla_triton.compile.buckets import program as in_buckets
 from torch_xla_triton.compile.kernels import changing_scalars
 from torch_xla_triton.compile.programs import Program
 from torch_xla_triton.compile.tracing import aot
@@ -73,15 +75,17 @@ def _compile(
     )
 
 
-def _forward(graph: torch.fx.GraphModule, examples: list[Any]) -> Program:
+def _forward(graph: torch.fx.GraphModule, examples: list[Any]) -> Function:
     metadata: Any = torch._guards.TracingContext.get().fw_metadata
     returned = metadata.num_forward_returns
     partitioning.save_old_values(graph.graph, returned, metadata.mutated_inp_runtime_indices)
-    return Program(graph, returned, live=result_views.take_last(graph.graph, returned))
+    program = Program(graph, returned, result_views.take_last(graph.graph, returned))
+    return in_buckets.forward(program, ladder.note_compilation())
 
 
-def _backward(graph: torch.fx.GraphModule, examples: list[Any]) -> Program:
-    return Program(graph, returned=len(graph.graph.output_node().args[0]))  # type: ignore[arg-type]
+def _backward(graph: torch.fx.GraphModule, examples: list[Any]) -> Function:
+    outputs: Any = graph.graph.output_node().args[0]
+    return in_buckets.backward(Program(graph, returned=len(outputs)))
 
 
 def _run_alone(compile_graph: Function) -> Function:

@@ -6,9 +6,10 @@ a number which changes between calls. The steps between them are a node each. Al
 into the same lazy graph.
 """
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,20 +33,31 @@ _PURE = ("aten::", "prims::", "torch_xla_triton::", "xla::max_pool")
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class _NeedsTheHost(Exception):
+class NeedsTheHost(Exception):
     def __init__(self, step: fx.Node) -> None:
         self.step = step
 
 
-def _is_on_xla(value: Any) -> bool:
+@contextlib.contextmanager
+def noticing_the_host(step: fx.Node) -> Iterator[None]:
+    """For a step that a node is tracing, which fails if it reads a value."""
+    try:
+        yield
+    except RuntimeError as error:
+        if graphs.REFUSED_EXECUTION in str(error) or graphs.NO_VALUE in str(error):
+            raise NeedsTheHost(step) from None
+        raise
+
+
+def is_on_xla(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and storage.is_on_xla(value)
 
 
-def _examples(steps: Iterable[fx.Node]) -> list[Any]:
+def examples_of(steps: Iterable[fx.Node]) -> list[Any]:
     return tree_leaves([step.meta.get("val") for step in steps])
 
 
-def _evaluate(step: Any, values: Values) -> Any:
+def evaluate(step: Any, values: Values) -> Any:
     if step.op == "get_attr":
         return operator.attrgetter(step.target)(step.graph.owning_module)
     args, kwargs = fx.node.map_arg((step.args, step.kwargs), values.__getitem__)
@@ -55,54 +67,62 @@ def _evaluate(step: Any, values: Values) -> Any:
 class Program:
     """The first `returned` outputs go to the user. The rest are saved for the backward pass.
 
-    The steps in `live` are made live, in addition to those that are found to need it.
+    The steps in `views` lead to results that share memory, so they are live.
     """
 
     def __init__(
-        self, module: fx.GraphModule, returned: int = 0, live: Iterable[fx.Node] = ()
+        self, module: fx.GraphModule, returned: int = 0, views: Iterable[fx.Node] = ()
     ) -> None:
         # Tells AOTAutograd to pass a list, which a call empties so that saved tensors can be freed.
         self._boxed_call = True
-        self._module = module
+        self._module, self.graph, self.views = module, module.graph, set(views)
         _unpack_at_once(module.graph)
         _write_inputs_directly(module.graph)
-        self._inputs = module.graph.find_nodes(op="placeholder")
-        self._outputs: Any = module.graph.output_node().args[0]
-        self._steps = [
+        self.inputs = module.graph.find_nodes(op="placeholder")
+        self.outputs: Any = module.graph.output_node().args[0]
+        self.steps = [
             step for step in module.graph.nodes if step.op in ("call_function", "get_attr")
         ]
-        self._live = _live_steps(module.graph) | set(live)
-        self._returned: list[Any] = list(self._outputs)[:returned]  # type: ignore[arg-type]
-        self._parts = self._divide(self._steps)
+        self._live = _live_steps(module.graph) | self.views
+        self.returned: list[Any] = list(self.outputs)[:returned]  # type: ignore[arg-type]
+        self._parts = self.divide(self.steps)
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        values = dict(zip(self._inputs, inputs, strict=True))
+        values = dict(zip(self.inputs, inputs, strict=True))
         inputs.clear()
+        return self.run(self._parts, values)
+
+    def run(self, parts: list["fx.Node | Segment"], values: Values) -> list[Any]:
+        """Gives the outputs. `values` has those of all steps before `parts`."""
         position = 0
-        while position < len(self._parts):
-            part = self._parts[position]
+        while position < len(parts):
+            part = parts[position]
             try:
                 if isinstance(part, fx.Node):
-                    values[part] = _evaluate(part, values)
+                    values[part] = evaluate(part, values)
                 else:
                     part.run(values)
                 position += 1
-            except _NeedsTheHost as obstacle:
-                assert isinstance(part, _Segment)
+            except NeedsTheHost as obstacle:
+                assert isinstance(part, Segment)
                 self._live.add(obstacle.step)
-                self._parts[position : position + 1] = self._divide(part.steps)
+                parts[position : position + 1] = self.divide(part.steps)
         return [
-            values[output] if isinstance(output, fx.Node) else output for output in self._outputs
+            values[output] if isinstance(output, fx.Node) else output for output in self.outputs
         ]
 
-    def _divide(self, steps: list[fx.Node]) -> list["fx.Node | _Segment"]:
+    def divide(
+        self, steps: list[fx.Node], also_live: Collection[fx.Node] = ()
+    ) -> list["fx.Node | Segment"]:
         def is_live(step: Any) -> bool:
-            return is_live(step.args[0]) if step.target is operator.getitem else step in self._live
+            if step.target is operator.getitem:
+                return is_live(step.args[0])
+            return step in self._live or step in also_live
 
-        parts: list[fx.Node | _Segment] = []
+        parts: list[fx.Node | Segment] = []
         for are_live, group in itertools.groupby(steps, is_live):
             run = list(group)
-            parts += run if are_live else [_Segment(run, self._returned)]
+            parts += run if are_live else [Segment(run, self.returned)]
         return parts
 
 
@@ -119,11 +139,11 @@ def _write_inputs_directly(graph: fx.Graph) -> None:
     copies = graph.find_nodes(op="call_function", target=_aten.copy_.default)
     targets, values = [], []
     for copy in copies:
-        old, new = _examples(copy.args[:2])
-        if not copy.users and _is_on_xla(old) and _is_on_xla(new) and old.dtype == new.dtype:
+        old, new = examples_of(copy.args[:2])
+        if not copy.users and is_on_xla(old) and is_on_xla(new) and old.dtype == new.dtype:
             # The value is copied, since the input's next update will overwrite its buffer.
             with graph.inserting_before(max(copy.args[1].next, copies[0])):
-                value = graph.call_function(_copy_like, (copy.args[1], copy.args[0]))
+                value = graph.call_function(copy_like, (copy.args[1], copy.args[0]))
             value.meta["val"] = new
             targets.append(copy)
             values.append(value)
@@ -134,23 +154,23 @@ def _write_inputs_directly(graph: fx.Graph) -> None:
         graph.erase_node(copy)
 
 
-def _copy_like(value: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+def copy_like(value: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return _aten.expand_copy.default(value, target.shape)
 
 
 def _live_steps(graph: fx.Graph) -> set[fx.Node]:
-    tensors = [value for value in _examples(graph.nodes) if isinstance(value, torch.Tensor)]
+    tensors = [value for value in examples_of(graph.nodes) if isinstance(value, torch.Tensor)]
     sizes = set().union(*map(free_symbols, tensors))
     live: set[fx.Node] = set()
 
     def changes(source: fx.Node) -> bool:
         """Whether it can differ between calls, and cannot be an input of a node."""
-        values = _examples([source])
+        values = examples_of([source])
         if any(
             isinstance(value, _SYMBOLIC) and not free_symbols(value) <= sizes for value in values
         ):
             return True
-        is_elsewhere = any(isinstance(v, torch.Tensor) and not _is_on_xla(v) for v in values)
+        is_elsewhere = any(isinstance(v, torch.Tensor) and not is_on_xla(v) for v in values)
         return is_elsewhere and (source.op == "placeholder" or source in live)
 
     for step in graph.nodes:
@@ -162,59 +182,59 @@ def _live_steps(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _is_pure(step: fx.Node) -> bool:
-    target, results = step.target, _examples([step])
+    target, results = step.target, examples_of([step])
     if not isinstance(target, torch._ops.OpOverload):
         is_arithmetic = all(isinstance(value, (*_SYMBOLIC, int, float)) for value in results)
-        functions = operator.getitem, partitioning.behind_barrier, _copy_like
+        functions = operator.getitem, partitioning.behind_barrier, copy_like
         return is_arithmetic or target in functions
     if torch_xla.runtime.is_spmd() and target.name().startswith("torch_xla_triton::attention"):
         return False  # It has to see how its operands are sharded.
     devices = {value.device for value in results if isinstance(value, torch.Tensor)}
-    arguments = [v for v in _examples(step.all_input_nodes) if _is_on_xla(v)]
+    arguments = [v for v in examples_of(step.all_input_nodes) if is_on_xla(v)]
     return (
         target.name().startswith(_PURE)
         and not (target._schema.is_mutable or step.is_impure(impure_random=False))
         and not _reads_values(step)
         and (not devices or all(value.device in devices for value in arguments))
-        and not (partitioning.is_random(step) and not any(map(_is_on_xla, results)))
+        and not (partitioning.is_random(step) and not any(map(is_on_xla, results)))
     )
 
 
 def _reads_values(step: Any) -> bool:
     if step.target is _aten.index.Tensor:  # Its tag applies only if an index is a mask.
-        indices = _examples(index for index in step.args[1] if index is not None)
+        indices = examples_of(index for index in step.args[1] if index is not None)
         return any(index.dtype in (torch.bool, torch.uint8) for index in indices)
     return not _READS_VALUES.isdisjoint(step.target.tags)
 
 
-class _Segment:
+class Segment:
     """A run of steps that are not live. It is one node for each set of sizes that it is given."""
 
     def __init__(self, steps: list[fx.Node], returned: Sequence[Any]) -> None:
         self.steps, inside = steps, set(steps)
         sources = (source for step in steps for source in step.all_input_nodes)
-        self._inputs = list(dict.fromkeys(source for source in sources if source not in inside))
-        self._outputs = [step for step in steps if not inside.issuperset(step.users)]
-        self._tensors = [step for step in self._inputs if _is_on_xla(step.meta.get("val"))]
+        self.inputs = list(dict.fromkeys(source for source in sources if source not in inside))
+        self.outputs = [step for step in steps if not inside.issuperset(step.users)]
+        self.tensors = [step for step in self.inputs if is_on_xla(step.meta.get("val"))]
         # Without symbols, Dynamo's guards have fixed every size already.
-        self._symbolic = [s for s in self._inputs if any(map(_has_symbols, _examples([s])))]
-        self._devices = {
-            value.device for value in _examples(steps + self._inputs) if _is_on_xla(value)
+        self._symbolic = [s for s in self.inputs if any(map(has_symbols, examples_of([s])))]
+        self.devices = {
+            value.device for value in examples_of(steps + self.inputs) if is_on_xla(value)
         }
         # A node's results are row-major, and get CUDA's strides afterwards. Those that are only
         # saved for the backward pass are spared that cost, since no user code sees their strides.
-        self._seen_by_python = [
+        self.seen_by_python = [
             step
-            for step in self._outputs
+            for step in self.outputs
             if step in returned
             or any(user.op != "output" for user in step.users if user not in inside)
         ]
         self._traced: dict[Hashable, tuple[Node, Values, result_layouts.Strides]] = {}
 
     def run(self, values: Values) -> None:
-        if len(self._devices) != 1:
+        if len(self.devices) != 1:
             for step in self.steps:
-                values[step] = _evaluate(step, values)
+                values[step] = evaluate(step, values)
             return
         sizes = (getattr(values[step], "shape", values[step]) for step in self._symbolic)
         key = modes.of_operators(), *sizes
@@ -223,9 +243,7 @@ class _Segment:
                 del self._traced[next(iter(self._traced))]
             known = self._traced[key] = self._trace(values)
         node, constants, strides = known
-        values.update(
-            zip(self._outputs, node([values[step] for step in self._tensors]), strict=True)
-        )
+        values.update(zip(self.outputs, node([values[step] for step in self.tensors]), strict=True))
         for step, constant in constants.items():
             values[step] = constant.clone() if isinstance(constant, torch.Tensor) else constant
         for step, own in strides.items():
@@ -240,23 +258,19 @@ class _Segment:
         strides: result_layouts.Strides = {}
 
         def function(*tensors: torch.Tensor) -> list[torch.Tensor | None]:
-            values = {step: outer[step] for step in self._inputs}
-            values.update(zip(self._tensors, tensors, strict=True))
+            values = {step: outer[step] for step in self.inputs}
+            values.update(zip(self.tensors, tensors, strict=True))
             for step in self.steps:
-                try:
-                    values[step] = _evaluate(step, values)
-                except RuntimeError as error:
-                    if graphs.REFUSED_EXECUTION in str(error) or graphs.NO_VALUE in str(error):
-                        raise _NeedsTheHost(step) from None
-                    raise
-            constants.update((s, values[s]) for s in self._outputs if not _is_on_xla(values[s]))
-            strides.update(result_layouts.of(self._seen_by_python, outer | values))
-            return [None if step in constants else values[step] for step in self._outputs]
+                with noticing_the_host(step):
+                    values[step] = evaluate(step, values)
+            constants.update((s, values[s]) for s in self.outputs if not is_on_xla(values[s]))
+            strides.update(result_layouts.of(self.seen_by_python, outer | values))
+            return [None if step in constants else values[step] for step in self.outputs]
 
-        examples = [outer[step] for step in self._tensors]
-        [device] = self._devices
+        examples = [outer[step] for step in self.tensors]
+        [device] = self.devices
         return Node("compiled", function, examples, device), constants, strides
 
 
-def _has_symbols(value: Any) -> bool:
+def has_symbols(value: Any) -> bool:
     return isinstance(value, (torch.Tensor, *_SYMBOLIC)) and bool(free_symbols(value))

@@ -1,0 +1,259 @@
+"""Compiled functions whose sizes change, against the CPU, with poisoned padding."""
+
+import copy
+
+import pytest
+import torch
+import torch_xla
+import torch_xla.debug.metrics as metrics
+from compile.buckets.padded_calls import (
+    assert_all_padded,
+    count,
+    padding_at_once,
+    with_changing_sizes,
+    without_a_rule,
+)
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from torch_xla_triton.compile.buckets import ladder, steps
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    torch_xla.sync()
+    metrics.clear_all()
+    with steps.poisoned():
+        yield
+
+
+def on_xla(values):
+    return tree_map_only(
+        torch.Tensor, lambda x: x.detach().to("xla").requires_grad_(x.requires_grad), values
+    )
+
+
+def assert_close(actual, expected):
+    actual = tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), actual)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def compilations():
+    return count("UncachedCompile")
+
+
+def with_gradients(function, *args):
+    results = tree_leaves(function(*args))
+    inputs = [x for x in args if torch.is_tensor(x) and x.requires_grad]
+    ends = [x for x in results if torch.is_tensor(x) and x.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randn(end.shape, generator=generator).to(end) for end in ends]
+    gradients = torch.autograd.grad(ends, inputs, seeds) if ends else ()
+    torch_xla.sync()
+    return [*results, *gradients]
+
+
+def check_once(function, *args, dims=None):
+    expected = with_gradients(function, *copy.deepcopy(args))
+    with padding_at_once():
+        actual = with_gradients(torch.compile(function), *with_changing_sizes(on_xla(args), dims))
+    assert_close(actual, expected)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.norm = nn.Embedding(11, 4), nn.LayerNorm(4)
+        self.positions = nn.Parameter(torch.randn(50, 4))
+        self.head = nn.Linear(4, 11)
+
+    def forward(self, ids):
+        x = self.norm(self.tokens(ids) + self.positions[: ids.shape[1]])
+        logits = self.head((x @ x.mT).softmax(-1) @ x)
+        chosen = logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])
+        return -chosen.mean(), logits
+
+
+def test_lengths_share_graphs_and_a_step_is_one_execution():
+    reference = LanguageModel()
+    model = copy.deepcopy(reference).to("xla")
+    compiled = torch.compile(model)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (reference, model)]
+    # The model has 50 positions, so that is the second bucket.
+    for step, length in enumerate([7, 9, 32, 5, 17, 41, 50, 33, 20]):
+        ids = torch.randint(11, (2, length))
+        before = count("CachedCompile") + compilations()
+        outputs = reference(ids), compiled(ids.to("xla"))
+        for (loss, _), optimizer in zip(outputs, optimizers, strict=True):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        torch_xla.sync()
+        assert outputs[1][1].shape == (2, length, 11)
+        assert_close(outputs[1], outputs[0])
+        assert count("CachedCompile") + compilations() == before + 1, step
+    assert compilations() == 3
+    assert_close(list(model.parameters()), list(reference.parameters()))
+    assert_all_padded()
+
+
+def test_a_result_is_an_ordinary_tensor():
+    def function(x):
+        y = (x * 2).cumsum(1)
+        return y, y[:, 1:], x.t() + 1, (x + 1).view(-1)
+
+    x = torch.randn(3, 5)
+    with padding_at_once():
+        actual = torch.compile(function)(*with_changing_sizes(on_xla([x])))
+    assert_all_padded()
+    for whole, part, *_ in (actual, expected := function(x)):
+        part.mul_(3)
+        whole[0] += 1
+    assert [each.stride() for each in actual] == [each.stride() for each in expected]
+    assert_close(actual, expected)
+
+
+def test_a_padded_result_passes_through_a_graph_break():
+    def function(ids, weight):
+        hidden = weight[ids].tanh()
+        torch._dynamo.graph_break()
+        return hidden[:, 1:].square().mean()
+
+    weight = torch.randn(7, 3, requires_grad=True)
+    compiled, own = torch.compile(function), on_xla(weight)
+    for length in (4, 6, 9, 14, 3):
+        ids = torch.randint(7, (2, length))
+        for loss in (losses := (function(ids, weight), compiled(ids.to("xla"), own))):
+            loss.backward()
+        torch_xla.sync()
+        assert_close((losses[1], own.grad), (losses[0], weight.grad))
+        weight.grad = own.grad = None
+    assert compilations() == 2
+    assert_all_padded()
+
+
+def test_images_of_any_size_and_number():
+    reference = nn.Sequential(
+        nn.Conv2d(2, 3, 3, stride=2, padding=1),
+        nn.BatchNorm2d(3),
+        nn.AvgPool2d(3, 1, 1, count_include_pad=False),
+        nn.ConvTranspose2d(3, 2, 2, stride=2),
+        nn.GroupNorm(1, 2),
+    )
+    model, x = copy.deepcopy(reference).to("xla"), torch.randn(3, 2, 9, 6, requires_grad=True)
+    expected = with_gradients(lambda x, *_: reference(x), x, *reference.parameters())
+    with padding_at_once():
+        [x] = with_changing_sizes(on_xla([x]), lambda _: (0, 2, 3))
+        actual = with_gradients(lambda x, *_: torch.compile(model)(x), x, *model.parameters())
+    assert_all_padded()
+    assert_close([*actual, *model.buffers()], [*expected, *reference.buffers()])
+
+
+def test_a_graph_networks_nodes_and_edges():
+    def function(nodes, sources, targets):
+        messages = nodes.index_select(0, sources) * nodes[targets - len(nodes)]
+        sums = torch.zeros_like(nodes).index_add(0, targets, messages)
+        places = targets[:, None].expand_as(messages)
+        return sums, nodes.scatter_add(0, places, messages).amax(0)
+
+    nodes = torch.randn(6, 3, requires_grad=True)
+    check_once(function, nodes, *torch.randint(6, (2, 13)).clone().unbind(), dims=lambda _: [0])
+    assert_all_padded()
+
+
+def test_positions_that_depend_on_the_true_size():
+    def function(x, y):
+        both = torch.cat([x, y, x[:, -2:]], 1)
+        padded = functional.pad(both.flip(1).roll(2, 1), (1, 2), value=5.0)
+        return padded / x.shape[1] ** 0.5, both[:, -1], both.reshape(-1, 2), both.t().flatten()[::3]
+
+    check_once(function, *(torch.randn(2, n, requires_grad=True) for n in (5, 3)))
+    assert_all_padded()
+
+
+def test_an_index_beyond_the_true_size_does_not_read_padding():
+    with padding_at_once():
+        table, indices = with_changing_sizes(on_xla([torch.arange(1, 6), torch.tensor([4, 6, 0])]))
+        steps.is_poisoning = False
+        found = torch.compile(lambda x, i: (x[i], x.float()[i]))(table, indices)
+    assert_all_padded()
+    assert found[0].tolist() == [5, 5, 1]
+    assert found[1].isnan().tolist() == [False, True, False]
+
+
+def test_live_steps_and_written_inputs():
+    def function(x, total, scale):
+        x.mul_(scale)
+        total += (x * torch.arange(len(x), device="cpu").to(x.device)).sum()
+        return x.softmax(0)
+
+    compiled, totals = torch.compile(function), (torch.zeros(()), torch.zeros((), device="xla"))
+    for length, scale in ((4, 0.5), (6, 1.5), (9, 2.5)):
+        x = torch.randn(length)
+        own = x.to("xla")
+        assert_close((compiled(own, totals[1], scale), own), (function(x, totals[0], scale), x))
+        torch_xla.sync()
+    assert_close(totals[1], totals[0])
+    assert_all_padded()
+
+
+@torch.library.custom_op("test_buckets::centred", mutates_args=())
+def centred(x: torch.Tensor) -> torch.Tensor:
+    return x - x.mean()
+
+
+centred.register_fake(torch.empty_like)
+centred.register_autograd(lambda _, grad: centred(grad))
+
+
+class CentredGradient(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x * 2)
+    backward = staticmethod(lambda _, grad: centred(grad))
+
+
+@pytest.mark.parametrize("step", [centred, CentredGradient.apply], ids=["forward", "backward"])
+def test_an_operator_with_no_rule_runs_exactly(step):
+    check_once(lambda x: step(x.view(-1).sin()).exp(), torch.randn(3, 5, requires_grad=True))
+    assert without_a_rule() == ["test_buckets::centred"]
+    assert count("TritonExactCalls") == 1
+
+
+def test_a_checkpoint_around_a_compiled_function():
+    compiled = torch.compile(lambda x: x.softmax(0).sin())
+    for length in (3, 5, 3, 6):
+        x = torch.randn(length, requires_grad=True)
+        actual = with_gradients(lambda x: checkpoint(compiled, x, use_reentrant=False), on_xla(x))
+        assert_close(actual, with_gradients(lambda x: x.softmax(0).sin(), x))
+    assert_all_padded()
+
+
+def run_steps(compiled, *all_lengths):
+    for lengths in all_lengths:
+        sums = [compiled(torch.ones(n, 2, dtype=torch.int32).to("xla")) for n in lengths]
+        torch_xla.sync()
+        assert [each.item() for each in sums] == [2 * n for n in lengths]
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_shapes_that_are_the_same_in_every_step_are_not_padded(dynamic):
+    compiled = torch.compile(lambda x: x.sum(), dynamic=dynamic)
+    run_steps(compiled, *[(3, 5, 7)] * 3)
+    assert not count("TritonPaddedCalls")
+    run_steps(compiled, [6], [9], [5])
+    assert count("TritonPaddedCalls") == 3
+
+
+def test_a_size_that_has_most_steps_gets_its_exact_graph(monkeypatch):
+    monkeypatch.setattr(ladder, "_STEADY_STEPS", 3)
+    run_steps(torch.compile(lambda x: x.sum()), [3], *[[5]] * 5, [6])
+    assert (count("TritonPaddedCalls"), count("TritonExactCalls")) == (3, 3)
+
+
+def test_the_setting_turns_buckets_off(monkeypatch):
+    monkeypatch.setenv("TORCH_XLA_TRITON_BUCKETS", "Off")
+    run_steps(torch.compile(lambda x: x.sum()), [3], [5], [6])
+    assert (count("TritonPaddedCalls"), count("TritonExactCalls")) == (0, 2)
