@@ -31,7 +31,7 @@ struct Adapter {
 // Never destroyed: torch_xla calls the plugin while the process exits.
 Adapter& adapter = *new Adapter;
 
-thread_local const ExecutionRequest* request = nullptr;
+thread_local ExecutionRequest* request = nullptr;
 // Its address is the one error of our own. torch_xla reads an error on the thread that got it.
 thread_local struct {
   PJRT_Error_Code code;
@@ -64,10 +64,15 @@ PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args* args) {
   PJRT_ExecuteOptions* original = args->options;
   std::memcpy(&padded, original, std::min(original->struct_size, sizeof(padded)));
   padded.options.struct_size = sizeof(padded);
-  if (request) {
+  Reservation reservation = request ? std::move(request->reservation) : nullptr;
+  if (request && !reservation) {
     if (auto refusal = RefusalOf(*adapter.plugin, *args, request->kept))
       return OutOfMemory(*refusal);
-    request->on_admission();
+    QuickCheck check = QuickCheckOf(*adapter.plugin, *args);
+    reservation = check(request->kept);
+    request->on_admission(std::move(check));
+  }
+  if (request) {
     padded.options.non_donatable_input_indices = request->kept.data();
     padded.options.num_non_donatable_input_indices = request->kept.size();
   }
@@ -192,7 +197,7 @@ void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string 
   api->PJRT_Buffer_UnsafePointer = [](auto* args) { return UnsafePointer(*adapter.plugin, args); };
 }
 
-void RequestOfThisThread(const ExecutionRequest* given) { request = given; }
+void RequestOfThisThread(ExecutionRequest* given) { request = given; }
 
 void LeavePluginToParent() {
   adapter.is_forked = true;

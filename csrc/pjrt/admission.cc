@@ -45,6 +45,9 @@ struct Programs {
   std::map<PJRT_LoadedExecutable*, Program> known;
   std::atomic<PJRT_Client*> client = nullptr;
   std::atomic<int> running = 0;
+  // The executions that have been admitted but not queued, and the bytes that they leave over.
+  std::atomic<int> reservations = 0;
+  std::atomic<int64_t> spare = 0;
 };
 
 // Never destroyed: torch_xla calls the plugin while the process exits.
@@ -91,7 +94,8 @@ void WaitUntil(std::chrono::seconds patience, Condition condition) {
 }
 
 void WaitForRunningPrograms() {
-  WaitUntil(std::chrono::seconds(60), [] { return programs.running == 0; });
+  WaitUntil(std::chrono::seconds(60),
+            [] { return programs.reservations == 0 && programs.running == 0; });
 }
 
 // Allocates and frees the buffers. Only that shows whether they fit in scattered blocks, and
@@ -193,6 +197,32 @@ std::vector<PJRT_Device*> DevicesOf(const PJRT_Api& plugin,
   return {first, first + padded.args.num_addressable_devices};
 }
 
+// What an execution allocates, in the order in which XLA does.
+Sizes SizesOf(const Program& program, const std::vector<int64_t>& kept) {
+  Sizes sizes;
+  for (const ProgramResult& result : program.results) {
+    if (result.donor < 0 || std::binary_search(kept.begin(), kept.end(), result.donor))
+      sizes.push_back(result.bytes);
+  }
+  sizes.push_back(program.temporary.value());
+  return sizes;
+}
+
+// A rehearsal waits for the device, so a loop relies on an earlier one where it can.
+bool FitsWithoutRehearsal(const Program& program, PJRT_Device* device, const Room& room,
+                          const Sizes& sizes) {
+  if (FitsInOneBlock(sizes, room)) return true;
+  auto earlier = program.rehearsed.find(device);
+  return earlier != program.rehearsed.end() && earlier->second.first == sizes &&
+         IsAsRoomy(room, earlier->second.second, sizes);
+}
+
+Reservation Reserve(int64_t spare) {
+  programs.spare = programs.reservations ? std::min(spare, programs.spare.load()) : spare;
+  ++programs.reservations;
+  return Reservation(&programs, [](void*) { --programs.reservations; });
+}
+
 }  // namespace
 
 void NoteResults(PJRT_LoadedExecutable* executable, std::vector<ProgramResult> results) {
@@ -212,22 +242,9 @@ std::optional<std::string> RefusalOf(const PJRT_Api& plugin,
   std::lock_guard lock(programs.mutex);
   Program& program = programs.known[execution.executable];
   if (!program.temporary) AskForSizes(plugin, execution.executable, program);
-  // In the order in which XLA allocates them.
-  Sizes sizes;
-  for (const ProgramResult& result : program.results) {
-    bool is_copy = std::binary_search(kept.begin(), kept.end(), result.donor);
-    if (result.donor < 0 || is_copy) sizes.push_back(result.bytes);
-  }
-  sizes.push_back(*program.temporary);
-
+  Sizes sizes = SizesOf(program, kept);
   for (PJRT_Device* device : DevicesOf(plugin, execution)) {
-    Room room = RoomOf(plugin, device);
-    if (FitsInOneBlock(sizes, room)) continue;
-    // A rehearsal waits for the device, which a loop must not do in every step.
-    auto earlier = program.rehearsed.find(device);
-    if (earlier != program.rehearsed.end() && earlier->second.first == sizes &&
-        IsAsRoomy(room, earlier->second.second, sizes))
-      continue;
+    if (FitsWithoutRehearsal(program, device, RoomOf(plugin, device), sizes)) continue;
     if (auto refusal = Refusal(plugin, device, sizes, "A graph")) return refusal;
     program.rehearsed[device] = {sizes, RoomOf(plugin, device)};
   }
@@ -243,10 +260,32 @@ std::optional<std::string> RefusalOf(const PJRT_Api& plugin,
   PJRT_Memory_AddressableByDevices_Args users{PJRT_Memory_AddressableByDevices_Args_STRUCT_SIZE,
                                               nullptr, upload.memory, &upload.device, 1};
   if (upload.memory) CheckPjrt(plugin, plugin.PJRT_Memory_AddressableByDevices(&users));
+  // It must not take the memory of a graph that is about to start.
+  if (programs.reservations && (programs.spare -= bytes) < 0)
+    WaitUntil(std::chrono::seconds(60), [] { return programs.reservations == 0; });
   // An upload that fails donates nothing, so it needs no rehearsal.
   if (bytes <= RoomOf(plugin, users.devices[0]).Largest()) return std::nullopt;
   programs.client = upload.client;
   return Refusal(plugin, users.devices[0], {bytes}, "A tensor");
+}
+
+QuickCheck QuickCheckOf(const PJRT_Api& plugin,
+                        const PJRT_LoadedExecutable_Execute_Args& execution) {
+  return [&plugin, executable = execution.executable,
+          devices = DevicesOf(plugin, execution)](const std::vector<int64_t>& kept) -> Reservation {
+    // Another device's rehearsal may hold the lock for long.
+    std::unique_lock lock(programs.mutex, std::try_to_lock);
+    if (!lock) return nullptr;
+    const Program& program = programs.known.at(executable);
+    Sizes sizes = SizesOf(program, kept);
+    int64_t largest = INT64_MAX;
+    for (PJRT_Device* device : devices) {
+      Room room = RoomOf(plugin, device);
+      if (!FitsWithoutRehearsal(program, device, room, sizes)) return nullptr;
+      largest = std::min(largest, room.Largest());
+    }
+    return Reserve(largest - Total(sizes));
+  };
 }
 
 PJRT_Error* CountUntilDone(const PJRT_Api& plugin, PJRT_Event* done) {

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "csrc/linking/execution_request.h"
 #include "pjrt_c_api.h"
 
 namespace torch_xla_triton {
@@ -28,6 +29,10 @@ std::optional<std::string> RefusalOf(const PJRT_Api& plugin,
                                      const std::vector<int64_t>& kept);
 std::optional<std::string> RefusalOf(const PJRT_Api& plugin,
                                      const PJRT_Client_BufferFromHostBuffer_Args& upload);
+
+// For later executions of the same program on the same devices.
+QuickCheck QuickCheckOf(const PJRT_Api& plugin,
+                        const PJRT_LoadedExecutable_Execute_Args& execution);
 
 // Follows an execution that has been queued, since it holds memory until it ends.
 PJRT_Error* CountUntilDone(const PJRT_Api& plugin, PJRT_Event* done);

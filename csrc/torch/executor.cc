@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <future>
+#include <map>
 
 #include "csrc/linking/imports.h"
 #include "csrc/torch/exclusive.h"
@@ -20,9 +21,25 @@ constexpr char kNoValue[] =
     "An XLA tensor has no value: the graph that was to compute it failed while it ran, or it was "
     "left over from tracing a function. Drop the tensors and the exceptions of that earlier call.";
 
-constexpr std::chrono::microseconds kSpinning(300);
+using Computation = std::weak_ptr<Executor::CachedComputation>;
 
 ExecutorOptions& executor_options = *new ExecutorOptions;
+// For each graph that has run and that torch_xla still keeps. Used under the lock of exclusive.h.
+auto& quick_checks = *new std::map<Computation, QuickCheck, std::owner_less<>>;
+
+void KeepQuickCheck(const Computation& computation, QuickCheck check) {
+  if (!check || !quick_checks.emplace(computation, std::move(check)).second) return;
+  for (auto entry = quick_checks.begin(); entry != quick_checks.end();)
+    entry = entry->first.expired() ? quick_checks.erase(entry) : std::next(entry);
+}
+
+// A graph that has run before is mostly admitted here, with no wait for the thread that runs it.
+// Under SPMD, that thread still has to check the arguments' shards.
+Reservation AdmitAtOnce(const Executor::Async& async, const std::vector<int64_t>& kept) {
+  auto found = quick_checks.find(async.cached_computation);
+  if (found == quick_checks.end() || async.device.type_->toString() == "SPMD:") return nullptr;
+  return found->second(kept);
+}
 
 // One graph that this thread is about to start.
 struct Attempt {
@@ -47,7 +64,8 @@ struct Attempt {
   Attempt* const outer;
   bool has_traded_nodes = false;
   // Has no state until the graph is queued. Holds the error if it then did not start.
-  std::future<void> admission;
+  std::future<QuickCheck> admission;
+  Computation computation;
 };
 
 // What is known of the graph that this thread is preparing.
@@ -119,15 +137,22 @@ void ConstructAsync(Executor::Async* async, Executor::SyncTensorCollection* coll
 std::function<void()> Completer(torch::lazy::MultiWait* wait, std::function<void()> work) {
   Executor::Async* async = std::exchange(queued, nullptr);
   if (!async) return wait->Completer(std::move(work));
-  auto admission = std::make_shared<std::promise<void>>();
+  auto admission = std::make_shared<std::promise<QuickCheck>>();
+  auto request = std::make_shared<ExecutionRequest>();
+  request->kept = std::exchange(kept_parameters, {});
   bool is_awaited = Attempt::current;
-  if (is_awaited) Attempt::current->admission = admission->get_future();
-  return wait->Completer([=, work = std::move(work), kept = std::exchange(kept_parameters, {})] {
-    bool is_admitted = false;
-    ExecutionRequest request{kept, [&] {
-                               if (!std::exchange(is_admitted, true)) admission->set_value();
-                             }};
-    executor_options.set_request(&request);
+  if (is_awaited) {
+    Attempt::current->admission = admission->get_future();
+    Attempt::current->computation = async->cached_computation;
+    request->reservation = AdmitAtOnce(*async, request->kept);
+    if (request->reservation) admission->set_value(nullptr);
+  }
+  return wait->Completer([=, work = std::move(work)] {
+    bool is_admitted = bool(request->reservation);
+    request->on_admission = [&](QuickCheck check) {
+      if (!std::exchange(is_admitted, true)) admission->set_value(std::move(check));
+    };
+    executor_options.set_request(request.get());
     auto clear = c10::make_scope_exit([] { executor_options.set_request(nullptr); });
     try {
       work();
@@ -172,12 +197,7 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
   try {
     if (attempt.admission.valid()) {
       WithoutGil waiting;
-      // The answer usually takes less time than waking a thread does, so spin first.
-      auto end = std::chrono::steady_clock::now() + kSpinning;
-      while (attempt.admission.wait_for(std::chrono::seconds(0)) != std::future_status::ready &&
-             std::chrono::steady_clock::now() < end) {
-      }
-      attempt.admission.get();
+      KeepQuickCheck(attempt.computation, attempt.admission.get());
     } else if (failure && attempt.has_traded_nodes) {
       std::rethrow_exception(failure);
     }

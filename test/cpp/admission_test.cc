@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <thread>
 
 #include "csrc/pjrt/adapter.h"
 #include "csrc/pjrt/plugin.h"
@@ -25,6 +26,8 @@ int64_t temporary;
 int allocations, executions;
 std::vector<int64_t> not_donated;
 char handle;
+// The one that the last admission gave.
+QuickCheck quick_check;
 
 PJRT_Api MakePlugin() {
   PJRT_Api api = fake_pjrt::MakeApi();
@@ -79,10 +82,14 @@ void Prepare(std::vector<int64_t> free_blocks, int64_t temporary_bytes,
   NoteResults(program, std::move(results));
 }
 
-// Gives whether it was admitted.
-bool Execute(std::vector<int64_t> kept = {}) {
+// Gives whether it was checked and admitted.
+bool Execute(std::vector<int64_t> kept = {}, Reservation reservation = nullptr) {
   bool is_admitted = false;
-  ExecutionRequest request{std::move(kept), [&] { is_admitted = true; }};
+  auto on_admission = [&](QuickCheck check) {
+    is_admitted = true;
+    quick_check = std::move(check);
+  };
+  ExecutionRequest request{std::move(kept), on_admission, std::move(reservation)};
   PJRT_ExecuteOptions options{};
   options.struct_size = sizeof(options);
   PJRT_LoadedExecutable_Execute_Args args{};
@@ -94,6 +101,15 @@ bool Execute(std::vector<int64_t> kept = {}) {
   RequestOfThisThread(nullptr);
   CheckPjrt(*GetPjrtApi(), error);
   return is_admitted;
+}
+
+void UploadTwoGiB() {
+  int64_t dims[] = {1 << 20, 1 << 9}, strides[] = {1 << 11, 4};
+  PJRT_Client_BufferFromHostBuffer_Args args{};
+  args.dims = dims;
+  args.byte_strides = strides;
+  args.num_dims = args.num_byte_strides = 2;
+  CheckPjrt(*GetPjrtApi(), GetPjrtApi()->PJRT_Client_BufferFromHostBuffer(&args));
 }
 
 TEST(AdmitsWhatFitsInOneBlockWithoutARehearsal) {
@@ -124,6 +140,35 @@ TEST(RehearsesOnceInScatteredBlocks) {
   CHECK(Execute() && allocations == 4);
 }
 
+TEST(RehearsesOnceWithACopy) {
+  Prepare({7 * kGiB, 3 * kGiB}, 6 * kGiB, {{2 * kGiB, 0}, {2 * kGiB, 1}});
+  CHECK(Execute({0}) && Execute({0}) && allocations == 2);
+  CHECK_THROWS("needs 10.00 GiB", Execute({0, 1}));
+}
+
+TEST(AdmitsQuicklyOnlyWhatStillFits) {
+  Prepare({10 * kGiB}, 6 * kGiB, {{5 * kGiB, 3}});
+  CHECK(Execute());
+  CHECK(!quick_check({3}));
+  CHECK(!Execute({1}, quick_check({1})) && executions == 2);
+  CHECK(not_donated == std::vector<int64_t>{1});
+  blocks[0] = 5 * kGiB;
+  CHECK(!quick_check({}));
+}
+
+TEST(AnUploadLeavesRoomForAnAdmittedGraph) {
+  Prepare({10 * kGiB}, 9 * kGiB, {});
+  CHECK(Execute());
+  // The graph takes its memory only after the upload has had time to take it first.
+  std::thread starting([reservation = quick_check({})]() mutable {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    blocks[0] = kGiB;
+    reservation.reset();
+  });
+  CHECK_THROWS("A tensor needs 2.00 GiB", UploadTwoGiB());
+  starting.join();
+}
+
 TEST(RefusesWhenAResultTakesTheOnlyLargeBlock) {
   Prepare({7 * kGiB, 3 * kGiB, 3 * kGiB}, 6 * kGiB, {{4 * kGiB, -1}});
   CHECK_THROWS("largest free block 7.00 GiB", Execute());
@@ -132,14 +177,7 @@ TEST(RefusesWhenAResultTakesTheOnlyLargeBlock) {
 
 TEST(RefusesAnUploadThatDoesNotFit) {
   Prepare({kGiB}, 0, {});
-  int64_t dims[] = {1 << 20, 1 << 9}, strides[] = {1 << 11, 4};
-  PJRT_Client_BufferFromHostBuffer_Args args{};
-  args.dims = dims;
-  args.byte_strides = strides;
-  args.num_dims = args.num_byte_strides = 2;
-  const PJRT_Api& api = *GetPjrtApi();
-  CHECK_THROWS("A tensor needs 2.00 GiB",
-               CheckPjrt(api, api.PJRT_Client_BufferFromHostBuffer(&args)));
+  CHECK_THROWS("A tensor needs 2.00 GiB", UploadTwoGiB());
 }
 
 }  // namespace
