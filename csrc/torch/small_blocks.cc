@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <array>
 #include <new>
-#include <utility>
 
 #include "csrc/linking/imports.h"
 
@@ -19,6 +18,40 @@ constexpr size_t CapacityOf(size_t size_class) { return 16 * size_class + 8; }
 constexpr size_t kSizeClasses = 128, kLargestBlock = CapacityOf(kSizeClasses - 1);
 constexpr size_t kMaxFreeBytes = 32 << 20;
 
+// The free blocks of one size. It is no `std::vector`, which would call the `new` that it serves.
+// Nor is it a list through the blocks, which have mostly left the CPU's caches by the next step.
+class BlockStack {
+ public:
+  // Null if there is none.
+  void* Pop() {
+    constexpr size_t kLookAhead = 4;
+    if (size_ > kLookAhead) __builtin_prefetch(blocks_[size_ - 1 - kLookAhead], /*rw=*/1);
+    return size_ ? blocks_[--size_] : nullptr;
+  }
+
+  bool TryPush(void* block) {
+    if (size_ == capacity_) {
+      size_t capacity = 2 * capacity_ + 256;
+      void* larger = std::realloc(blocks_, capacity * sizeof(void*));
+      if (!larger) return false;
+      blocks_ = static_cast<void**>(larger);
+      capacity_ = capacity;
+    }
+    blocks_[size_++] = block;
+    return true;
+  }
+
+  void Clear() {
+    while (void* block = Pop()) std::free(block);
+    std::free(blocks_);
+    *this = {};
+  }
+
+ private:
+  void** blocks_ = nullptr;
+  size_t size_ = 0, capacity_ = 0;
+};
+
 class FreeBlocks {
  public:
   ~FreeBlocks() { Clear(); }
@@ -26,35 +59,26 @@ class FreeBlocks {
   // Null if there is none.
   void* Take(size_t size) {
     size_t size_class = (std::max(size, CapacityOf(1)) + 7) / 16;
-    Block* block = lists_[size_class];
-    if (!block) return nullptr;
-    lists_[size_class] = block->next;
-    __builtin_prefetch(block->next, /*rw=*/1);
-    bytes_ -= CapacityOf(size_class);
+    void* block = stacks_[size_class].Pop();
+    if (block) bytes_ -= CapacityOf(size_class);
     return block;
   }
 
-  void Keep(void* memory, size_t capacity) {
+  void Keep(void* block, size_t capacity) {
     // Blocks pile up here when other threads or libraries allocate them.
     if (bytes_ > kMaxFreeBytes) Clear();
     size_t size_class = (capacity - 8) / 16;
-    lists_[size_class] = new (memory) Block{lists_[size_class]};
+    if (!stacks_[size_class].TryPush(block)) return std::free(block);
     bytes_ += CapacityOf(size_class);
   }
 
  private:
-  struct Block {
-    Block* next;
-  };
-
   void Clear() {
-    for (Block*& first : lists_) {
-      while (first) std::free(std::exchange(first, first->next));
-    }
+    for (BlockStack& stack : stacks_) stack.Clear();
     bytes_ = 0;
   }
 
-  std::array<Block*, kSizeClasses> lists_{};
+  std::array<BlockStack, kSizeClasses> stacks_;
   size_t bytes_ = 0;
 };
 
