@@ -13,6 +13,7 @@ from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops.library import wide
 from torch_xla_triton.ops.random import random_bits
 from torch_xla_triton.ops.random.random_bits import fraction, top, words
+from torch_xla_triton.xla import xlac
 
 Shape = Sequence[int]
 Tensor = torch.Tensor
@@ -37,6 +38,16 @@ def _standard_normal(key: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
         [bits] = words(key, shape)
         size, turn = fraction(bits, dtype, 40), fraction(bits << 40, dtype, 24)
     return (size.log() * -2).sqrt() * (turn * math.pi).cos()
+
+
+@as_node
+def seeds(key: Tensor) -> Tensor:
+    """Two uniform int32 values, which each dropout draws, in a fifth of `integers`' instructions.
+
+    Without the barrier, XLA would build each layer's own offset of the key into the kernels that
+    use the seeds, and compile those again for every layer.
+    """
+    return xlac.behind_barrier([random_bits.halves(key)])[0]
 
 
 @as_node

@@ -112,6 +112,8 @@ def _integers(like: Tensor, low: int = 0, end: int | None = None) -> Tensor:
         low = math.ceil(min(n for n in _neighbours(low, like.dtype) if n >= low))
         last = math.floor(max(n for n in _neighbours(last, like.dtype) if n <= last))
     count = last - low + 1
+    if (like.shape, like.dtype, count) == ((2,), torch.int32, 1 << 32):
+        return distributions.seeds(random_state.next_key(like.device))
     bounds = map(random_state.signed, (low, count))
     return _sample(distributions.integers, like, *bounds, count > 1 << 32, working=torch.int64)
 

@@ -32,6 +32,12 @@ def words(key: torch.Tensor, shape: Sequence[int], count: int = 1) -> list[torch
     return [_output(states + signed(which * STRIDE)) for which in range(count)]
 
 
+def halves(key: torch.Tensor) -> torch.Tensor:
+    """One uniform word, as two int32 values."""
+    word = _output(key)
+    return torch.stack([word, word >> 32]).int()
+
+
 def fraction(words: torch.Tensor, dtype: torch.dtype, bits: int = 63) -> torch.Tensor:
     """Uniform in (0, 1], and as fine near 0 as that many of the top bits allow."""
     return (top(words, bits).to(dtype) + 0.5) * 2.0**-bits
