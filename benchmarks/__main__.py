@@ -22,12 +22,18 @@ _TRAINING_GIB = {
     "vit": (10, 8),
     "resnet": (9, 8),
 }
+_JOB_GIB = {"classify": 8, "sft": 20, "embed": 2}
 
 
 def _training(workload: str, way: str) -> Contestant:
     after = {"xla+cached": f"{workload}/xla", "compile+graphs": f"{workload}/compile"}.get(way)
     gib = _TRAINING_GIB[workload][way != "eager"]
     return Contestant("training:run", f"{workload}/{way}", not way.startswith("xla"), gib, after)
+
+
+def _job(name: str, way: str) -> Contestant:
+    after = f"jobs/{name}/xla" if way == "xla+cached" else None
+    return Contestant("jobs:run", f"{name}/{way}", not way.startswith("xla"), _JOB_GIB[name], after)
 
 
 def _on_both(group: str, benchmark: str, gib: int, size: str = "") -> dict[str, Contestant]:
@@ -38,6 +44,7 @@ def _on_both(group: str, benchmark: str, gib: int, size: str = "") -> dict[str, 
 
 
 CONTESTANTS = {
+    **{f"jobs/{name}/{way}": _job(name, way) for name in report.JOBS for way in report.JOB_WAYS},
     **{
         f"{workload}/{way}": _training(workload, way)
         for workload, peers in report.PEERS.items()

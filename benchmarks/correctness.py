@@ -25,6 +25,8 @@ EXPECTED_FAILURES = {
 }
 # A gradient below this share of the median parameter's is lost in the others' rounding.
 _NEGLIGIBLE = 1e-3
+# With dropout, a job's losses are compared as means over so many batches.
+_WINDOW = 20
 
 
 class Comparison(NamedTuple):
@@ -78,6 +80,21 @@ def loss_error(losses: list[float], eager: list[float], has_dropout: bool) -> fl
     return max(max(gaps[:20]) / 0.03, max(gaps) / 0.1)
 
 
+def job_error(losses: list[float], eager: list[float], has_dropout: bool) -> float:
+    """Like `loss_error`, for a job. A peer may have been stopped before its end."""
+    eager = eager[: len(losses)]
+    if has_dropout:
+        # Masks move the loss of a small batch by several percent.
+        losses, eager = (
+            [
+                statistics.fmean(run[i : i + _WINDOW])
+                for i in range(0, len(run) - _WINDOW + 1, _WINDOW)
+            ]
+            for run in (losses, eager)
+        )
+    return loss_error(losses, eager, has_dropout=False) if losses else 0.0
+
+
 def _eager_of(name: str) -> str:
     return f"{name.rpartition('/')[0]}/eager"
 
@@ -125,10 +142,21 @@ def verdicts(figures: Figures) -> dict[str, Verdict]:
     return found
 
 
+def job_errors(figures: Figures) -> dict[str, float]:
+    return {
+        name: job_error(figures[f"{name}:job_losses"], eager, figures[f"{name}:has_dropout"])
+        for name in _having(figures, "job_losses")
+        if (eager := figures.get(f"{_eager_of(name)}:job_losses"))
+    }
+
+
 def unchecked(figures: Figures) -> list[str]:
-    """The training runs whose eager run is not among the figures."""
+    """The training runs and jobs whose eager run is not among the figures."""
     return [
-        name for name in _having(figures, "losses") if f"{_eager_of(name)}:losses" not in figures
+        name
+        for kind in ("losses", "job_losses")
+        for name in _having(figures, kind)
+        if f"{_eager_of(name)}:{kind}" not in figures
     ]
 
 
@@ -140,4 +168,7 @@ def failures(figures: Figures) -> dict[str, str]:
             found[name] = f"the gradient of {parameter} errs by {of_gradient:.2f} times its bound"
         elif of_losses > 1:
             found[name] = f"its losses differ from eager's by {of_losses:.2f} times their bound"
+    for name, error in job_errors(figures).items():
+        if error > 1:
+            found[name] = f"its losses differ from eager's by {error:.2f} times their bound"
     return found

@@ -4,6 +4,7 @@ Both keep PyTorch's default settings: float32 products are exact, and convolutio
 """
 
 import gc
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -65,6 +66,8 @@ class Xla:
 
         import torch_xla_triton
 
+        # Never the user's own cache.
+        os.environ["TORCH_XLA_TRITON_CACHE"] = "on" if cache else "off"
         torch_xla_triton.init(cache_dir=cache)
         self._xla = torch_xla
 

@@ -1,9 +1,10 @@
 """Sets each of our figures beside its peer's, in the tables that the README and the docs hold."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks import correctness
 from benchmarks.correctness import Figures
@@ -16,6 +17,12 @@ PEERS = {
     **dict.fromkeys(("gpt2", "bert", "vit", "resnet"), _ON_CUDA),
 }
 SHALLOW_WORKLOADS = ("gpt2", "bert", "resnet")
+JOBS = {
+    "classify": "fine-tuning BERT",
+    "sft": "fine-tuning a small Llama",
+    "embed": "embedding text",
+}
+JOB_WAYS = ("xla", "xla+cached", "eager", "compile")
 DECODING_BATCHES = (1, 16)
 LIBRARY_CASES = {
     "torch_rms_norm": "F.rms_norm",
@@ -238,6 +245,44 @@ def _needs_every_peer(table: Table, name: str) -> None:
     table.read(*(f"{peer}:step_ms" for peer in sorted(peers)))
 
 
+def _beside_eager(job: str, way: str, figure: str) -> Row:
+    return Row(job, f"jobs/{job}/{way}:{figure}", "eager", f"jobs/{job}/eager:{figure}")
+
+
+# The columns of a job: our way, and its figure.
+_OF_JOBS = {
+    "whole job, empty cache": ("xla", "job_s"),
+    "whole job, second process": ("xla+cached", "job_s"),
+    "warm step": ("xla", "step_ms"),
+    "peak memory": ("xla", "peak_gib"),
+}
+
+
+def _job_ratios(figures: Figures) -> Table:
+    table = Table(figures, ("ratio to eager PyTorch",), [*_OF_JOBS])
+    for name, title in JOBS.items():
+        if any(ratios := [table.ratio(_beside_eager(name, *each)) for each in _OF_JOBS.values()]):
+            table.rows.append((title, *map(_text, ratios)))
+    return table
+
+
+def _jobs(figures: Figures) -> Table:
+    numbers = "whole job (s)", "batches", "warm step (ms)", "peak (GiB)", "large graphs", "losses"
+    table, errors = Table(figures, ("job", "way"), numbers), correctness.job_errors(figures)
+    titles = {"xla": "ours, empty cache", "xla+cached": "ours, second process", **_PEER_TITLES}
+    for name, way in itertools.product(JOBS, JOB_WAYS):
+        own = f"jobs/{name}/{way}"
+        keys = [f"{own}:{key}" for key in ("job_s", "job_losses", "peak_gib", "large_graphs")]
+        found: Any = table.read(*keys)
+        if found:
+            time, losses, peak, graphs = found
+            step = figures.get(f"{own}:step_ms")
+            cells = f"{time:.1f}", str(len(losses)), f"{step:.1f}" if step else "", f"{peak:.1f}"
+            error = _text(None if way == "eager" else errors.get(own))
+            table.rows.append((name, titles[way], *cells, str(graphs) * (way == "xla"), error))
+    return table
+
+
 def _headlines(figures: Figures) -> Table:
     table, steps = Table(figures, ("", "peer"), ("time", "memory")), _step_rows(figures)
     for name, title in ("llama", "Llama"), ("gpt2", "GPT-2"), ("resnet", "ResNet"):
@@ -319,6 +364,8 @@ def _pairs(figures: Figures, rows: list[Row]) -> Table:
 
 def tables(figures: Figures) -> dict[str, Table]:
     return {
+        "job ratios": _job_ratios(figures),
+        "jobs": _jobs(figures),
         "headlines": _headlines(figures),
         "training ratios": _training_ratios(figures),
         "training steps": _training_steps(figures),

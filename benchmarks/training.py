@@ -75,9 +75,13 @@ class Loop:
         return self._evidence | {"losses": [loss.item() for loss in self._losses]}
 
 
-def _open_device(name: str, way: str, scratch: Path) -> Device:
-    # Empty caches, except for the ways that follow "xla" and "compile".
-    cache = scratch / f"{name}-{way.removesuffix('+cached').removesuffix('+graphs')}"
+def caches_of(name: str, way: str, scratch: Path) -> Path:
+    """They are empty, except for the ways that follow "xla" and "compile"."""
+    return scratch / f"{name}-{way.removesuffix('+cached').removesuffix('+graphs')}"
+
+
+def open_with_caches(name: str, way: str, scratch: Path) -> Device:
+    cache = caches_of(name, way, scratch)
     os.environ["TRITON_CACHE_DIR"] = str(cache / "kernels")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     return open_device("xla" if way.startswith("xla") else "cuda", cache / "graphs")
@@ -91,7 +95,7 @@ def _span(loop: Loop, steps: int) -> tuple[float, float]:
 
 def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
     name, way = variant.split("/")
-    loop = Loop(TRAINING[name], way, _open_device(name, way, scratch))
+    loop = Loop(TRAINING[name], way, open_with_caches(name, way, scratch))
     spans = {"first_step_span": _span(loop, 1)}
     if way.endswith("+cached"):
         yield {}
@@ -110,7 +114,7 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
 def run_shallow(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
     """Nothing is timed, so it all happens while the others prepare."""
     name, way = variant.split("/")
-    loop = Loop(SHALLOW[name], way, _open_device(f"shallow-{name}", way, scratch))
+    loop = Loop(SHALLOW[name], way, open_with_caches(f"shallow-{name}", way, scratch))
     loop.train(1)
     loop.keep_first_gradients()
     loop.train(SHALLOW_STEPS - 1)

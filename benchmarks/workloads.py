@@ -64,6 +64,26 @@ def _images(config: Any, batch_size: int, side: int) -> Batch:
     return {"pixel_values": torch.randn(batch_size, 3, side, side), "labels": labels}
 
 
+def _ragged_text(config: Any, batch_size: int, median: int) -> Batch:
+    """Log-normal lengths, padded to the batch's longest as transformers' collators do."""
+    lengths = (median * (0.5 * torch.randn(batch_size, 1)).exp()).long().clamp(2, 4 * median)
+    longest = int(lengths.max())
+    is_text = torch.arange(longest) < lengths
+    tokens = _text(config, batch_size, 4 * median)["input_ids"][:, :longest]
+    return {"input_ids": tokens * is_text, "attention_mask": is_text.long()}
+
+
+def _classified_text(config: Any, batch_size: int, median: int) -> Batch:
+    """A fifth are of one class. Learning that share goes alike under any masks of dropout."""
+    labels = (torch.rand(batch_size) < 0.2).long()
+    return _ragged_text(config, batch_size, median) | {"labels": labels}
+
+
+def _continued_text(config: Any, batch_size: int, median: int) -> Batch:
+    batch = _ragged_text(config, batch_size, median)
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
 def _decoder(layers: int, hidden: int, mlp: int, heads: int, key_heads: int) -> dict[str, Any]:
     return {
         "num_hidden_layers": layers,
@@ -102,6 +122,14 @@ SHALLOW = {
         ),
         "resnet": TRAINING["resnet"].but(16, depths=[1, 1], hidden_sizes=[256, 512]),
     }.items()
+}
+_SMALL_LLAMA = _decoder(30, 576, 1536, 9, 3) | {"vocab_size": 49152, "tie_word_embeddings": True}
+_SMALL_BERT = {"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536}
+# Their lengths are medians. "embed" only runs forward, in fp16.
+JOBS = {
+    "classify": Workload("BertForSequenceClassification", {}, _classified_text, 32, 64, True, True),
+    "sft": Workload("LlamaForCausalLM", _SMALL_LLAMA, _continued_text, 8, 300, False),
+    "embed": Workload("BertModel", _SMALL_BERT, _ragged_text, 32, 48, False),
 }
 DECODING = Workload(
     "LlamaForCausalLM", _decoder(16, 2048, 8192, 32, 8) | {"use_cache": True}, _text, 1, 128, False

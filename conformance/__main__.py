@@ -43,6 +43,7 @@ def _work(job: Job, root: Path) -> None:
     variables = {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, search)),
         "PJRT_ALLOCATOR_PREALLOCATE": "false",
+        "TORCH_XLA_TRITON_CACHE": "off",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "OMP_NUM_THREADS": "1",
     }

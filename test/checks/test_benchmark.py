@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import correctness, gradients, publish, report, training
+from benchmarks import correctness, gradients, jobs, publish, report, training
 from benchmarks.__main__ import CONTESTANTS, conclude
 from benchmarks.devices import Xla
-from benchmarks.workloads import SHALLOW, TRAINING
+from benchmarks.workloads import JOBS, SHALLOW, TRAINING
 
 TINY = {"n_layer": 2, "n_embd": 64, "n_head": 1, "vocab_size": 128, "n_positions": 64}
 WITHOUT_DROPOUT = SHALLOW["gpt2"].but(4, **TINY)._replace(length=64)
@@ -117,6 +117,32 @@ def test_losses():
             assert correctness.loss_error(losses, eager, has_dropout) > 1
 
 
+def test_a_job_is_judged_as_far_as_it_got():
+    def status(losses, has_dropout):
+        figures = {"jobs/sft/xla:job_losses": losses, "jobs/sft/eager:job_losses": eager}
+        return conclude(
+            figures | {f"jobs/sft/{w}:has_dropout": has_dropout for w in ("xla", "eager")}
+        )
+
+    eager = [0.5 + 0.2 * 0.9**step for step in range(200)]
+    noisy = [loss + 0.05 * (-1) ** step for step, loss in enumerate(eager)]
+    assert [status(noisy, True), status(noisy[:23], True), status(eager[:4], False)] == [0, 0, 0]
+    assert [status(noisy, False), status([0.7] * 200, True), status([math.nan], False)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "name", ["embed", *(pytest.param(n, marks=pytest.mark.sweep) for n in ("classify", "sft"))]
+)
+def test_a_job_on_xla_gives_the_losses_of_the_cpu(name, fresh_compiler):
+    tiny = {"num_hidden_layers": 1, "hidden_size": 24, "intermediate_size": 16, "vocab_size": 64}
+    tiny |= {"num_attention_heads": 3, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    workload = JOBS[name].but(3, **tiny)._replace(length=10)
+    ours, theirs = jobs.Job(workload, "xla", True), jobs.Job(workload, "cpu", False)
+    assert len({batch["input_ids"].shape for batch in ours.batches[:3]}) > 1
+    losses = [[job.step(batch) for batch in job.batches[:3]] for job in (ours, theirs)]
+    assert correctness.job_error(*losses, has_dropout=False) < 1
+
+
 @pytest.mark.parametrize(
     ("name", "status"), [("qwen/liger+compile", 0), ("qwen/liger", 1), ("qwen/xla", 1)]
 )
@@ -130,6 +156,8 @@ def made_up_figures():
         if name.endswith(("/xla", "/eager")) and name.split("/")[-2] in report.PEERS:
             figures |= {f"{name}:losses": [2.0, 1.0], f"{name}:has_dropout": False}
             figures[f"{name}:comparisons"] = {"weight": [1, 1, 0.01, 0.01]}
+        if name.startswith("jobs/"):
+            figures |= {f"{name}:job_losses": [2.0, 1.0], f"{name}:has_dropout": False}
     for table in report.tables(figures).values():
         figures |= {key: random.uniform(1, 2) for key in table.missing}
     assert {key.partition(":")[0] for key in figures} == {"gpu", *CONTESTANTS}
