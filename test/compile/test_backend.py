@@ -108,7 +108,8 @@ def test_dropout_is_new_each_time_follows_the_seed_and_is_the_same_in_both_passe
             x = (torch.rand(64, device="xla") * 0 + 1).requires_grad_()
             y = compiled(x)
             y.sum().backward()
-            assert ("opt-barrier" in torch_xla._XLAC._get_xla_tensors_hlo([x.grad])) == checkpointed
+            lines = torch_xla._XLAC._get_xla_tensors_hlo([x.grad]).splitlines()
+            assert any("opt-barrier" in line and "f32[" in line for line in lines) == checkpointed
             torch_xla.sync()
             assert_equal(x.grad, y + y % 8)
             runs.append(tuple(y.tolist()))
