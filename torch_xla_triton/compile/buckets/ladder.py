@@ -6,6 +6,7 @@ seeded run repeats.
 """
 
 import collections
+import contextvars
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -37,6 +38,9 @@ _MAX_INITIAL_SHAPES, _MAX_INITIAL_OPERATORS = 12, 1024
 _MAX_REMEMBERED = 1 << 14
 
 Step = tuple[int, int]
+# As a first step, it lets no call run exactly. See first_batch.py.
+_NO_STEP = (-2, -2)
+expects_other_sizes = contextvars.ContextVar("expects_other_sizes", default=False)
 # By Dynamo's number for a function, the step in which it was first compiled.
 _first_steps: dict[int | None, Step] = {}
 _last_backward_pass = -1
@@ -67,6 +71,8 @@ def note_compilation() -> Origin:
         if len(_first_steps) >= _MAX_REMEMBERED:
             _first_steps.clear()
         _first_steps[frame] = _current_step()
+    if expects_other_sizes.get():
+        _first_steps[frame] = _NO_STEP
     return Origin(_first_steps[frame], earlier)
 
 

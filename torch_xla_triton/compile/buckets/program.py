@@ -110,7 +110,7 @@ class _Forward:
         )
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        call = self._prepare(inputs) if self._is_possible and _may_pad() else None
+        call = self._prepare(inputs) if self._is_possible and may_pad() else None
         if call is None:
             _count_exact()
             return self._program(inputs)
@@ -194,7 +194,7 @@ def _example(output: Any) -> Any:
     return output.meta.get("val") if isinstance(output, fx.Node) else None
 
 
-def _may_pad() -> bool:
+def may_pad() -> bool:
     """Shardings, a recorded step and compiled autograd all go by the true shapes."""
     return (
         options.flag(SETTING, default=True)
