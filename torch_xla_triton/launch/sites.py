@@ -12,8 +12,11 @@ to a copy of the kernel that loads it from there (see kernel/ptx.py). A loop the
 or three graphs, and then no more.
 """
 
+import contextlib
+import contextvars
 import warnings
 from collections import OrderedDict
+from collections.abc import Iterator
 
 from torch_xla_triton.kernel.compiled import Binary, Kernel
 from torch_xla_triton.launch import explain, plan
@@ -24,6 +27,17 @@ Path = tuple[int, ...]
 
 _MAX_SITES = 16384
 _sites: OrderedDict[tuple[str, plan.Outline], "Site"] = OrderedDict()
+_known_to_change = contextvars.ContextVar[tuple[str, ...]]("known_to_change", default=())
+
+
+@contextlib.contextmanager
+def known_to_change(*names: str) -> Iterator[None]:
+    """Scalars of these names come from memory at once, which spares the graphs that find it out."""
+    token = _known_to_change.set(names)
+    try:
+        yield
+    finally:
+        _known_to_change.reset(token)
 
 
 def aligned_variant(
@@ -87,6 +101,9 @@ class Site:
         values = zip(kernel.scalars, scalars, self._first_scalars, strict=True)
         varying = self._varying.union(leaf.path for leaf, now, first in values if now != first)
         uneven = self._uneven.union(leaf.path for leaf in kernel.scalars if not leaf.is_hinted)
+        if names := _known_to_change.get():
+            known = [leaf.path for leaf in kernel.scalars if leaf.name in names]
+            varying, uneven = varying.union(known), uneven.union(known)
         if (varying, uneven) != (self._varying, self._uneven):
             self._varying, self._uneven = varying, uneven
             self.plans.clear()
