@@ -24,6 +24,7 @@ from kernels import (
     over,
     xla,
 )
+from torch._dynamo.utils import counters
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton import triton_call
@@ -174,6 +175,19 @@ def test_tuned_kernels_run_once(make):
         total, used = step(xla(x))
         assert_equal(total, [x.sum()])
         assert used.item() in (17, 65)
+
+
+@pytest.mark.parametrize("name", ["heuristics_inside", "pruned", "config_hook"])
+def test_tuned_kernels_at_changing_sizes(name):
+    """A config that was pruned for one size may be invalid for another."""
+    step, traced = compiled(TUNED[name](), dynamic=True), counters["stats"]["unique_graphs"]
+    for n in (100, 101, 130):
+        x = torch.randint(1, 9, [n]).float()
+        total, used = step(xla(x))
+        assert_equal(total, [x.sum()])
+        assert used.item() % 2 == (n % 2 == 0 or name != "heuristics_inside")
+    expected = {"heuristics_inside": 2, "pruned": 3, "config_hook": 1}[name]
+    assert counters["stats"]["unique_graphs"] - traced == expected
 
 
 def test_config_tuned_beforehand_is_used():
