@@ -46,7 +46,6 @@ class Formulas:
 
     def __init__(self, tx: Any, tensors: Sequence[torch.Tensor], are_kept: bool) -> None:
         self._tx, self._tensors, self._are_kept = tx, tensors, are_kept
-        self._in_shapes = set().union(*map(free_symbols, tensors))
         # Dynamo's input for each size that the expressions use.
         self.inputs: dict[sympy.Symbol, Any] = {}
 
@@ -80,7 +79,7 @@ class Formulas:
         return self.of(number if tied is None else tied)
 
     def _is_size(self, symbol: sympy.Symbol) -> bool:
-        return symbol in self._in_shapes or is_size(self._tx, symbol)
+        return is_size(self._tx, symbol) or any(symbol in free_symbols(t) for t in self._tensors)
 
     def _take_inputs(self, expression: sympy.Expr) -> bool:
         bound = self._tx.output.root_tracer.bound_symbols
