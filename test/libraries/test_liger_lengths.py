@@ -1,0 +1,88 @@
+"""A compiled model with Liger's kernels shares its graphs between lengths."""
+
+import pytest
+import torch
+import torch_xla
+from kernels import compilations, counter
+from library_check import FLOAT32, TF32, assert_all_near
+from liger_kernel.transformers import apply_liger_kernel_to_llama
+from liger_kernel.transformers import functional as liger
+from torch.nn.functional import cross_entropy
+from transformers.models.llama import modeling_llama
+
+from torch_xla_triton.compile.buckets import steps
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+def test_the_fused_loss_takes_padding_as_ignored_rows():
+    @torch.compile(fullgraph=True)
+    def step(tokens, table, weight):
+        result = liger.liger_fused_linear_cross_entropy(
+            *(table[tokens].flatten(0, 1), weight, tokens.flatten()),
+            ignore_index=3,
+            reduction="sum",
+            return_token_accuracy=True,
+        )
+        return result.loss / 4, result.token_accuracy
+
+    own = [torch.randn(8, 16, requires_grad=True) for _ in range(2)]
+    ours = [each.detach().to("xla").requires_grad_() for each in own]
+    padded = counter("TritonPaddedCalls")
+    for length in (5, 7):
+        tokens = torch.randint(8, (2, length))
+        given = tokens.to("xla")
+        torch._dynamo.mark_dynamic(given, 1)
+        with steps.poisoned():
+            loss, accuracy = step(given, *ours)
+            actual = [loss, accuracy, *torch.autograd.grad(loss, ours)]
+        torch_xla.sync()
+
+        logits, targets = own[0][tokens].flatten(0, 1) @ own[1].T, tokens.flatten()
+        loss = cross_entropy(logits, targets, ignore_index=3, reduction="sum") / 4
+        accuracy = (logits.argmax(1) == targets)[targets != 3].float().mean()
+        expected = [loss, accuracy, *torch.autograd.grad(loss, own)]
+        assert_all_near("result", actual, expected, FLOAT32)
+    assert counter("TritonPaddedCalls") >= padded + 2
+
+
+@pytest.mark.sweep
+def test_llama_settles(monkeypatch):
+    config = modeling_llama.LlamaConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.2,
+        use_cache=False,
+    )
+
+    def loss_and_gradients(model, tokens):
+        loss = model(tokens, labels=tokens).loss
+        return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
+
+    batches = [torch.randint(config.vocab_size, (2, 3 + n)) for n in torch.randperm(30).tolist()]
+    reference = modeling_llama.LlamaForCausalLM(config)
+    expected = [loss_and_gradients(reference, tokens) for tokens in batches]
+
+    # Liger replaces these for the whole process. Other tests get them back.
+    for owner, name in [
+        (modeling_llama, "apply_rotary_pos_emb"),
+        (modeling_llama, "LlamaMLP"),
+        (modeling_llama, "LlamaRMSNorm"),
+        (modeling_llama.LlamaForCausalLM, "forward"),
+    ]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    apply_liger_kernel_to_llama()
+    model = modeling_llama.LlamaForCausalLM(config)
+    model.load_state_dict(reference.state_dict())
+    model = torch.compile(model.to("xla"))
+
+    before = compilations()
+    with steps.poisoned():
+        for tokens, own in zip(batches, expected, strict=True):
+            actual = loss_and_gradients(model, tokens.to("xla"))
+            torch_xla.sync()
+            assert_all_near("loss or gradient", actual, own, TF32)
+    assert compilations() - before <= 8

@@ -1,0 +1,1 @@
+"""Lets a model with Liger's kernels share compiled graphs between lengths."""
