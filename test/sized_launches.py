@@ -7,6 +7,9 @@ import triton
 import triton.language as tl
 from integration_kernels import SQUARES
 from kernels import add, affine, block_of, fill, over, row_sum
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from torch_xla_triton import triton_call
 
 
 @triton.jit
@@ -42,6 +45,13 @@ def split_sum(x, out, n, per_program, wide: tl.int64):
     for i in range(start, tl.minimum(start + per_program, n)):
         total += tl.load(x + i)
     tl.store(out + tl.program_id(0), total + (wide >> 32))
+
+
+@triton.jit
+def last_rows(source, out, length):
+    rows = tl.program_id(0) * 4 + tl.arange(0, 4)[:, None]
+    tile = source.load([2 * length + tl.program_id(0) * 4, 0])
+    tl.store(out + rows * 8 + tl.arange(0, 8), tile, rows < length)
 
 
 @triton.autotune([triton.Config({"BLOCK": block}) for block in (256, 512)], key=["n"])
@@ -122,6 +132,24 @@ def _block_from_size(x):
     return out
 
 
+def _beside_its_copy(x):
+    y = x.clone()
+    over(add, x, x, y, y)
+    return y
+
+
+def _triton_call(x):
+    n = x.numel()
+    return triton_call(x * 2, kernel=reverse, grid=triton.cdiv(n, 64), out=x, n=n, BLOCK=64)
+
+
+def _descriptor(x):
+    out = torch.empty_like(x[0])
+    source = TensorDescriptor.from_tensor(x.view(-1, 8) * 2, [4, 8])
+    last_rows[(triton.cdiv(len(out), 4),)](source, out, len(out))
+    return out
+
+
 CASES = {
     "grid": (_grid, _grid_on_cpu),
     "memory": (_memory, lambda x: x.exp().flip(0, 1, 2)),
@@ -133,5 +161,8 @@ CASES = {
     "fixed_offset": (_fixed_offset, lambda x: 2 * x[..., 3:].sum(2).flatten()),
     "changing_offset": (_changing_offset, lambda x: 2 * (x[1] + x[2])),
     "block_from_size": (_block_from_size, lambda x: x.sum(1)),
+    "beside_its_copy": (_beside_its_copy, lambda x: 2 * x),
+    "triton_call": (_triton_call, lambda x: 2 * x.flip(0, 1, 2)),
+    "descriptor": (_descriptor, lambda x: 2 * x[2]),
     "triton_op": (SQUARES["triton_op"], torch.square),
 }

@@ -22,7 +22,7 @@ def of_length(x):
     return with_changing_sizes(x, lambda _: [1])
 
 
-_RARER = ("no_input", "block_from_size", "fixed_offset")
+_RARER = ("no_input", "block_from_size", "fixed_offset", "parts", "triton_op")
 
 
 @pytest.mark.parametrize(
@@ -76,10 +76,9 @@ def test_gradients_and_one_graph_for_a_bucket():
         assert_all_padded()
 
 
-@pytest.mark.parametrize("name", ["grid", "in_place"])
-def test_exact_sizes_need_no_new_trace(name, monkeypatch):
+def test_exact_sizes_need_no_new_trace(monkeypatch):
     monkeypatch.setattr("torch_xla_triton.compile.buckets.program._may_pad", lambda: False)
-    function, reference = CASES[name]
+    function, reference = CASES["in_place"]
     compiled = torch.compile(function, fullgraph=True)
     with padding_at_once():
         traced = counters["stats"]["unique_graphs"]

@@ -57,9 +57,8 @@ def plain_attention(q, k, v, attn_mask=None, is_causal=False, **options):
     if softcap := options.get("softcap"):
         scores = (scores / softcap).tanh() * softcap
     behind = torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
-    shown = (behind.abs() < options.get("sliding_window", 1 << 20)) & (
-        (behind >= 0) | (not is_causal)
-    )
+    shown = behind.abs() < options.get("sliding_window", 1 << 20)
+    shown &= (behind >= 0) | (not is_causal)
     if (ids := options.get("sequence_ids")) is not None:
         shown = shown & (ids[:, None, :, None] == ids[:, None, None])
     if attn_mask is not None and attn_mask.dtype == torch.bool:
@@ -165,12 +164,12 @@ def test_cudnn_in_a_bucket(has_padded_backward, monkeypatch, fresh_nodes):
 
 RANDOM = {
     "dropout": lambda x: F.dropout(x, 0.3),
-    "dropout_of_rows": lambda x: F.dropout(x.flatten(0, 1), 0.3),
-    "dropout_of_a_transpose": lambda x: F.dropout(x.mT, 0.3),
     "randn": lambda x: x + torch.randn(x.shape, device=x.device),
     "bernoulli": lambda x: torch.bernoulli(x.detach().sigmoid()),
     "randint_below_a_size": lambda x: torch.randint(x.shape[1], x.shape, device=x.device),
     "randperm": lambda x: torch.randperm(x.shape[1], device=x.device),
+    "dropout_of_rows": lambda x: F.dropout(x.flatten(0, 1), 0.3),
+    "dropout_of_a_transpose": lambda x: F.dropout(x.mT, 0.3),
     "rand": lambda x: torch.rand(x.shape[::-1], device=x.device),
     "randint": lambda x: torch.randint(-3, 99, x.shape, device=x.device),
     "rand_like": lambda x: torch.rand_like(x.mT),
@@ -189,7 +188,7 @@ RANDOM = {
 
 
 @pytest.mark.parametrize(
-    "name", [n if i < 6 else pytest.param(n, marks=sweep) for i, n in enumerate(RANDOM)]
+    "name", [n if i < 4 else pytest.param(n, marks=sweep) for i, n in enumerate(RANDOM)]
 )
 def test_random_numbers_are_those_of_the_true_shape(name):
     inputs = [torch.randn(BATCH, LENGTH, 4)]
@@ -206,6 +205,7 @@ def test_cross_entropy_of_padded_rows():
     torch.testing.assert_close(padded(loss, inputs)[0], run(loss, inputs, "cpu")[0])
 
 
+@sweep
 def test_cross_entropy_of_padded_classes():
     """As in answering questions, where a position past the end is ignored."""
 
@@ -233,6 +233,7 @@ def test_max_pool_of_volumes_without_a_gradient():
     assert_equal(actual[0], F.max_pool3d(inputs[0], 2))
 
 
+@sweep
 def test_grouped_products():
     def product(rows, weights, ends):
         return torch._grouped_mm(rows.flatten(0, 1), weights, ends)

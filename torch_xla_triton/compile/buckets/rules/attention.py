@@ -43,9 +43,8 @@ class _Call(NamedTuple):
         def placed(tensor: Padded | None, *dims: Dim) -> Padded | None:
             return None if tensor is None else tensor.broadcast_to(dims)
 
-        mask, bias = (
-            placed(each, batch, heads, queries, keys) for each in (given.mask, given.bias)
-        )
+        scores = batch, heads, queries, keys
+        mask, bias = placed(given.mask, *scores), placed(given.bias, *scores)
         is_hidden = mask is not None or bias is not None or (settings.causal and queries == keys)
         if has_padding(keys) and not is_hidden:
             mask = Padded(is_real(keys).view(1, 1, 1, -1), [(1,), (1,), (1,), keys], is_zeroed=True)

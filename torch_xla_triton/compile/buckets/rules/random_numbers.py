@@ -36,10 +36,8 @@ def _check_options(options: dict[str, Any], *numbers: Any) -> None:
 def _hash_positions(op: Any, seeds: Padded, shape: list[Any]) -> torch.Tensor:
     positions, stride = number(0), 1
     for axis in reversed(range(len(shape))):
-        positions = positions + along(iota(capacity(shape[axis])), axis, len(shape)) * number(
-            stride
-        )
-        stride = stride * shape[axis]
+        index = along(iota(capacity(shape[axis])), axis, len(shape))
+        positions, stride = positions + index * number(stride), stride * shape[axis]
     return dropout.hashed(seeds.tensor, positions)
 
 
