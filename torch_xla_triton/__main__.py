@@ -1,7 +1,10 @@
-"""The self-check: `python -m torch_xla_triton [auto|gpu|host]`."""
+"""python -m torch_xla_triton [auto|gpu|host]      checks the installation
+python -m torch_xla_triton SCRIPT [ARGUMENTS]   runs a script that was written for CUDA, on XLA
+python -m torch_xla_triton -m MODULE [ARGUMENTS]
+"""
 
-import argparse
 import logging
+import os
 import platform
 import sys
 from importlib import metadata
@@ -38,11 +41,9 @@ def _check(wanted: str) -> None:
     _show("kernel", "ran, and its result is right")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m torch_xla_triton", description=__doc__)
-    parser.add_argument("backend", nargs="?", default="auto", type=lambda s: s.strip().lower())
+def _report_check(backend: str) -> int:
     try:
-        _check(parser.parse_args().backend)
+        _check(backend)
     except ImportError as error:
         print(
             f"FAILED: {error}\nInstall torch 2.9 and torch_xla 2.9.0, then reinstall this package."
@@ -51,6 +52,27 @@ def main() -> int:
     except Exception as error:
         print(f"FAILED: {error}")
         return 1
+    return 0
+
+
+def main() -> int:
+    first, *rest = sys.argv[1:] or ["auto"]
+    if first in ("-h", "--help"):
+        print(__doc__, end="")
+        return 0
+    if not rest and (backend := first.strip().lower()) in ("auto", "gpu", "host"):
+        return _report_check(backend)
+    if not (rest if first == "-m" else os.path.exists(first)):
+        problem = "-m needs a module" if first == "-m" else f"can't open file {first!r}"
+        print(f"torch_xla_triton: {problem}. Usage:\n{__doc__}", end="", file=sys.stderr)
+        return 2
+
+    from torch_xla_triton.api import scripts
+
+    if first == "-m":
+        scripts.run_module(rest[0], rest[1:])
+    else:
+        scripts.run_script(first, rest)
     return 0
 
 

@@ -193,7 +193,12 @@ def rebuild_with_its_memory(rebuild: Function) -> Function:
     return wrapper
 
 
-def _note_destination(memory: Any, location: str) -> Any:
+def is_loading() -> bool:
+    """Whether `torch.load` is at work, with a `map_location`."""
+    return torch.serialization._serialization_tls.map_location is not None
+
+
+def note_destination(memory: Any, location: str) -> Any:
     if not location.startswith("xla"):
         return None
     setattr(memory, _DESTINATION, torch.device(location))
@@ -203,7 +208,7 @@ def _note_destination(memory: Any, location: str) -> Any:
 @at_init()
 def accept_xla_locations() -> None:
     """`torch.load(..., map_location="xla")` would fail, since no storage can move to XLA."""
-    torch.serialization.register_package(_PRIORITY, lambda _: None, _note_destination)
+    torch.serialization.register_package(_PRIORITY, lambda _: None, note_destination)
 
 
 @patch(torch._utils, "_restore_device_fake_mode")

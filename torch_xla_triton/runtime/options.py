@@ -1,6 +1,7 @@
 """Settings from the environment, as the options of a PJRT client."""
 
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch_xla_triton import _C
@@ -35,6 +36,8 @@ _BOOLEANS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
+# The GPUs that the program wants of those that it sees. cuda/as_cuda/numbering.py replaces it.
+narrow_gpus: Callable[[list[_C.DeviceInfo]], list[_C.DeviceInfo]] = list
 
 
 class Process(NamedTuple):
@@ -131,7 +134,10 @@ def gpu_process_count() -> int:
 
 def local_gpus() -> list[_C.DeviceInfo]:
     """One GPU for each rank. Every GPU for a plain process, or for a host under SPMD."""
-    gpus = _C.list_devices()
+    seen = _C.list_devices()
+    gpus = narrow_gpus(seen)
+    if len(gpus) == 1 < len(seen):
+        return gpus
     process = current_process()
     is_launched = _text("LOCAL_WORLD_SIZE") or _text("PJRT_LOCAL_PROCESS_COUNT")
     is_rank = is_launched or process.world_size > 1

@@ -16,4 +16,8 @@ ordinary calls, and inlines them. A module was rewritten if it has the global `_
 
 A `torch.device` is always the true one: `x.device` stays `xla:0`, and may be handed to any code.
 Only the *name* "cuda" changes its meaning, at the moment that it leaves the package.
+
+`python -m torch_xla_triton train.py` chooses the *whole program*: the script, and every module that
+it imports which can have tensors. "cuda" then means XLA whatever tensors a function holds, and
+whole_program.py covers the places where PyTorch itself would turn to CUDA.
 """

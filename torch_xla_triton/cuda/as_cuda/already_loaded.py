@@ -77,7 +77,7 @@ def take_over_main() -> None:
 
     frame, path = frames[0], frames[0].f_code.co_filename
     source = _source_of(frame)
-    whole = importing.compile_tree(ast.parse(source, path), path)
+    whole = importing.compile_source(source, path)
     if namespace["__name__"] == "__mp_main__":
         _update_on_return(frame, whole)
         return

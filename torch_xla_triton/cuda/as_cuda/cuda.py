@@ -3,6 +3,7 @@
 Each function works out which XLA device the caller means, and cuda/queries.py answers for that.
 """
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch_xla_triton import _C
 from torch_xla_triton.compile.constants import fold_while_compiling
 from torch_xla_triton.cuda import queries
+from torch_xla_triton.cuda.as_cuda import importing, numbering, tensor_types
 from torch_xla_triton.cuda.as_cuda.device_names import means_xla, resolved
 from torch_xla_triton.device import device_module
 from torch_xla_triton.launch import streams
@@ -21,6 +23,8 @@ from torch_xla_triton.xla import xlac
 
 
 def __getattr__(name: str) -> Any:
+    if importing.is_whole_program and name in tensor_types.BY_NAME:
+        return tensor_types.BY_NAME[name]
     return getattr(torch.cuda, name)
 
 
@@ -37,8 +41,37 @@ get_device_name = fold_while_compiling(_query("get_device_name"))
 get_device_capability = fold_while_compiling(_query("get_device_capability"))
 
 
+reset_max_memory_allocated = reset_max_memory_cached = _query("reset_peak_memory_stats")
+
+
+def set_device(device: Any) -> None:
+    if not (importing.is_whole_program and numbering.choose(device)):
+        torch.cuda.set_device(resolved(device))
+
+
+def memory_stats(device: Any = None) -> Any:
+    if not queries.is_xla(place := resolved(device)):
+        return torch.cuda.memory_stats(device)
+    used, peak = torch.cuda.memory_allocated(place), torch.cuda.max_memory_allocated(place)
+    kinds = "allocated_bytes", "active_bytes", "reserved_bytes"
+    known = {f"{kind}.all.current": used for kind in kinds}
+    return collections.defaultdict(int, known | {f"{kind}.all.peak": peak for kind in kinds})
+
+
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    if not queries.is_xla(resolved(device)):
+        return torch.cuda.memory_summary(device, abbreviated)
+    return "\n".join(f"{name}: {size >> 20} MiB" for name, size in memory_stats(device).items())
+
+
+def ipc_collect() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.ipc_collect()
+
+
+@fold_while_compiling
 def is_available() -> bool:
-    return True
+    return not (importing.is_whole_program and numbering.are_hidden())
 
 
 is_initialized = is_available
@@ -51,8 +84,11 @@ def init() -> None:
 @fold_while_compiling
 def device_count() -> int:
     if backend.current().on_gpu:
-        return len(_C.list_devices())
-    return options.client_options("host")["cpu_device_count"]
+        gpus = _C.list_devices()
+        return len(numbering.visible(gpus) if importing.is_whole_program else gpus)
+    # Each rank of the host back end stands for a GPU.
+    local_ranks = options.current_process().local_size
+    return max(options.client_options("host")["cpu_device_count"], local_ranks)
 
 
 @fold_while_compiling

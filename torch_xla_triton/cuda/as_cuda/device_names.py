@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.compile.constants import fold_while_compiling, tensors_being_compiled
+from torch_xla_triton.cuda.as_cuda import importing, numbering
 from torch_xla_triton.cuda.as_cuda.importing import DEFAULT_PACKAGES
 from torch_xla_triton.cuda.as_cuda.rewriting import HELPER
 from torch_xla_triton.launch import driver
@@ -33,6 +34,18 @@ def is_rewritten_module(name: str | None) -> bool:
     return HELPER in getattr(sys.modules.get(name or ""), "__dict__", ())
 
 
+@fold_while_compiling
+def keeps_the_name(module: str | None) -> bool:
+    """Whether "cuda" is passed as it is to a function of this module."""
+    if is_rewritten_module(module):
+        return True
+    if not importing.is_whole_program or module is None:
+        return False
+    # Any other Python code has no tensors. It may store the name, or use CUDA by itself.
+    is_python = (getattr(sys.modules.get(module), "__file__", None) or "").endswith(".py")
+    return is_python and module.partition(".")[0] not in (*importing.NEVER, "functools")
+
+
 def _device_types(values: Iterable[Any]) -> set[str]:
     types = set()
     for value in values:
@@ -48,7 +61,7 @@ def means_xla() -> bool:
 
     That lets a package serve real CUDA tensors in the same process.
     """
-    if not driver.cuda_in_use():
+    if importing.is_whole_program or not driver.cuda_in_use():
         return True
     types = _device_types(tensors_being_compiled())
     for frame in _rewritten_frames():
@@ -73,11 +86,19 @@ def _was_handed_in(device: str | int) -> bool:
 def on_xla(device: str | int) -> str | int:
     """The XLA device for "cuda", "cuda:1" or 1. Any other name stays as it is."""
     kind, _, index = (device if isinstance(device, str) else f"cuda:{device}").partition(":")
+    if importing.is_whole_program and kind in ("cuda", "xla") and (index.isdecimal() or not index):
+        return f"xla:{0 if numbering.has_one_gpu() else index}" if index else "xla"
     if kind != "cuda" or index.startswith("-") or not means_xla() or _was_handed_in(device):
         return device
     if index not in ("", "0") and index == _own_ordinal():
         index = "0"
     return f"xla:{index}" if index else "xla"
+
+
+@fold_while_compiling
+def object_on_xla(device: torch.device) -> torch.device:
+    """In a whole program, a `torch.device` may also come from a pickle or from argparse."""
+    return torch.device(on_xla(str(device))) if importing.is_whole_program else device
 
 
 def _own_ordinal() -> str | None:
@@ -90,4 +111,6 @@ def resolved(device: Any) -> Any:
     """For an argument of `torch.cuda`'s, where None means the current GPU."""
     if device is None:
         return "xla" if means_xla() else None
+    if isinstance(device, torch.device):
+        return object_on_xla(device)
     return on_xla(device) if type(device) in (str, int) else device

@@ -15,14 +15,21 @@ import torch
 
 from torch_xla_triton.cuda.as_cuda import accelerator as accelerator
 from torch_xla_triton.cuda.as_cuda import autocast as autocast
-from torch_xla_triton.cuda.as_cuda import cuda, device_names, importing, operators, rewriting
+from torch_xla_triton.cuda.as_cuda import (
+    cuda,
+    device_names,
+    importing,
+    operators,
+    rewriting,
+    tensor_types,
+)
 from torch_xla_triton.cuda.as_cuda.device_names import is_rewritten_module
 from torch_xla_triton.cuda.queries import is_xla
-from torch_xla_triton.device import parameters
+from torch_xla_triton.device import parameters, serialization
 from torch_xla_triton.dispatch.custom_ops import NativeCodeError
 from torch_xla_triton.patching import leave_uncompiled
 
-_MOVABLE = (torch.Tensor, torch.nn.Module, super)
+_MOVABLE = (torch.Tensor, torch.nn.Module, torch.nn.utils.rnn.PackedSequence, super)
 # A CPU build has none, and libraries parse it. This is the release that PyPI's torch is built for.
 cuda_version = torch.version.cuda or "12.8"
 
@@ -59,17 +66,26 @@ def shown(value: Any) -> Any:
 
 
 def _module_of(callee: Any) -> str | None:
-    return getattr(callee.__init__ if isinstance(callee, type) else callee, "__module__", None)  # type: ignore[misc]
+    if isinstance(callee, type):
+        return getattr(callee.__init__, "__module__", callee.__module__)  # type: ignore[misc]
+    return getattr(callee, "__module__", None)
+
+
+def _is_pytorchs(callee: Any) -> bool:
+    return (_module_of(callee) or "torch").split(".")[0] == "torch"
 
 
 @leave_uncompiled
 def placed(value: Any, callee: Any = None) -> Any:
     """A device that is passed to `callee`, which understands "cuda" only if it is rewritten too."""
     if isinstance(value, str):
-        is_ours = value.startswith("cuda") and not is_rewritten_module(_module_of(callee))
+        is_gpu = value.startswith("cuda") or value.startswith("xla:")
+        is_ours = is_gpu and not device_names.keeps_the_name(_module_of(callee))
+    elif isinstance(value, torch.device):
+        return device_names.object_on_xla(value) if value.type == "cuda" or value.index else value
     else:
         # To code other than PyTorch's, a number may be anything.
-        is_ours = type(value) is int and (_module_of(callee) or "torch").split(".")[0] == "torch"
+        is_ours = type(value) is int and _is_pytorchs(callee)
     return device_names.on_xla(value) if is_ours else value
 
 
@@ -82,15 +98,71 @@ def destination(value: Any, owner: Any) -> Any:
 
 
 @leave_uncompiled
+def destination_first(arguments: Any, owner: Any) -> Any:
+    """For `owner.to(*arguments)`."""
+    if isinstance(arguments, tuple | list) and arguments:
+        return (destination(arguments[0], owner), *arguments[1:])
+    return arguments
+
+
+@leave_uncompiled
 def placed_keywords(keywords: Any, callee: Any) -> Any:
     if isinstance(keywords, dict) and "device" in keywords:
-        return {**keywords, "device": placed(keywords["device"], callee)}
+        keywords = {**keywords, "device": placed(keywords["device"], callee)}
+    if isinstance(keywords, dict) and "pin_memory" in keywords:
+        keywords = {**keywords, "pin_memory": pinning(keywords["pin_memory"], callee)}
     return keywords
+
+
+@leave_uncompiled
+def pinning(is_asked: Any, callee: Any) -> Any:
+    """`pin_memory=`. Pinning would start CUDA, and XLA uploads through a copy of its own anyway."""
+    return False if importing.is_whole_program and _is_pytorchs(callee) else is_asked
+
+
+def _counts_as_pinned(value: Any) -> bool:
+    return importing.is_whole_program and isinstance(value, torch.Tensor) and value.is_cpu
+
+
+@leave_uncompiled
+def pin_memory(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return value.clone() if _counts_as_pinned(value) else value.pin_memory(*args, **kwargs)
+
+
+@leave_uncompiled
+def is_pinned(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _counts_as_pinned(value) or value.is_pinned(*args, **kwargs)
+
+
+@leave_uncompiled
+def to_type(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`value.type(...)`."""
+    is_ours = importing.is_whole_program and len(args) > 0 and isinstance(value, _MOVABLE)
+    if is_ours and (kind := tensor_types.named(args[0])) is not None:
+        return value.to("xla", kind.dtype)
+    return value.type(*args, **kwargs)
+
+
+def set_default_tensor_type(given: Any) -> None:
+    kind = tensor_types.named(given) if importing.is_whole_program else None
+    if kind is None:
+        torch.set_default_tensor_type(given)
+    else:
+        torch.set_default_dtype(kind.dtype)
+    if importing.is_whole_program:
+        torch.set_default_device(None if kind is None else "xla")
+
+
+def distributed_backend(group: Any = None) -> Any:
+    backend = torch.distributed.get_backend(group)
+    return "nccl" if importing.is_whole_program and backend == "xla" else backend
 
 
 @leave_uncompiled
 def to_cuda(value: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`value.cuda(...)`."""
+    if importing.is_whole_program and torch.is_storage(value) and serialization.is_loading():
+        return serialization.note_destination(getattr(value, "_untyped_storage", value), "xla")
     can_move = isinstance(value, _MOVABLE)
     if not can_move or is_rewritten_module(_module_of(getattr(type(value), "cuda", None))):
         return value.cuda(*args, **kwargs)
@@ -121,7 +193,7 @@ def device(*args: Any, **kwargs: Any) -> torch.device:
     if len(args) == 1 and not kwargs:
         return torch.device(placed(args[0]))
     named = torch.device(*args, **kwargs)
-    return named if "device" in kwargs else torch.device(placed(str(named)))
+    return placed(named) if "device" in kwargs else torch.device(placed(str(named)))
 
 
 def generator(device: Any = "cpu") -> torch.Generator:

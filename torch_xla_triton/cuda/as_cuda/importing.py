@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import marshal
 import os
+import re
 import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -23,7 +24,14 @@ DEFAULT_PACKAGES: dict[str, dict[str, str]] = {
     "liger_kernel": {},
 }
 
+# These have to tell XLA tensors from CUDA tensors.
+NEVER = ("torch", "torch_xla", "torch_xla_triton")
+_NOT_IN_A_WHOLE_PROGRAM = {*NEVER, "triton", "functorch", "torchgen", "numpy", "jax", "jaxlib"}
+# A module with none of these has no tensors, and its "cuda" may be meant for another library.
+_USES_TENSORS = re.compile(rb"torch|\.to\(|\.cuda\(|\.is_cuda|device\.type")
+
 packages = set(DEFAULT_PACKAGES)
+is_whole_program = False
 # Some packages import their own files under other names, or generate files.
 _folders: set[str] = set()
 _files: set[str] = set()
@@ -44,7 +52,14 @@ def _is_chosen(name: str, path: str) -> bool:
         any(is_in(name, package) for package in packages)
         or path in _files
         or path.startswith(tuple(_folders))
+        or (is_whole_program and _is_part_of_program(name, path))
     )
+
+
+def _is_part_of_program(name: str, path: str) -> bool:
+    if name.partition(".")[0] in _NOT_IN_A_WHOLE_PROGRAM:
+        return False
+    return bool(_USES_TENSORS.search(Path(path).read_bytes()))
 
 
 @patch(SourceFileLoader, "get_code")
@@ -62,7 +77,8 @@ def rewrite_chosen_modules(get_code: Function) -> Function:
     return wrapper
 
 
-def compile_tree(tree: ast.Module, path: str) -> CodeType:
+def compile_source(source: str | bytes, path: str) -> CodeType:
+    tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     return compile(rewriting.rewrite(tree), path, "exec", dont_inherit=True)
 
 
@@ -75,7 +91,7 @@ def rewritten_code(loader: Any) -> CodeType:
     with contextlib.suppress(OSError, EOFError, ValueError):
         if (data := loader.get_data(stored)).startswith(digest):
             return marshal.loads(data[len(digest) :])
-    code = compile_tree(ast.parse(source, path), path)
+    code = compile_source(source, path)
     if not sys.dont_write_bytecode:
         loader.set_data(stored, digest + marshal.dumps(code))
     return code

@@ -7,9 +7,6 @@ from collections.abc import Iterable
 
 from torch_xla_triton.cuda.as_cuda import device_names, importing
 
-# These have to tell XLA tensors from CUDA tensors.
-_NEVER = ("torch", "torch_xla", "torch_xla_triton")
-
 
 def checked_names(given: str | Iterable[str]) -> list[str]:
     names = given.split(",") if isinstance(given, str) else given
@@ -23,7 +20,7 @@ def _checked_name(given: str) -> str:
         raise TypeError(f"as_cuda takes the names of packages, not {given!r}")
     name = given.strip().replace("-", "_")
     top = name.partition(".")[0]
-    if not all(part.isidentifier() for part in name.split(".")) or top in _NEVER:
+    if not all(part.isidentifier() for part in name.split(".")) or top in importing.NEVER:
         raise ValueError(f"as_cuda cannot take {given!r}: name a package that is written for CUDA.")
     if name == "__main__" or any(importing.is_in(name, known) for known in importing.packages):
         return name

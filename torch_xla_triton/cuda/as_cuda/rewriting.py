@@ -17,6 +17,8 @@ _REPLACED = {
     "torch.accelerator": "accelerator",
     "torch.get_device_module": "get_device_module",
     "torch.set_default_device": "set_default_device",
+    "torch.set_default_tensor_type": "set_default_tensor_type",
+    "torch.distributed.get_backend": "distributed_backend",
     "torch._C._cuda_getCurrentRawStream": "raw_stream",
     "torch.utils._triton.has_triton": "cuda.is_available",
     "torch.is_autocast_enabled": "autocast.is_enabled",
@@ -26,7 +28,11 @@ _REPLACED = {
 # Classes, which must stay themselves wherever they are not called.
 _REPLACED_WHEN_CALLED = {"torch.device": "device", "torch.Generator": "generator"}
 _ATTRIBUTES = {"is_cuda": "is_cuda", "type": "type_of"}
-_METHODS = {"cuda": "to_cuda", "record_stream": "record_stream"}
+_METHODS = {
+    "cuda": "to_cuda",
+    "type": "to_type",
+    **{name: name for name in ("record_stream", "pin_memory", "is_pinned")},
+}
 _TENSOR_METHODS = ("to", *(name for name in dir(torch.Tensor) if name.startswith("new_")))
 _DEVICE_KEYWORDS = ("device", "map_location", "device_map")
 
@@ -128,8 +134,10 @@ class _Rewriter(ast.NodeTransformer):
         full_name, name = self._full_name(node.func), _last_name(node.func)
         first = next((arg for arg in node.args[:1] if not isinstance(arg, ast.Starred)), None)
         is_on_torch = first is not None and self._full_name(first) == "torch"
+        original = node.func
         self.generic_visit(node)
-        owner = node.func.value if isinstance(node.func, ast.Attribute) else None
+        is_method = isinstance(original, ast.Attribute) and full_name not in _REPLACED
+        owner = original.value if is_method else None  # type: ignore[attr-defined]
 
         if full_name in _REPLACED_WHEN_CALLED:
             node.func = _dotted(f"{HELPER}.{_REPLACED_WHEN_CALLED[full_name]}")
@@ -141,6 +149,9 @@ class _Rewriter(ast.NodeTransformer):
         elif not isinstance(node.func, ast.Subscript):  # That would be a launch.
             if owner and name == "to" and first is not None:
                 node.args[0] = _call("destination", node.args[0], _again(owner))
+            elif owner and name == "to" and node.args:
+                starred: Any = node.args[0]
+                starred.value = _call("destination_first", starred.value, _again(owner))
             elif name == "spec_from_file_location":
                 return _call("generated_module", node)
             self._rewrite_arguments(node)
@@ -158,6 +169,14 @@ class _Rewriter(ast.NodeTransformer):
         elif name == "compile" and "exec" in texts:
             node.args[0] = _call("generated_tree", node.args[0])
 
+    def _is_device(self, node: ast.Call, position: int) -> bool:
+        """For the calls in which PyTorch is often given a device by position."""
+        if isinstance(node.args[position], ast.Starred):
+            return False
+        if self._full_name(node.func) == "torch.load":
+            return position == 1
+        return _last_name(node.func) == "__init__" and _last_name(node.args[position]) == "device"
+
     def _rewrite_arguments(self, node: ast.Call) -> None:
         if getattr(node.func, "id", None) == "dict":
             return
@@ -173,7 +192,11 @@ class _Rewriter(ast.NodeTransformer):
                 keyword.value = with_callee("placed_keywords", keyword.value)
             elif keyword.arg in _DEVICE_KEYWORDS:
                 keyword.value = with_callee("placed", keyword.value)
-        for arg in node.args:
+            elif keyword.arg == "pin_memory":
+                keyword.value = with_callee("pinning", keyword.value)
+        for position, arg in enumerate(node.args):
+            if self._is_device(node, position):
+                node.args[position] = with_callee("placed", arg)
             method = arg.func if isinstance(arg, ast.Call) else None
             if isinstance(method, ast.Attribute) and method.attr == "data_ptr":
                 method.value = with_callee("addressed", method.value)

@@ -1,4 +1,4 @@
-"""Two options of DistributedDataParallel cannot work on XLA tensors, and are refused by name."""
+"""The options of DistributedDataParallel that assume CUDA."""
 
 import functools
 import inspect
@@ -15,8 +15,10 @@ _REFUSED = {
 }
 
 
-@patch(torch.nn.parallel.DistributedDataParallel, "__init__", cause=__doc__)
-def refuse_options(initialize: Function) -> Function:
+@patch(torch.nn.parallel.DistributedDataParallel, "__init__")
+def adapt_options(initialize: Function) -> Function:
+    """`device_ids` has the GPU's number, which is not XLA's. Two other options cannot work."""
+
     @functools.wraps(initialize)
     def wrapper(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(initialize).bind(*args, **kwargs).arguments
@@ -25,6 +27,9 @@ def refuse_options(initialize: Function) -> Function:
                 raise NotImplementedError(
                     f"DistributedDataParallel's {name} does not work on XLA, since it {reason}."
                 )
-        initialize(*args, **kwargs)
+        first = next(given["module"].parameters(), None)
+        if len(given.get("device_ids") or ()) == 1 and first is not None and first.is_xla:
+            given.update(device_ids=[first.device.index], output_device=None)
+        initialize(**given)
 
     return wrapper
