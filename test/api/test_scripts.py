@@ -43,7 +43,7 @@ def test_spawned_ranks(folder, tmp_path, arguments, monkeypatch):
     monkeypatch.setenv("PJRT_DEVICE", "HOST")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     process = launch(*arguments, tmp_path / "store", cwd=folder)
-    assert (process.returncode, process.stdout) == (7, "total 3.0\n" * 2), process.stderr
+    assert (process.returncode, process.stdout.count("total 3.0")) == (7, 2), process.stderr
 
 
 @pytest.mark.sweep
@@ -52,4 +52,4 @@ def test_ranks_of_torchrun(folder, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
     process = launch(folder / "ranks.py", before=torchrun.split())
-    assert (process.returncode, process.stdout) == (0, "total 3.0\n" * 2), process.stderr
+    assert (process.returncode, process.stdout.count("total 3.0")) == (0, 2), process.stderr

@@ -91,8 +91,9 @@ def placed(value: Any, callee: Any = None) -> Any:
 
 @leave_uncompiled
 def destination(value: Any, owner: Any) -> Any:
-    """The first argument of `owner.to`."""
-    if type(value) is int and not isinstance(owner, _MOVABLE):
+    """The first argument of `owner.to`. The owner is None where it is the result of a call."""
+    is_movable = isinstance(owner, _MOVABLE) or (owner is None and importing.is_whole_program)
+    if type(value) is int and not is_movable:
         return value
     return placed(value)
 
