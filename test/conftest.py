@@ -21,6 +21,7 @@ torch_xla_triton.init()
 import torch  # noqa: E402
 import torch_xla  # noqa: E402
 
+from torch_xla_triton import _tensors  # noqa: E402
 from torch_xla_triton.runtime import backend  # noqa: E402
 from torch_xla_triton.xla.custom_call import CustomCall  # noqa: E402
 
@@ -64,6 +65,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fixed_positions():
+    """Slices of one shape in different tests would pass for one that moves."""
+    _tensors.forget_positions()
 
 
 @pytest.fixture

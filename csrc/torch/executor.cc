@@ -187,6 +187,7 @@ std::string MessageOf(const std::exception& failure) {
 // Gives the error of a graph that did not start.
 std::optional<std::string> Try(States states, const std::function<void()>& start) {
   Attempt attempt(std::move(states));
+  NoteGraph();
   ThisTracer()->runs_its_own = true;
   std::exception_ptr failure;
   try {

@@ -91,7 +91,16 @@ bool ApplyUpdates(FunctionalStorageImpl* storage) {
   if (storage->updates_.empty() || !IsRealXla(storage->base_)) return storage->apply_updates();
   Exclusive exclusive;
   Tensor before = storage->base_;
+  // PyTorch offers the old buffer only to the tensor that was written, which may be a mere view.
+  bool is_through_view =
+      std::any_of(storage->updates_.begin(), storage->updates_.end(), [](const auto& update) {
+        const auto* view = update.view_metas.empty()
+                               ? nullptr
+                               : dynamic_cast<const View*>(update.view_metas[0].get());
+        return view && view->kind != View::kLayout;
+      });
   storage->apply_updates();
+  if (is_through_view) ReuseBuffer(before, storage->base_);
   NoteWrite(*storage, before);
   return true;
 }

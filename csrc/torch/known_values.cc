@@ -4,6 +4,7 @@
 #include <ATen/ops/equal.h>
 
 #include <atomic>
+#include <numeric>
 
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/value_labels.h"
@@ -162,6 +163,20 @@ void Follow(const OperatorCall& call, Step step) {
 }
 
 }  // namespace
+
+void FollowPart(const Tensor& source, at::IntArrayRef starts, const Tensor& part) {
+  if (!IsWorthKnowing(source)) return;
+  static const c10::OperatorHandle op = FindOperator("as_strided_copy");
+  auto formula = std::make_shared<Formula>(op);
+  if (!AddOperand(*formula, 0, source, Step::kMove)) return;
+  Tensor whole = RowMajor(source.sizes(), source.scalar_type());
+  int64_t offset = std::inner_product(starts.begin(), starts.end(), whole.strides().begin(), 0L);
+  formula->arguments = {c10::IValue(), part.sizes(), whole.strides(), offset};
+  formula->sizes = part.sizes();
+  formula->type = part.scalar_type();
+  formula->work += std::max(part.numel(), kMinWork);
+  if (formula->work <= kMaxWork) LabelValue(part, std::move(formula));
+}
 
 Tensor KnownValue(const Tensor& value) {
   std::shared_ptr<const Formula> formula = FormulaOf(value);

@@ -22,6 +22,9 @@ void FollowOnHost(const std::string& name, Step step);
 // Lets `item` and `equal` answer from known values, whenever `may_answer` allows.
 void AnswerFromKnownValues(std::function<bool()> may_answer);
 
+// Makes `part` known if `source` is. It has the elements of `source` from `starts` on.
+void FollowPart(const Tensor& source, at::IntArrayRef starts, const Tensor& part);
+
 // A bare value as a CPU tensor, which must not be written. Undefined if it is not known.
 Tensor KnownValue(const Tensor& value);
 

@@ -1,5 +1,6 @@
 // torch_xla_triton._tensors, the part of the extension that links libtorch. _tensors.pyi describes
 // it.
+#include <c10/util/hash.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Device.h>
@@ -154,6 +155,37 @@ void BindStorage(py::module_& module) {
   DefineLocked(module, "settle_deferred", SettleDeferred);
 }
 
+// For a use of a view that takes its storage's value and an offset.
+bool IsMovingInMemory(py::handle tensor) {
+  const Wrapper& wrapper = UnpackWrapper(tensor);
+  const View* view = ViewOf(wrapper);
+  if (IsLikeBase(view)) return false;
+  const Tensor &base = StorageOf(wrapper).base_, &geometry = view->geometry;
+  SliceUse slice{c10::get_hash(base.sizes(), geometry.sizes(), geometry.strides()),
+                 geometry.storage_offset(), base.scalar_type(), /*is_row=*/false};
+  return view->is_waiting_piece ? CanMove(slice.type)
+                                : Moves(PositionsOf(StorageOf(wrapper)).get(), slice);
+}
+
+void BindPositions(py::module_& module) {
+  py::enum_<PositionMode>(module, "PositionMode")
+      .value("LEARNED", PositionMode::kLearned)
+      .value("ONE_GRAPH", PositionMode::kOneGraph)
+      .value("FIXED", PositionMode::kFixed)
+      .value("MOVING", PositionMode::kMoving);
+  DefineLocked(module, "set_position_mode", SetPositionMode);
+  DefineLocked(module, "forget_positions", ForgetPositions);
+  DefineLocked(module, "is_moving", IsMovingInMemory);
+  DefineLocked(module, "is_waiting_piece", [](py::handle tensor) {
+    const View* view = ViewOf(UnpackWrapper(tensor));
+    return view && view->is_waiting_piece;
+  });
+  module.def(
+      "install_moving_slices",
+      [](decltype(MovingSlices::are_possible) are_possible, decltype(MovingSlices::take) take,
+         decltype(MovingSlices::put) put) { moving_slices = {are_possible, take, put}; });
+}
+
 void BindModes(py::module_& module) {
   module.attr("operator_modes") =
       Builtin<0>("operator_modes", [] { return py::int_(OperatorModes()); });
@@ -255,6 +287,7 @@ PYBIND11_MODULE(_tensors, module) {
       .def("apply", Apply, py::call_guard<Exclusive>())
       .def("update", Update, py::call_guard<Exclusive>());
   BindStorage(module);
+  BindPositions(module);
   BindLayouts(module);
   BindModes(module);
   BindExecution(module);

@@ -9,6 +9,7 @@ namespace torch_xla_triton::tensors {
 struct StorageNotes {
   std::unique_ptr<Addresses> addresses;
   std::unique_ptr<History> history;
+  std::shared_ptr<StoragePositions> positions;
   // Identifies the storage. Unlike its address, this is never used again.
   const int64_t serial = ++count;
 

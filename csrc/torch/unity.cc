@@ -23,6 +23,7 @@
 #include "csrc/torch/ownership.cc"
 #include "csrc/torch/padding_bindings.cc"
 #include "csrc/torch/pending.cc"
+#include "csrc/torch/positions.cc"
 #include "csrc/torch/post_order.cc"
 #include "csrc/torch/promotion.cc"
 #include "csrc/torch/read_kernels.cc"
@@ -35,4 +36,5 @@
 #include "csrc/torch/value_labels.cc"
 #include "csrc/torch/view.cc"
 #include "csrc/torch/view_kernels.cc"
+#include "csrc/torch/window.cc"
 #include "csrc/torch/wrappers.cc"

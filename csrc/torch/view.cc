@@ -17,13 +17,11 @@
 
 #include "csrc/torch/addresses.h"
 #include "csrc/torch/exclusive.h"
+#include "csrc/torch/lazy_state.h"
+#include "csrc/torch/window.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
-
-Tensor Reshaped(const Tensor& value, at::IntArrayRef sizes) {
-  return value.sizes() == sizes ? value : at::view_copy(value, sizes);
-}
 
 // The bytes of `value`, in row-major order, as a tensor like `like`.
 Tensor Retyped(const Tensor& value, const Tensor& like) {
@@ -66,7 +64,21 @@ View::~View() = default;
 Tensor View::forward(const Tensor& base) {
   if (kind == kLayout) return base;
   Bare bare;
-  return Derive(parent ? parent->forward(base) : base);
+  if (!IsCut()) return Derive(parent ? parent->forward(base) : base);
+  const View* first = this;
+  while (!first->HasParentsValue(base) && first->parent && first->parent->IsCut())
+    first = first->parent.get();
+  if (first->HasParentsValue(base)) return Window(*first, *this, first->parents_value).Take();
+  return Window(*first, *this, first->parent ? first->parent->forward(base) : base).Take();
+}
+
+bool View::HasParentsValue(const Tensor& base) const {
+  auto state = parents_value.defined() ? LazyStateOf(base) : nullptr;
+  return state && state->unique_id == id_of_base;
+}
+
+Tensor View::FromParent(const Tensor& source) const {
+  return IsCut() ? Window(*this, *this, source).Take() : Derive(source);
 }
 
 Tensor View::Derive(const Tensor& source) const {
@@ -114,8 +126,17 @@ Tensor View::reverse(const Tensor& base, const Tensor& changed) {
     Tensor memory = root ? root->geometry : RowMajor(base.sizes(), base.scalar_type());
     return ByGeometry(Shared(parent, root), memory, geometry)->reverse(base, changed);
   }
-  Tensor whole = Undo(base, changed);
-  return parent ? parent->reverse(base, whole) : whole;
+  const View* first = this;
+  while (IsCut() && first->parent && first->parent->IsCut()) first = first->parent.get();
+  const ViewPtr& rest = first->parent;
+  Tensor whole = IsCut() ? Window(*first, *this, rest ? rest->forward(base) : base).Put(changed)
+                         : Undo(base, changed);
+  return rest ? rest->reverse(base, whole) : whole;
+}
+
+Tensor View::Scatter(const Tensor& source, const Tensor& changed) const {
+  if (kind == kSelect) return at::select_scatter(source, changed, numbers[0], numbers[1]);
+  return at::slice_scatter(source, changed, numbers[0], numbers[1], SliceEnd(), numbers[2]);
 }
 
 Tensor View::Undo(const Tensor& base, const Tensor& changed) const {
@@ -130,9 +151,8 @@ Tensor View::Undo(const Tensor& base, const Tensor& changed) const {
       return at::permute_copy(changed, inverse);
     }
     case kSlice:
-      return at::slice_scatter(source(), changed, numbers[0], numbers[1], SliceEnd(), numbers[2]);
     case kSelect:
-      return at::select_scatter(source(), changed, numbers[0], numbers[1]);
+      return Scatter(source(), changed);
     case kDiagonal:
       return at::diagonal_scatter(source(), changed, numbers[0], numbers[1], numbers[2]);
     case kRetype:
@@ -195,6 +215,10 @@ Wrapper* Followed(const Tensor& tensor) {
   const auto& steps = wrapper->view_metas_;
   bool is_ours = steps.empty() || (steps.size() == 1 && typeid(*steps[0]) == typeid(View));
   return is_ours ? wrapper : nullptr;
+}
+
+Tensor Reshaped(const Tensor& value, at::IntArrayRef sizes) {
+  return value.sizes() == sizes ? value : at::view_copy(value, sizes);
 }
 
 Tensor RowMajor(at::IntArrayRef sizes, at::ScalarType type) {

@@ -7,6 +7,12 @@
 #include <memory>
 #include <string>
 
+#include "csrc/torch/positions.h"
+
+namespace torch::lazy {
+class Node;
+}
+
 namespace torch_xla_triton::tensors {
 
 using at::Tensor;
@@ -50,7 +56,12 @@ struct View final : ViewMeta {
   Tensor reverse(const Tensor& base, const Tensor& changed) override;
 
   // This view's value, from its parent's.
+  Tensor FromParent(const Tensor& source) const;
+  // The same, with the position of a slice or select built into the graph.
   Tensor Derive(const Tensor& source) const;
+  // The parent's value, once this slice or select has been given another.
+  Tensor Scatter(const Tensor& source, const Tensor& changed) const;
+  bool IsCut() const { return kind == kSlice || kind == kSelect; }
   // Makes it the start of a memory of its own, as if CUDA had copied.
   void BecomeRoot() { root = this; }
 
@@ -68,7 +79,19 @@ struct View final : ViewMeta {
   // Of a root. Made by the first `data_ptr()`.
   std::unique_ptr<Addresses> addresses;
 
+  // The rest is of a slice or select. See Note [Positions].
+  // Its storage's, or null if no tensor is this view.
+  std::shared_ptr<StoragePositions> positions;
+  // Whether a sync has found it unused among many like it.
+  bool is_waiting_piece = false;
+  // The value that it was last given at a moving position.
+  mutable std::weak_ptr<torch::lazy::Node> moving_node;
+  // If defined, the parent's value for as long as the storage has the value with that id.
+  Tensor parents_value;
+  int64_t id_of_base = -1;
+
  private:
+  bool HasParentsValue(const Tensor& base) const;
   Tensor Undo(const Tensor& base, const Tensor& changed) const;
   int64_t SliceEnd() const;
 };
@@ -97,6 +120,7 @@ inline bool IsLikeBase(const View* view) { return !view || view->kind == View::k
 // Whether its geometry alone says which of the storage's elements it has.
 bool HasOnlyPlainSteps(const View& last);
 
+Tensor Reshaped(const Tensor& value, at::IntArrayRef sizes);
 Tensor RowMajor(at::IntArrayRef sizes, at::ScalarType type);
 Tensor Strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type);
 bool HasRowMajorStrides(at::IntArrayRef sizes, at::IntArrayRef strides);

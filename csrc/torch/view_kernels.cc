@@ -5,10 +5,13 @@
 #include <ATen/InferSize.h>
 #include <ATen/TensorUtils.h>
 #include <ATen/WrapDimUtils.h>
+#include <ATen/ops/zeros.h>
 
 #include <numeric>
 
 #include "csrc/torch/kernels.h"
+#include "csrc/torch/lazy_state.h"
+#include "csrc/torch/window.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
@@ -34,7 +37,9 @@ struct Request {
     return at::maybe_wrap_dim(call[argument].toInt(), before.dim());
   }
   ViewPtr Step(View::Kind kind, at::DimVector numbers = {}) const {
-    return std::make_shared<View>(kind, parent, after, std::move(numbers));
+    auto view = std::make_shared<View>(kind, parent, after, std::move(numbers));
+    if (view->IsCut()) view->positions = PositionsOf(StorageOf(source));
+    return view;
   }
 };
 using Recipe = ViewPtr (*)(const Request&);
@@ -77,10 +82,13 @@ ViewPtr Slicing(const Request& request, int64_t dim, int64_t start, int64_t step
   return is_all ? Reshape(request) : request.Step(View::kSlice, {dim, start, step});
 }
 
+int64_t FirstIndex(int64_t given, int64_t size) {
+  return std::clamp<int64_t>(given < 0 ? given + size : given, 0, size);
+}
+
 ViewPtr Slice(const Request& request) {
   int64_t dim = request.Dim(1), size = request.before.size(dim);
-  int64_t start = request.call[2].toOptional<int64_t>().value_or(0);
-  start = std::clamp<int64_t>(start < 0 ? start + size : start, 0, size);
+  int64_t start = FirstIndex(request.call[2].toOptional<int64_t>().value_or(0), size);
   return Slicing(request, dim, start, request.call[4].toInt());
 }
 
@@ -198,7 +206,7 @@ ViewKernel Making(Recipe recipe, std::optional<c10::OperatorHandle> same = {}) {
       return call.Return(Alias(self, views[0]));
     }
     c10::List<Tensor> results;
-    for (const ViewPtr& view : views) results.push_back(Alias(self, view));
+    for (const ViewPtr& view : views) results.push_back(Alias(self, view, views.size()));
     call.Return(std::move(results));
   };
 }
@@ -257,6 +265,24 @@ void CopyUnlessSame(const OperatorCall& call, Wrapper& self) {
   bool is_same = from && to && HasOnlyPlainSteps(*from) && HasOnlyPlainSteps(*to) &&
                  AreSame(from->geometry, to->geometry);
   is_same ? call.Return(call[0]) : call.PassOn();
+}
+
+// `select_backward` or `slice_backward`, whose own kernels build the position into the graph.
+void PlaceGradient(const OperatorCall& call, View::Kind kind) {
+  const Tensor& gradient = call[0].toTensor();
+  if (!call[1].isIntList() || !LazyStateOf(gradient)) return call.PassOn();
+  Tensor placed = [&] {
+    Bare bare;
+    Tensor whole = RowMajor(call[1].toDimVector(), gradient.scalar_type());
+    int64_t dim = at::maybe_wrap_dim(call[2].toInt(), whole.dim()), start = call[3].toInt();
+    int64_t stride = kind == View::kSlice ? call[5].toInt() : 1;
+    Tensor part = kind == View::kSlice ? whole.slice(dim, start, call[4].toInt(), stride)
+                                       : whole.select(dim, start);
+    View step(kind, nullptr, part, {dim, FirstIndex(start, whole.size(dim)), stride});
+    if (part.sizes() != gradient.sizes() || !Window(step, step, whole).IsMoving()) return Tensor();
+    return Window(step, step, at::zeros(whole.sizes(), gradient.options())).PutMoving(gradient);
+  }();
+  placed.defined() ? call.Return(std::move(placed)) : call.PassOn();
 }
 
 }  // namespace
@@ -319,6 +345,11 @@ void InstallViewKernels() {
   OnWrappers("as_strided_", Becoming("aten::as_strided", "", Anywhere));
   OnWrappers("copy_", CopyUnlessSame);
   InstallResizingKernels();
+  for (auto [name, kind] :
+       {std::pair("select_backward", View::kSelect), std::pair("slice_backward", View::kSlice)}) {
+    Override(name, c10::DispatchKey::XLA,
+             [kind = kind](const OperatorCall& call) { PlaceGradient(call, kind); });
+  }
 
   // torch_xla 2.9's kernel takes the values of the views that it ends with, without deriving them.
   Override("convolution_backward", c10::DispatchKey::XLA, [](const OperatorCall& call) {

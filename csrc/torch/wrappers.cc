@@ -6,6 +6,7 @@
 #include <ATen/ops/slice_copy.h>
 
 #include <list>
+#include <map>
 #include <mutex>
 
 #include "csrc/torch/answers.h"
@@ -17,6 +18,9 @@ namespace {
 
 // No storage has seen this many writes, so PyTorch derives the value before any operator uses it.
 constexpr size_t kNeverCurrent = SIZE_MAX;
+
+// More pieces of one tensor than this are likely to be used one at a time, as batches are.
+constexpr size_t kMaxPiecesAtOnce = 16;
 
 thread_local int undeferred_depth = 0;
 
@@ -121,6 +125,53 @@ bool StartsFromValueOf(const Wrapper& source, const View& view) {
          source.is_up_to_date();
 }
 
+// Lets `view` start from the value of `source` later, unless the storage is written before that.
+bool KeepParentsValue(const Wrapper& source, View& view) {
+  auto state = view.IsCut() ? LazyStateOf(StorageOf(source).base_) : nullptr;
+  if (!state) return false;
+  view.parents_value = source.value_;
+  view.id_of_base = state->unique_id;
+  return true;
+}
+
+bool IsWaitingPiece(const Wrapper& wrapper) {
+  const View* view = ViewOf(wrapper);
+  return view && view->is_waiting_piece;
+}
+
+// Many unused pieces start to wait: deriving them all would be one huge graph, and a copy of the
+// whole tensor. Many that were used together, as a model's layers are, stop waiting.
+void FindWaitingPieces(const std::vector<Tensor>& tensors) {
+  if (tensors.size() <= kMaxPiecesAtOnce) return;
+  using Group = std::tuple<const StoragePositions*, std::vector<int64_t>, bool>;
+  std::map<Group, std::vector<const Wrapper*>> groups;
+  for (const Tensor& tensor : tensors) {
+    const auto* wrapper = static_cast<Wrapper*>(tensor.unsafeGetTensorImpl());
+    const View* view = ViewOf(*wrapper);
+    bool is_unused = IsHollow(wrapper->value_);
+    if (view && view->positions && (is_unused || view->is_waiting_piece))
+      groups[{view->positions.get(), view->geometry.sizes().vec(), is_unused}].push_back(wrapper);
+  }
+  for (const auto& [group, pieces] : groups) {
+    if (pieces.size() <= kMaxPiecesAtOnce || !CanMove(pieces[0]->value_.scalar_type())) continue;
+    for (const Wrapper* piece : pieces) ViewOf(*piece)->is_waiting_piece = std::get<bool>(group);
+  }
+}
+
+// False if it has to keep its value, which one of torch_xla's functions may have changed in place.
+bool ReturnToWaiting(Deferred& piece) {
+  if (!IsWaitingPiece(piece)) return false;
+  if (piece.is_up_to_date()) {
+    auto state = LazyStateOf(piece.value_);
+    auto derived = ViewOf(piece)->moving_node.lock();
+    if (!state || !derived || state->ir_value.node != derived) return false;
+  }
+  SetValue(piece, HollowLike(piece.value_, piece.value_.device()), kNeverCurrent);
+  std::lock_guard lock(Deferred::mutex);
+  piece.place = Deferred::recent.insert(Deferred::recent.end(), &piece);
+  return true;
+}
+
 void DropOldValue(const Tensor& alias) {
   Wrapper* wrapper = Followed(alias);
   if (!wrapper || wrapper->is_up_to_date() || IsHollow(wrapper->value_)) return;
@@ -134,18 +185,12 @@ Tensor As(const Tensor& value, at::ScalarType type) {
   return value.to(type);
 }
 
-void ReuseBuffer(const Tensor& before, const Tensor& after) {
-  if (IsHollow(before) || before.is_same(after)) return;
-  Bare bare;
-  at::_propagate_xla_data(before, after);
-}
-
 }  // namespace
 
 Undeferred::Undeferred() { ++undeferred_depth; }
 Undeferred::~Undeferred() { --undeferred_depth; }
 
-Tensor Alias(const Wrapper& source, ViewPtr view) {
+Tensor Alias(const Wrapper& source, ViewPtr view, size_t pieces) {
   static const std::shared_ptr<ViewMeta> placeholder = std::make_shared<Allocation>();
   const FunctionalStorageImpl& storage = StorageOf(source);
   c10::DispatchKeySet keys = source.key_set_ - c10::python_ks;
@@ -161,9 +206,10 @@ Tensor Alias(const Wrapper& source, ViewPtr view) {
     keys = keys - c10::DispatchKeySet({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
     if (IsLikeBase(view.get())) {
       with_value(storage.base_, storage.updates_.empty() ? storage.generation_ : kNeverCurrent);
-    } else if (StartsFromValueOf(source, *view)) {
+    } else if (StartsFromValueOf(source, *view) &&
+               (pieces <= kMaxPiecesAtOnce || !KeepParentsValue(source, *view))) {
       Bare bare;
-      with_value(view->Derive(source.value_), source.generation_);
+      with_value(view->FromParent(source.value_), source.generation_);
     } else {
       Tensor hollow = HollowLike(view->geometry, source.value_.device());
       alias = c10::make_intrusive<Deferred>(hollow, &source, placeholder);
@@ -291,6 +337,12 @@ const Tensor& CurrentBase(const Wrapper& wrapper) {
   return storage.base_;
 }
 
+void ReuseBuffer(const Tensor& before, const Tensor& after) {
+  if (IsHollow(before) || before.is_same(after)) return;
+  Bare bare;
+  at::_propagate_xla_data(before, after);
+}
+
 void ReplaceBase(Wrapper& wrapper, const Tensor& given, bool in_place) {
   FunctionalStorageImpl& storage = StorageOf(wrapper);
   Tensor value = As(given, storage.base_.scalar_type());
@@ -320,18 +372,20 @@ void SettleDeferred() {
     alive.reserve(Deferred::recent.size());
     Deferred::recent.remove_if([&](Deferred* deferred) {
       if (!IsSyncedHere(*deferred->maker)) return false;
+      if (IsWaitingPiece(*deferred) && IsHollow(deferred->value_)) return false;
       deferred->place.reset();
       if (auto held = Revive(deferred)) alive.emplace_back(std::move(held));
       return true;
     });
   }
+  FindWaitingPieces(alive);
   for (const Tensor& tensor : alive) {
-    auto& wrapper = *static_cast<Wrapper*>(tensor.unsafeGetTensorImpl());
+    auto& wrapper = *static_cast<Deferred*>(tensor.unsafeGetTensorImpl());
     // The sync computes the padded value. Trimming it would put a true size into the graph.
     if (PaddedBase(wrapper).defined()) continue;
-    // A batch that was cut from a data set must have a buffer of its own by the time that a step
-    // uses it, or its offset would be part of the step's graph. A view of a tensor that is being
-    // updated is more likely to be written again than read.
+    if (ReturnToWaiting(wrapper)) continue;
+    // A view that outlives a sync gets a buffer, so that all steps that use it have one graph. But
+    // a view of a tensor that is being updated is more likely to be written again than read.
     if (StorageOf(wrapper).generation_ == 0 || IsLikeBase(ViewOf(wrapper))) {
       wrapper.sync_();
     } else {

@@ -6,8 +6,9 @@
 
 namespace torch_xla_triton::tensors {
 
-// A tensor that shares the storage of `source`, and is `view` of it.
-Tensor Alias(const Wrapper& source, ViewPtr view);
+// A tensor that shares the storage of `source`, and is `view` of it. `pieces` counts the views that
+// are being made together.
+Tensor Alias(const Wrapper& source, ViewPtr view, size_t pieces = 1);
 // Makes `wrapper` itself another view of its storage.
 void Become(Wrapper& wrapper, ViewPtr view);
 // All the memory that the strides and offset of `wrapper` refer to.
@@ -32,6 +33,8 @@ void LayOut(Wrapper& result, at::IntArrayRef strides, const std::string* unknown
 
 // The storage's value, with every write applied.
 const Tensor& CurrentBase(const Wrapper& wrapper);
+// Lets XLA put the value `after` in the buffer of `before`.
+void ReuseBuffer(const Tensor& before, const Tensor& after);
 // Gives the whole storage another value. With `in_place`, XLA may reuse the old one's buffer.
 void ReplaceBase(Wrapper& wrapper, const Tensor& value, bool in_place);
 // The same for the part that `wrapper` is.

@@ -3,6 +3,7 @@
 The reference is the CPU, where a launch is worked out on the storage, or CUDA, where it is real.
 """
 
+import contextlib
 import math
 import random
 
@@ -10,6 +11,8 @@ import torch
 import torch_xla
 import triton
 import triton.language as tl
+
+from torch_xla_triton import _tensors
 
 RANK, BLOCK = 4, 128
 NUMBERS = ["n", "shift", "s1", "s2", "s3", *(f"{t}{dim}" for t in "xy" for dim in range(RANK))]
@@ -244,12 +247,24 @@ class Program:
             launch(source[0], target[0], shape, x_strides[0], y_strides[0], shift, add)
 
 
+@contextlib.contextmanager
+def positions_for(seed):
+    """In a third of the programs, every slice's position is data. Other threads are not held up."""
+    _tensors.forget_positions()
+    modes = _tensors.PositionMode
+    before = _tensors.set_position_mode(modes.MOVING if seed % 3 == 0 else modes.LEARNED)
+    try:
+        yield
+    finally:
+        _tensors.set_position_mode(before)
+
+
 def run_program(seed, reference="cpu"):
     """Raises if XLA differs from the reference. Gives whether a launch was refused."""
     program = Program(seed, reference)
     steps = [program.view, program.compute, program.write, program.launch]
     steps += [program.allocate, program.launch_into_empty, program.sync]
-    with torch.inference_mode(seed % 4 == 0):
+    with torch.inference_mode(seed % 4 == 0), positions_for(seed):
         program.allocate()
         while program.launches < 3:
             program.rng.choices(steps, [45, 14, 10, 18, 6, 5, 2])[0]()

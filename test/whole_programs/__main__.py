@@ -29,6 +29,8 @@ def main():
     torch_xla_triton.init()
     if not backend.current().gpus:
         os.environ["XLA_FLAGS"] = f"{QUICK_COMPILING} {os.environ.get('XLA_FLAGS', '')}"
+    from tensors.random_programs import positions_for
+
     from whole_programs import checking, generating
 
     faulthandler.enable()
@@ -42,9 +44,14 @@ def main():
         program = generating.program(seed, options.without)
         if options.show:
             print(checking.listing(program), flush=True)
-        if failure := checking.check(program):
+
+        def check(lines, seed=seed):
+            with positions_for(seed):
+                return checking.check(lines)
+
+        if failure := check(program):
             print(f"FAILED: {failure}", flush=True)
-            program, failure = checking.shrink(program, failure)
+            program, failure = checking.shrink(program, failure, check)
             print(f"{checking.listing(program)}\n# {failure}", flush=True)
             if (failures := failures + 1) == options.failures:
                 break

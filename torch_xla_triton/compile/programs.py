@@ -18,7 +18,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
-from torch_xla_triton.compile import partitioning, result_layouts, strided_steps
+from torch_xla_triton.compile import moving_slices, partitioning, result_layouts, strided_steps
 from torch_xla_triton.nodes import Node
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import graphs, modes
@@ -78,6 +78,7 @@ class Program:
         self._module, self.graph, self.views = module, module.graph, set(views)
         _unpack_at_once(module.graph)
         _write_inputs_directly(module.graph)
+        moving_slices.take_in_python(module.graph, except_for=self.views)
         self.inputs = module.graph.find_nodes(op="placeholder")
         self.outputs: Any = module.graph.output_node().args[0]
         self.steps = [
@@ -159,8 +160,7 @@ def copy_like(value: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 
 
 def _live_steps(graph: fx.Graph) -> set[fx.Node]:
-    tensors = [value for value in examples_of(graph.nodes) if isinstance(value, torch.Tensor)]
-    sizes = set().union(*map(free_symbols, tensors))
+    sizes = moving_slices.symbols_of_sizes(graph)
     live: set[fx.Node] = set()
 
     def changes(source: fx.Node) -> bool:

@@ -29,10 +29,18 @@ def run(
     if list(map(len, parameters)) != binary.kernel.parameter_sizes(binary.indirect):
         raise ValueError("its custom call does not match its parameters")
 
+    # The last parameters point at the offsets of the pointers that move.
+    offsets = {
+        binary.kernel.memory[index]: ctypes.c_int64.from_address(_integer(parameters.pop())).value
+        for index in reversed(binary.kernel.moving(binary.indirect))
+    }
     remaining = iter(parameters)
     values = [
         _decode(
-            leaf, list(itertools.islice(remaining, len(leaf.sizes))), leaf.path in binary.indirect
+            leaf,
+            list(itertools.islice(remaining, len(leaf.sizes))),
+            leaf.path in binary.indirect,
+            offsets.get(leaf, 0),
         )
         for leaf in binary.kernel.leaves
     ]
@@ -50,7 +58,7 @@ def _integer(data: bytes) -> int:
 
 
 def _decode(
-    leaf: Leaf, parameters: list[bytes], is_indirect: bool
+    leaf: Leaf, parameters: list[bytes], is_indirect: bool, offset: int
 ) -> int | bytes | interpreter.Descriptor:
     first = parameters[0]
     if leaf.is_descriptor:
@@ -60,5 +68,5 @@ def _decode(
             _integer(first[:8]), numbers[: leaf.rank], numbers[leaf.rank :], any(padding)
         )
     if leaf.is_memory:
-        return _integer(first)
+        return _integer(first) + offset
     return ctypes.string_at(_integer(first), leaf.sizes[0]) if is_indirect else first

@@ -106,8 +106,12 @@ class Kernel:
             [signature.POINTER_BYTES] if leaf.path in indirect else leaf.sizes
             for leaf in self.leaves
         )
-        grid = [signature.POINTER_BYTES] * (GRID in indirect)
-        return [*itertools.chain.from_iterable(sizes), *_SCRATCH_POINTERS, *grid]
+        added = [signature.POINTER_BYTES] * ((GRID in indirect) + len(self.moving(indirect)))
+        return [*itertools.chain.from_iterable(sizes), *_SCRATCH_POINTERS, *added]
+
+    def moving(self, indirect: frozenset[tuple[int, ...]]) -> list[int]:
+        """The positions in `memory` of the pointers whose offsets come from memory."""
+        return [i for i, leaf in enumerate(self.memory) if leaf.path in indirect]
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:
@@ -161,7 +165,7 @@ class Kernel:
         return self._without_hints[paths]
 
     def binary(self, indirect: frozenset[tuple[int, ...]]) -> "Binary":
-        """The binary that takes the scalars at the paths `indirect` by address."""
+        """The binary that loads the scalars, and the pointers' offsets, at the paths `indirect`."""
         if indirect not in self._binaries:
             cubin = self._assemble(indirect) if indirect else self.compiled.kernel
             digest = hashlib.sha256(f"{self.compiled.hash}{sorted(indirect)}".encode() + cubin)
@@ -170,18 +174,20 @@ class Kernel:
 
     def _assemble(self, indirect: frozenset[tuple[int, ...]]) -> bytes:
         starts = itertools.accumulate((len(leaf.sizes) for leaf in self.leaves), initial=0)
-        positions = [
-            start for leaf, start in zip(self.leaves, starts, strict=False) if leaf.path in indirect
-        ]
+        position = dict(zip(self.leaves, starts, strict=False))
+        scalars = [position[leaf] for leaf in self.scalars if leaf.path in indirect]
         if "ptx" not in self.compiled.asm:
             raise NotImplementedError("its PTX was not kept")
-        text = ptx.load_from_memory(self.compiled.asm["ptx"], positions)
+        text = ptx.load_from_memory(self.compiled.asm["ptx"], scalars)
+        pointers = [position[self.memory[index]] for index in self.moving(indirect)]
         if GRID in indirect:
             if self.cooperative or self.cluster != (1, 1, 1):
                 raise NotImplementedError("its programs run together, so none can leave early")
-            if ptx.parameter_sizes(text) != self.parameter_sizes(indirect - {GRID}):
-                raise NotImplementedError("its PTX leaves out the pointers to scratch memory")
             text = ptx.load_grid_from_memory(text)
+        text = ptx.add_offsets_from_memory(text, pointers)
+        has_more = GRID in indirect or pointers
+        if has_more and ptx.parameter_sizes(text) != self.parameter_sizes(indirect):
+            raise NotImplementedError("its PTX leaves out the pointers to scratch memory")
 
         cache = get_cache_manager(hashlib.sha256((self.compiled.hash + text).encode()).hexdigest())
         path = cache.get_file("indirect.cubin")

@@ -1,4 +1,4 @@
-"""Reads a kernel's parameter list from its PTX, and makes it load its scalars or its grid."""
+"""Reads a kernel's parameter list from its PTX, and makes it load scalars, offsets or its grid."""
 
 import re
 from collections.abc import Iterable
@@ -32,16 +32,42 @@ def load_from_memory(ptx: str, parameters: Iterable[int]) -> str:
     for declaration in (declarations[index] for index in parameters):
         name = declaration[2]
         ptx = ptx.replace(declaration[0], f".param .u64 {name}\n", 1)
-        mention = rf"(?<![\w$]){re.escape(name)}(?![\w$])"
-        uses = len(re.findall(mention, ptx)) - 1
-        ptx, loads = re.subn(
-            rf"ld\.param(?:::entry)?((?:\.\w+)+\s+[^;\[]+)\[{mention}(\+\d+)?\];",
+        ptx = _replace_loads(
+            ptx,
+            name,
+            rf"((?:\.\w+)+\s+[^;\[]+)\[{re.escape(name)}(\+\d+)?\];",
             rf"{{ .reg .b64 %scalar_address; ld.param.b64 %scalar_address, [{name}];"
             r" ld.global.nc\1[%scalar_address\2]; }",
-            ptx,
         )
-        if loads != uses:
-            raise NotImplementedError(f"its PTX uses {name} in a way that cannot be rewritten")
+    return ptx
+
+
+def add_offsets_from_memory(ptx: str, pointers: Iterable[int]) -> str:
+    """The same kernel, with one more parameter for each of `pointers`, after all the others.
+
+    It is the address of a number of bytes, as a 64-bit word, by which that pointer is moved on.
+    """
+    declarations = _declarations(ptx)
+    for name in (declarations[index][2] for index in pointers):
+        ptx = _replace_loads(
+            ptx,
+            name,
+            rf"\.[bus]64\s+([%\w$]+)\s*,\s*\[{re.escape(name)}\];",
+            rf"{{ .reg .b64 %moved_by; ld.param.b64 %moved_by, [{name}$offset];"
+            rf" ld.global.nc.b64 %moved_by, [%moved_by]; ld.param.b64 \1, [{name}];"
+            r" add.s64 \1, \1, %moved_by; }",
+        )
+        end = _entry(ptx).end(1)
+        ptx = f"{ptx[:end].rstrip()},\n\t.param .u64 {name}$offset\n{ptx[end:]}"
+    return ptx
+
+
+def _replace_loads(ptx: str, name: str, operands: str, replacement: str) -> str:
+    """`operands` matches what follows `ld.param`. The parameter must have no other use."""
+    uses = len(re.findall(rf"(?<![\w$]){re.escape(name)}(?![\w$])", ptx)) - 1
+    ptx, loads = re.subn(rf"ld\.param(?:::entry)?{operands}", replacement, ptx)
+    if loads != uses:
+        raise NotImplementedError(f"its PTX uses {name} in a way that cannot be rewritten")
     return ptx
 
 

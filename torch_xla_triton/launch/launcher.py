@@ -73,8 +73,11 @@ class Launcher:
             return
 
         # The custom call is built once for each site. See Note [Launch sites].
-        site = sites.site_of(launch, Outline.of(launch, buffers))
-        plan = site.plan_for(launch)
+        site = sites.site_of(launch, outline := Outline.of(launch, buffers))
+        is_new = not site.plans
+        plan = site.plan_for(launch, outline)
+        if is_new and plan.runtime_offsets:
+            shortcut.forget(target)  # Or the first offsets would keep graphs of their own.
         counters.add("TritonLaunches")
         results = plan.call(plan.operands(launch, buffers))
 

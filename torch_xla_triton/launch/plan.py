@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,10 +32,19 @@ class Outline(NamedTuple):
     grid: device.Grid
     placement: Placement
     descriptors: tuple[DescriptorFields, ...]
+    # The pointers whose offsets come from memory. Their addresses here are their buffers' starts.
+    moving: frozenset[int] = frozenset()
 
     @staticmethod
     def of(launch: Launch, buffers: Buffers) -> "Outline":
         return Outline(launch.grid, buffers.placement, launch.descriptors)
+
+    def without_offsets(self, moving: frozenset[int]) -> "Outline":
+        addresses = tuple(
+            Address(address.buffer, 0) if address and index in moving else address
+            for index, address in enumerate(self.placement.addresses)
+        )
+        return self._replace(placement=self.placement._replace(addresses=addresses), moving=moving)
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,8 @@ class Plan:
     outputs: tuple[int, ...]
     # Positions in `kernel.scalars` of those that come in one more operand.
     runtime_scalars: tuple[int, ...]
+    # Positions in `kernel.memory` of the pointers whose offsets follow them there.
+    runtime_offsets: tuple[int, ...]
 
     def as_trial(self) -> CustomCall:
         """The call that times this launch, on copies. Its last result is the time."""
@@ -61,10 +72,8 @@ class Plan:
     ) -> list[torch.Tensor]:
         """`scalars` takes the place of the launch's own values of `runtime_scalars`."""
         inputs = [buffers.tensors[buffer] for buffer in self.inputs]
-        if self.runtime_scalars:
-            inputs.append(
-                self.scalar_operand(launch.scalars, launch.place) if scalars is None else scalars
-            )
+        if words := self.words(launch, buffers):
+            inputs.append(scalar_operand(words, launch.place) if scalars is None else scalars)
         if inputs:
             return inputs
         # The call's anchor: see `CustomCall`.
@@ -72,8 +81,11 @@ class Plan:
             return [buffers.tensors[self.outputs[0]]]
         return [torch.empty(1, dtype=torch.uint8, device=launch.place)]
 
-    def scalar_operand(self, scalars: Sequence[int], place: torch.device) -> torch.Tensor:
-        return scalar_operand([scalars[position] for position in self.runtime_scalars], place)
+    def words(self, launch: Launch, buffers: Buffers) -> list[int]:
+        """What the kernel loads from its last operand."""
+        addresses: Any = buffers.placement.addresses
+        scalars = [launch.scalars[position] for position in self.runtime_scalars]
+        return scalars + [addresses[position].byte_offset for position in self.runtime_offsets]
 
 
 def scalar_operand(bits: Sequence[int], place: torch.device) -> torch.Tensor:
@@ -95,10 +107,11 @@ def build(binary: Binary, outline: Outline, scalars: Sequence[int]) -> Plan:
     operands = [buffers[index].array for index in inputs]
     results = [buffers[index].array for index in outputs]
     runtime = [i for i, leaf in enumerate(kernel.scalars) if leaf.path in binary.indirect]
-    # The true grid follows those scalars, as three more words.
-    loads_grid = GRID in binary.indirect
-    if runtime or loads_grid:
-        operands.append(Array((2 * (len(runtime) + 3 * loads_grid),), torch.int32))
+    # The true grid follows those scalars, as three more words, and then the offsets that move.
+    loads_grid, moving = GRID in binary.indirect, kernel.moving(binary.indirect)
+    first_offset = len(runtime) + 3 * loads_grid
+    if first_offset or moving:
+        operands.append(Array((2 * (first_offset + len(moving)),), torch.int32))
     # A kernel that only prints still needs a result, or torch_xla would have no node for it.
     results = results or [_ONE_BYTE]
     scratch = None
@@ -119,6 +132,8 @@ def build(binary: Binary, outline: Outline, scalars: Sequence[int]) -> Plan:
     words += parameters.pointer_record(scratch) + parameters.pointer_record(None)
     if loads_grid:
         words += parameters.pointer_record(Address(len(inputs), _WORD_BYTES * len(runtime)))
+    for slot in range(first_offset, first_offset + len(moving)):
+        words += parameters.pointer_record(Address(len(inputs), _WORD_BYTES * slot))
 
     aliases = tuple((inputs.index(index), i) for i, index in enumerate(outputs) if index in inputs)
     attributes = {
@@ -138,7 +153,7 @@ def build(binary: Binary, outline: Outline, scalars: Sequence[int]) -> Plan:
         has_side_effect=kernel.access.has_effects,
         anchor=None if operands else results[0],
     )
-    return Plan(call, tuple(inputs), tuple(outputs), tuple(runtime))
+    return Plan(call, tuple(inputs), tuple(outputs), tuple(runtime), tuple(moving))
 
 
 def _records(

@@ -18,7 +18,7 @@ from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.kernel.compiled import Kernel
 from torch_xla_triton.launch import trials
 from torch_xla_triton.launch.buffers import Buffers
-from torch_xla_triton.launch.plan import Plan
+from torch_xla_triton.launch.plan import Plan, scalar_operand
 from torch_xla_triton.launch.request import Launch
 from torch_xla_triton.launch.sites import Site
 from torch_xla_triton.xla import counters, xlac
@@ -80,6 +80,10 @@ repeat: Callable[..., Any] = _tensors.make_shortcut(
 )
 
 
+def forget(function: Any) -> None:
+    getattr(function, TABLE, {}).clear()
+
+
 def remember(
     function: Any,
     fingerprint: Fingerprint,
@@ -98,8 +102,8 @@ def remember(
     inputs = tuple(positions[buffer] for buffer in plan.inputs)
     written = tuple(positions[buffer] for buffer in plan.outputs)
     scalars = None
-    if plan.runtime_scalars:
-        scalars = functools.partial(plan.scalar_operand, launch.scalars, launch.place)
+    if words := plan.words(launch, buffers):
+        scalars = functools.partial(scalar_operand, words, launch.place)
     elif not inputs:
         inputs = written[:1]  # The call's anchor.
     variant = _Variant(

@@ -10,6 +10,9 @@ is part of the graph's hash, so a seed or a learning rate would compile a new gr
 Once a site has seen two values of a scalar, it passes that scalar in device memory from then on,
 to a copy of the kernel that loads it from there (see kernel/ptx.py). A loop therefore compiles two
 or three graphs, and then no more.
+
+A pointer's offset is such a constant too, until it moves (see Note [Positions]). It then comes from
+device memory as well, and all its values share a site.
 """
 
 import contextlib
@@ -21,6 +24,7 @@ from collections.abc import Iterator
 from torch_xla_triton.kernel.compiled import Binary, Kernel
 from torch_xla_triton.launch import explain, plan
 from torch_xla_triton.launch.request import Launch
+from torch_xla_triton.tensors import positions
 from torch_xla_triton.xla.locking import exclusive
 
 Path = tuple[int, ...]
@@ -72,13 +76,14 @@ class Site:
         self._first_scalars = scalars
         # Emptied whenever one more scalar turns out to change.
         self.plans: dict[Kernel, plan.Plan] = {}
-        # Scalars that have changed, and so come from memory.
+        # Scalars that have changed and pointers that move, which come from memory.
         self._varying: frozenset[Path] = frozenset()
         # Scalars that have not always been multiples of 16. One kernel serves all their values, or
         # each such scalar would double the number of graphs.
         self._uneven: frozenset[Path] = frozenset()
 
-    def plan_for(self, launch: Launch) -> plan.Plan:
+    def plan_for(self, launch: Launch, outline: plan.Outline) -> plan.Plan:
+        """`outline` is the launch's own, with all its offsets."""
         kernel, scalars = launch.kernel, launch.scalars
         with exclusive:
             self._observe(kernel, scalars)
@@ -88,11 +93,11 @@ class Site:
                 except NotImplementedError as error:
                     warnings.warn(
                         kernel.describe(
-                            f"recompiles the graph for each new scalar, since {error}."
+                            f"recompiles the graph for each new scalar or offset, since {error}."
                         ),
                         stacklevel=1,
                     )
-                    return constant_plan(launch, self._outline)
+                    return constant_plan(launch, outline)
                 self.plans[kernel] = plan.build(binary, self._outline, scalars)
                 explain.new_variant(binary, self._outline, scalars)
             return self.plans[kernel]
@@ -100,7 +105,10 @@ class Site:
     def _observe(self, kernel: Kernel, scalars: tuple[int, ...]) -> None:
         values = zip(kernel.scalars, scalars, self._first_scalars, strict=True)
         varying = self._varying.union(leaf.path for leaf, now, first in values if now != first)
-        uneven = self._uneven.union(leaf.path for leaf in kernel.scalars if not leaf.is_hinted)
+        moving = [kernel.memory[index] for index in self._outline.moving]
+        varying = varying.union(leaf.path for leaf in moving)
+        leaves = *kernel.scalars, *moving
+        uneven = self._uneven.union(leaf.path for leaf in leaves if not leaf.is_hinted)
         if names := _known_to_change.get():
             known = [leaf.path for leaf in kernel.scalars if leaf.name in names]
             varying, uneven = varying.union(known), uneven.union(known)
@@ -109,12 +117,28 @@ class Site:
             self.plans.clear()
 
     def _binary(self, kernel: Kernel) -> Binary:
-        hinted = frozenset(leaf.path for leaf in kernel.scalars if leaf.is_hinted)
+        hinted = frozenset(leaf.path for leaf in kernel.leaves if leaf.is_hinted)
         variant = aligned_variant(kernel, self._outline, hinted & self._uneven & self._varying)
         return variant.binary(self._varying)
 
 
+def _moving_pointers(launch: Launch, outline: plan.Outline) -> frozenset[int]:
+    """A descriptor's address is encoded on the host, so it cannot move."""
+    pointers = zip(launch.kernel.memory, launch.tensors, outline.placement.addresses, strict=True)
+    return frozenset(
+        index
+        for index, (leaf, tensor, address) in enumerate(pointers)
+        if address is not None
+        and tensor is not None
+        and not leaf.is_descriptor
+        and not (leaf.is_hinted and address.byte_offset % 16)
+        and positions.is_moving(tensor)
+    )
+
+
 def site_of(launch: Launch, outline: plan.Outline) -> Site:
+    if moving := _moving_pointers(launch, outline):
+        outline = outline.without_offsets(moving)
     key = launch.kernel.family, outline
     with exclusive:
         site = _sites.get(key)

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import _tensors, dispatch
-from torch_xla_triton.tensors import storage
+from torch_xla_triton.tensors import positions, storage
 from torch_xla_triton.xla import counters, graphs, modes, proto, random_state, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
 from torch_xla_triton.xla.locking import exclusive
@@ -99,6 +99,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
         dispatch.as_in_a_new_thread(),
         graphs.default_device(device),
         graphs.numbers_as_constants(),
+        positions.mode(positions.Mode.FIXED),
         graphs.tracing_only(),
     ):
         # While the collector is off, all new objects stay in its youngest generation.

@@ -15,7 +15,7 @@ from torch_xla_triton import _tensors
 from torch_xla_triton.steps import shared_results
 from torch_xla_triton.steps.recording import Leaf, Place, Recording, held
 from torch_xla_triton.steps.shared_results import View
-from torch_xla_triton.tensors import storage
+from torch_xla_triton.tensors import positions, storage
 from torch_xla_triton.xla import graphs, random_state, xlac
 
 
@@ -72,9 +72,9 @@ class Recorder:
         alive = [tensor for tensor in alive if not _tensors.is_set_aside(tensor)]
         # The first place to be listed for a storage is the one that later calls look in.
         found = [(Place(position), tensor) for position, tensor in enumerate(given)]
-        positions = {id(tensor): position for position, tensor in enumerate(given)}
+        places = {id(tensor): position for position, tensor in enumerate(given)}
         self._grads = [
-            (Place(positions.get(id(tensor), weakref.ref(tensor))), tensor, tensor.grad)
+            (Place(places.get(id(tensor), weakref.ref(tensor))), tensor, tensor.grad)
             for tensor in alive
             if tensor.requires_grad and tensor.is_leaf
         ]
@@ -84,8 +84,12 @@ class Recorder:
 
         self._bases: dict[int, tuple[Place, torch.Tensor]] = {}
         self._owners: dict[int, tuple[Place, torch.Tensor]] = {}
-        for place, tensor in found:
+        # A step takes a waiting piece from its base. See Note [Positions].
+        valued = found[: len(given)]
+        valued += [pair for pair in found[len(given) :] if not positions.is_waiting_piece(pair[1])]
+        for _, tensor in valued:
             storage.unwrap(tensor)
+        for place, tensor in found:
             if (key := id(tensor.untyped_storage())) not in self._bases:
                 self._owners[key] = place, tensor
                 is_base = storage.is_like_base(tensor) or place.part == "grad"
@@ -95,10 +99,11 @@ class Recorder:
                     else (Place(place.owner, "base"), storage.base_of(tensor))
                 )
                 self._bases[key] = base
-        self._separate_buffers([tensor for _, tensor in found])
+                storage.unwrap(base[1])
+        self._separate_buffers([tensor for _, tensor in valued])
 
         self._by_handle: dict[int | None, tuple[Place, torch.Tensor]] = {}
-        for place, tensor in (*self._bases.values(), *found):
+        for place, tensor in (*self._bases.values(), *valued):
             self._by_handle.setdefault(_handle(tensor), (place, tensor))
         self._before = {
             key: _Value(_handle(base), storage.wrap(storage.unwrap(base)), _copy_of(base))
@@ -109,7 +114,11 @@ class Recorder:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """The step is called inside this."""
-        with graphs.tracing_only(), random_state.under_one_root(torch_xla.device()) as self._random:
+        with (
+            graphs.tracing_only(),
+            positions.mode(positions.Mode.ONE_GRAPH),
+            random_state.under_one_root(torch_xla.device()) as self._random,
+        ):
             self._first_state = self._random.state
             yield
 
@@ -165,7 +174,8 @@ class Recorder:
         # An alias keeps the step's value until it is next used, and a sync would compute that.
         for tensor in live_objects(torch.Tensor) if written else ():
             if storage.is_lazy(tensor) and id(tensor.untyped_storage()) in written:
-                storage.unwrap(tensor)
+                is_waiting = positions.is_waiting_piece(tensor)
+                (storage.drop_old_values if is_waiting else storage.unwrap)(tensor)
 
     def uses_set_aside(self, returned: Sequence[torch.Tensor]) -> bool:
         """Whether the step uses a tensor of a failed graph, which has no buffer to be an input."""

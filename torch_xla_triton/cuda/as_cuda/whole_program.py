@@ -38,9 +38,7 @@ def _restore(memory: Any, location: str) -> Any:
     return serialization.note_destination(memory, str(device_names.on_xla(location)))
 
 
-@patch(
-    distributed_c10d, "init_process_group", aliases=["torch.distributed:init_process_group"]
-)
+@patch(distributed_c10d, "init_process_group", aliases=["torch.distributed:init_process_group"])
 @patch(distributed_c10d, "_new_process_group_helper")
 def with_xla_backend(make_group: Function) -> Function:
     """The groups of "nccl" and "gloo" refuse XLA tensors, and `device_id` has to be CUDA's."""
