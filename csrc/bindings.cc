@@ -84,14 +84,33 @@ ExecutableStore WrapStore(Callback store) {
   };
 }
 
+std::optional<Callback> compilation_watcher;
+
+// Tells the watcher that this thread starts a compilation. Dropping the result tells it of the end.
+std::shared_ptr<void> ReportCompilation(std::string_view program) {
+  if (!compilation_watcher) return nullptr;
+  unsigned long thread = PyThread_get_thread_ident();
+  PyObject* end = compilation_watcher->WithoutSignals(
+      [&](py::handle start) { return start(py::bytes(program), thread).release().ptr(); });
+  return std::shared_ptr<PyObject>(end, [](PyObject* function) {
+    compilation_watcher->WithoutSignals([&](py::handle) {
+      auto owned = py::reinterpret_steal<py::object>(function);
+      if (!py::reinterpret_steal<py::object>(PyObject_CallNoArgs(function)))
+        PyErr_WriteUnraisable(function);
+    });
+  });
+}
+
 Rewrite WrapRewrite(Callback rewrite) {
   return [rewrite](std::string_view program, int64_t room) {
+    std::shared_ptr<void> report = ReportCompilation(program);
     return rewrite.WithoutSignals([&](py::handle function) {
       using Results = std::vector<std::pair<int64_t, int64_t>>;
       auto [rewritten, options, results] =
           function(py::bytes(program), room).cast<std::tuple<std::string, std::string, Results>>();
       Changes changes{std::move(rewritten), std::move(options)};
       for (auto [bytes, donor] : results) changes.results.push_back({bytes, donor});
+      changes.report = report;
       return changes;
     });
   };
@@ -199,6 +218,7 @@ void BindPlugin(py::module_& module) {
                              OnlyExecute(on_gpu ? ExecuteLegacyOnGpu : ExecuteLegacyOnHost));
              AddLegacyFunction(name, FromCapsule<std::remove_pointer_t<LegacyFunction>>(function));
            });
+  module.def("watch_compilations", [](py::function start) { compilation_watcher.emplace(start); });
   module.def("refuse_to_start", RefuseToStart);
   module.def("leave_plugin_to_parent", LeavePluginToParent);
   module.attr("SET_EXECUTION_REQUEST") = reinterpret_cast<uintptr_t>(RequestOfThisThread);

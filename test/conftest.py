@@ -23,6 +23,7 @@ import torch_xla  # noqa: E402
 
 from torch_xla_triton import _tensors  # noqa: E402
 from torch_xla_triton.runtime import backend  # noqa: E402
+from torch_xla_triton.steps import reporting  # noqa: E402
 from torch_xla_triton.xla.custom_call import CustomCall  # noqa: E402
 
 # Autograd counts devices once, so a backward pass on the CPU must not come first.
@@ -71,6 +72,10 @@ def seeded():
 def fixed_positions():
     """Slices of one shape in different tests would pass for one that moves."""
     _tensors.forget_positions()
+
+
+# The helpers that read results compile a graph for every test, which is no cause for a warning.
+reporting.watch = None
 
 
 @pytest.fixture

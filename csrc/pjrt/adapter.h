@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,8 @@ struct Changes {
   // A serialized CompileOptionsProto, for this program alone.
   std::string compile_options;
   std::vector<ProgramResult> results = {};
+  // Kept until the compilation has ended.
+  std::shared_ptr<void> report = {};
 };
 
 // Takes a serialized HloModuleProto, and the size of the largest buffer that the device has room
