@@ -10,6 +10,7 @@ import transformers
 from kernels import assert_close, counter
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from torch_xla_triton.compile import partitioning
 from torch_xla_triton.compile.tracing import repeats
@@ -76,6 +77,10 @@ def second_without_gradients(index, layer, x, shared):
     return x + y
 
 
+def checkpointed(index, layer, x, shared):
+    return checkpoint(layer, x, shared, use_reentrant=False)
+
+
 def counting(self, x, y, shared):
     self.total.add_(y.detach().sum(0))
     return x + y
@@ -85,6 +90,7 @@ def counting(self, x, y, shared):
 STACKS = {
     "plain": (lambda: Stack(four()), True),
     "one layer, four times": (lambda: Stack([Layer()] * 4), True),
+    "checkpoints": (lambda: Stack(four(), checkpointed), True),
     "partly frozen": (partly_frozen, True),
     "several results": (lambda: Stack(four(several_results), using_some), True),
     "no_grad around one": (lambda: Stack(four(), second_without_gradients), True),
@@ -142,13 +148,16 @@ def test_each_copy_draws_its_own_mask_and_a_seed_repeats_them():
     ("kind", "dynamic"),
     [
         pytest.param(kind, dynamic, marks=[pytest.mark.sweep] * (dynamic or kind != "Bert"))
-        for kind in ("Bert", "Llama", "GPT2")
+        for kind in ("Bert", "Llama", "GPT2", "checkpointed Llama")
         for dynamic in (False, True)
     ],
 )
 def test_the_graphs_have_the_operators_of_a_whole_trace(kind, dynamic, monkeypatch):
+    how, _, kind = kind.rpartition(" ")
     config = getattr(transformers, f"{kind}Config")(**architectures.TEXT, use_cache=False)
     model = getattr(transformers, f"{kind}Model")(config).to("xla")
+    if how:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     ids, seen, partition = architectures.tokens()["input_ids"].to("xla"), [], partitioning.partition
 
     def counted(*args, **kwargs):

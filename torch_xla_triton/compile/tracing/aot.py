@@ -4,22 +4,23 @@ import contextlib
 import gc
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._dynamo import compiled_autograd
+from torch._dynamo import compiled_autograd, convert_frame
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import aot_autograd as stages
 from torch._functorch._aot_autograd import graph_compile, schemas
 
 from torch_xla_triton.compile.tracing import keys, repeats, stored
-from torch_xla_triton.patching import Function
+from torch_xla_triton.launch import symbolic
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.runtime import cache
 from torch_xla_triton.xla import counters
 
+_YOUNG_OBJECTS = 200_000
 _log = logging.getLogger("torch_xla_triton")
 
 
@@ -59,23 +60,27 @@ def compile_graph(
 
     disable: Any = torch.compiler.disable
     options["bw_compiler"] = lambda *args: disable(disable(bw_compiler)(*args))
-    with _without_collections(), compiled_autograd._disable():
+    with compiled_autograd._disable():
         job = _Job(module, examples, options)
         compiled = job.load() or job.trace()
     own = job.own_tensors
     return disable(lambda *args: compiled([*own, *args]))
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+@patch(convert_frame, "_compile", outermost=True)
+def collect_less(compile_frame: Function) -> Function:
     """Tracing makes many objects that stay, so the collector would search the whole heap often."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()
+
+    def wrapper(*args: Any, skip: int = 0, **kwargs: Any) -> Any:
+        thresholds = gc.get_threshold()
+        if symbolic.allowed.get() and thresholds[0]:
+            gc.set_threshold(_YOUNG_OBJECTS, *thresholds[1:])
+        try:
+            return compile_frame(*args, skip=skip + 1, **kwargs)
+        finally:
+            gc.set_threshold(*thresholds)
+
+    return wrapper
 
 
 class _Job:

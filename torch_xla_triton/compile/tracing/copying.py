@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
+from torch._higher_order_ops import wrap
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import _disable_current_modes
@@ -23,6 +24,8 @@ from torch_xla_triton.xla import counters, modes
 Tensors = Sequence[torch.Tensor | None]
 # For each node of a trace, its counterpart in one call.
 Counterparts = dict[fx.Node, fx.Node]
+# The partitioner saves what passes from one checkpoint to another with a greater number.
+_CHECKPOINT = "ac_graph_id"
 
 
 def _tracer() -> Any:
@@ -90,15 +93,18 @@ class _Trace:
         """The first call takes over the trace's own nodes. It adds to `counterparts`."""
 
         def counterpart(node: Any) -> Any:
-            return node if node is None or _is_shared(node) else counterparts[node]
+            is_kept = node is None or (_is_shared(node) and node not in counterparts)
+            return node if is_kept else counterparts[node]
 
-        # A tangent's node is not one of the forward pass, so it replaces nothing there.
+        checkpoint = next(wrap.uid)
         counterparts.update(zip(self._inputs, _nodes_of(inputs), strict=True))
         for node, arguments in self._steps:
             args, kwargs = fx.node.map_arg(arguments, counterpart)
             if self._is_used:
                 copy = node.graph.create_node(node.op, node.target, args, kwargs)
                 copy.meta = dict(node.meta)
+                if _CHECKPOINT in copy.meta:
+                    copy.meta[_CHECKPOINT] = checkpoint
             else:
                 copy, node.args, node.kwargs = node, args, kwargs
             counterparts[node] = copy

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,6 @@ import torch
 import torch_xla
 from torch import fx
 from torch._functorch import config
-from torch._functorch.autograd_function import AutogradFunctionApply
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx.experimental import _config as shapes_config
 from torch.utils import _device
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -29,7 +27,7 @@ def entry_for(
     if cache.folder() is None or torch.compiler.config.force_disable_caches:
         return None
     try:
-        key = [*_settings(), *_symbols(shapes), *_inputs(inputs), weights, *_graph(module)]
+        key = [*_settings(), *_symbols(shapes), *_inputs(inputs), weights, *steps.of_module(module)]
     except steps.Opaque:
         return None
     return cache.entry_for("trace", _software(), repr(key).encode())
@@ -80,28 +78,3 @@ def _inputs(inputs: Sequence[Any]) -> Iterator[Any]:
             raise steps.Opaque(f"an input of {type(value)}")
     if len(set(storages)) < len(storages):
         raise steps.Opaque("inputs that share memory")  # AOTAutograd may add guards of its own.
-
-
-def _graph(module: Any) -> Iterator[Hashable]:
-    if not isinstance(module, fx.GraphModule) or "_checkpoint_context_fn" in module.meta:
-        raise steps.Opaque("a constant, or a checkpoint's policy")
-    if [*module.parameters(), *module.buffers()]:
-        raise steps.Opaque("a module's own tensors")
-    numbers: dict[fx.Node, int] = {}
-    for step in module.graph.nodes:
-        numbers[step] = len(numbers)
-        if step.op == "placeholder":
-            yield step.op
-        elif step.op == "get_attr":
-            yield tuple(_graph(getattr(module, step.target, None)))
-        elif step.op == "output" or _is_described_by_arguments(step.target):
-            yield str(step.target), steps.arguments(step, numbers.__getitem__)
-        else:
-            yield steps.describe(step, numbers.__getitem__)
-
-
-def _is_described_by_arguments(target: Any) -> bool:
-    """Dynamo has traced the user's code in these into graphs."""
-    return isinstance(target, AutogradFunctionApply) or any(
-        target is each for each in (tag_activation_checkpoint, torch.autograd.function.FunctionCtx)
-    )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
@@ -32,6 +33,7 @@ class _Call(NamedTuple):
 def gather(module: fx.GraphModule) -> list[Block]:
     """Makes each outermost call that repeats a single step, which calls a `Block`."""
     calls = _calls([step for step in module.graph.nodes if step.op != "placeholder"], depth=0)
+    calls += _checkpoints(module.graph)
     counts = Counter(call.signature for call in _all(calls) if call.signature)
     alike = defaultdict(list)
     for call in _outermost(calls, counts):
@@ -53,22 +55,30 @@ def _calls(body: list[fx.Node], depth: int) -> list[_Call]:
         return next(itertools.islice(step.meta.get("nn_module_stack", ()), depth, None), None)
 
     runs = (list(run) for name, run in itertools.groupby(body, caller) if name is not None)
-    return [_call(run, depth) for run in runs if len(run) >= _FEWEST_STEPS]
+    return [_call(run, _calls(run, depth + 1)) for run in runs if len(run) >= _FEWEST_STEPS]
 
 
-def _call(body: list[fx.Node], depth: int) -> _Call:
+def _checkpoints(graph: fx.Graph) -> Iterator[_Call]:
+    """Each is a step that fetches a graph, a step that calls it, and one for each result."""
+    for step in graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+        fetch: Any = step.args[0]
+        if len(fetch.users) == 1 and all(user.target is operator.getitem for user in step.users):
+            yield _call([fetch, step, *step.users], [], is_checkpoint=True)
+
+
+def _call(body: list[fx.Node], inner: list[_Call], is_checkpoint: bool = False) -> _Call:
     inside = set(body)
     sources = (source for step in body for source in step.all_input_nodes)
     inputs = list(dict.fromkeys(source for source in sources if source not in inside))
     outputs = [step for step in body if not inside.issuperset(step.users)]
     signature = None
-    if _stands_alone(body, inputs, outputs):
+    if _stands_alone(body[is_checkpoint:], inputs, outputs):
         number = {step: position for position, step in enumerate(inputs + body)}.__getitem__
         try:
             signature = *(steps.describe(step, number) for step in body), *map(number, outputs)
         except steps.Opaque:
             signature = None
-    return _Call(body, inputs, outputs, signature, _calls(body, depth + 1))
+    return _Call(body, inputs, outputs, signature, inner)
 
 
 def _value(step: fx.Node) -> Any:
@@ -77,7 +87,7 @@ def _value(step: fx.Node) -> Any:
 
 def _stands_alone(body: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> bool:
     """Whether all that it does is to make new tensors from its inputs."""
-    # A step with no value is there for its effect, such as entering autocast.
+    # A step with no value fetches a graph, or is there for its effect, such as entering autocast.
     values = tree_leaves([_value(step) for step in body])
     if not all(isinstance(value, (torch.Tensor, torch.SymInt, int)) for value in values):
         return False
@@ -124,7 +134,7 @@ def _graph_of(call: _Call, replaced: dict[fx.Node, fx.Node]) -> fx.Graph:
 
 def _replace(call: _Call, block: Block, replaced: dict[fx.Node, fx.Node]) -> None:
     graph = call.body[0].graph
-    with graph.inserting_before(call.body[0]):
+    with graph.inserting_before(next(s for s in call.body if s.op != "get_attr")):
         inputs = tuple(replaced.get(step, step) for step in call.inputs)
         results = graph.call_function(block.call, inputs)
         for position, output in enumerate(call.outputs):

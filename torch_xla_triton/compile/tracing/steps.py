@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch._aot_autograd import autograd_cache
+from torch._functorch.autograd_function import AutogradFunctionApply
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 
 from torch_xla_triton import patching
 from torch_xla_triton.ops import library
@@ -28,12 +30,25 @@ class Opaque(Exception):
     """No description would cover all that the trace depends on."""
 
 
-def describe(step: fx.Node, name_of: Callable[[fx.Node], Hashable]) -> Hashable:
-    """Of a call. `name_of` stands for each of the steps that it takes."""
-    return _target(step), arguments(step, name_of)
+def of_module(module: Any) -> tuple[Hashable, ...]:
+    if not isinstance(module, fx.GraphModule) or "_checkpoint_context_fn" in module.meta:
+        raise Opaque("a constant, or a checkpoint's policy")
+    if [*module.parameters(), *module.buffers()]:
+        raise Opaque("a module's own tensors")
+    numbers = {step: number for number, step in enumerate(module.graph.nodes)}
+    return tuple(describe(step, numbers.__getitem__) for step in numbers)
 
 
-def arguments(step: fx.Node, name_of: Callable[[fx.Node], Hashable]) -> Hashable:
+def describe(step: Any, name_of: Callable[[fx.Node], Hashable]) -> Hashable:
+    """`name_of` stands for each of the steps that it takes."""
+    if step.op == "placeholder":
+        return step.op
+    if step.op == "get_attr":
+        return of_module(getattr(step.graph.owning_module, step.target, None))
+    return _target(step), _arguments(step, name_of)
+
+
+def _arguments(step: fx.Node, name_of: Callable[[fx.Node], Hashable]) -> Hashable:
     def argument(value: Any) -> Hashable:
         if isinstance(value, fx.Node):
             return name_of(value)
@@ -52,6 +67,8 @@ def arguments(step: fx.Node, name_of: Callable[[fx.Node], Hashable]) -> Hashable
 
 def _target(step: Any) -> str:
     target = step.target
+    if step.op == "output" or _takes_graphs(target):
+        return str(target)
     if step.op == "call_method":
         if not _is_known(getattr(torch.Tensor, target, len)):
             raise Opaque(f"the method {target}")
@@ -67,6 +84,13 @@ def _target(step: Any) -> str:
         except autograd_cache.BypassAOTAutogradCache as reason:
             raise Opaque(reason) from None
     return f"{target.__module__}.{target.__qualname__}"
+
+
+def _takes_graphs(target: Any) -> bool:
+    """Dynamo has traced the user's code in these, and passes it as arguments."""
+    return isinstance(target, AutogradFunctionApply) or any(
+        target is each for each in (tag_activation_checkpoint, torch.autograd.function.FunctionCtx)
+    )
 
 
 def is_known_operator(target: Any) -> bool:
