@@ -25,8 +25,10 @@ from torch.utils._pytree import tree_leaves  # noqa: E402
 _NOT_COMPARABLE = (
     *("empty", "rand", "normal", "bernoulli", "multinomial", "dropout", "uniform", "cauchy"),
     *("exponential", "geometric", "rrelu", "fractional", "lowrank", "resize", "jiterator"),
-    *("linalg.", "fft.", "sparse", "svd", "qr", "unpool"),
+    *("linalg.", "fft.", "sparse", "svd", "qr", "unpool", "stft"),
 )
+# Only their first tensor changes its sizes, and not its number of channels.
+_WITH_WEIGHTS = ("conv", "group_norm")
 NAMES = [
     name
     for name in operator_calls.OPERATORS
@@ -66,8 +68,12 @@ def _compiled(call, seed):
     call = call.to("xla")
     sizes = {size for tensor in call.tensors() for size in tensor.shape if size > 1}
     changing = {size for size in sorted(sizes) if chance.random() < share} or sizes
+    tensors, fixed_dims = call.tensors(), ()
+    if any(word in call.operator.name for word in _WITH_WEIGHTS):
+        tensors, fixed_dims = tensors[:1], (1,)
     padded_calls.with_changing_sizes(
-        call.tensors(), lambda tensor: [d for d, n in enumerate(tensor.shape) if n in changing]
+        tensors,
+        lambda x: [dim for dim, n in enumerate(x.shape) if n in changing and dim not in fixed_dims],
     )
     function = call.operator.op
     return _outcome(call, torch.compile(lambda *args, **kwargs: function(*args, **kwargs)))

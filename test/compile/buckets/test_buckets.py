@@ -257,3 +257,9 @@ def test_the_setting_turns_buckets_off(monkeypatch):
     monkeypatch.setenv("TORCH_XLA_TRITON_BUCKETS", "Off")
     run_steps(torch.compile(lambda x: x.sum()), [3], [5], [6])
     assert (count("TritonPaddedCalls"), count("TritonExactCalls")) == (0, 2)
+
+
+def test_full_batches_keep_their_graph_after_a_short_one():
+    compiled = torch.compile(lambda x: x.sum())
+    run_steps(compiled, *[[6]] * 3, [5], [6], [6], [4])
+    assert (count("TritonPaddedCalls"), count("TritonExactCalls")) == (2, 0)

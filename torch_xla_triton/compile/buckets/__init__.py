@@ -10,9 +10,10 @@ What lies beyond a true size is *padding*, and may hold anything, even NaN. So e
 *rule* that keeps padding out of the real elements. A graph with an operator that has none runs at
 its exact sizes.
 
-- ladder.py chooses the bucket.
+- ladder.py chooses the bucket, and steady_graphs.py leaves a steady shape on its exact graph.
 - sizes.py and padded.py have the numbers and the tensors that rules work on.
 - steps.py applies the rules, which are in rules/.
 - edges.py pads the inputs, and gives results their true shapes.
-- program.py runs a graph's parts with all of those.
+- segments.py makes a node for a bucket, and calls.py runs the nodes and the live steps between.
+- program.py is what AOTAutograd calls.
 """

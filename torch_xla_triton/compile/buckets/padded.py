@@ -98,6 +98,8 @@ def along(vector: torch.Tensor, axis: int, rank: int) -> torch.Tensor:
 
 def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """With each dimension cut short, or extended by zeros."""
+    if not (tensor.numel() and all(shape)):
+        return tensor.new_zeros(shape)
     for axis, size in enumerate(shape):
         if tensor.shape[axis] > size:
             tensor = tensor.narrow(axis, 0, size)

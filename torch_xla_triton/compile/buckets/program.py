@@ -22,6 +22,7 @@ from torch_xla_triton.compile.buckets.ladder import (
 )
 from torch_xla_triton.compile.buckets.segments import Obstacle
 from torch_xla_triton.compile.buckets.sizes import Bucket, Symbols
+from torch_xla_triton.compile.buckets.steady_graphs import Counted
 from torch_xla_triton.runtime import options
 from torch_xla_triton.xla import counters, modes, xlac
 
@@ -70,9 +71,8 @@ def _sources(inputs: Iterable[fx.Node]) -> dict[str, list[tuple[int, int | None]
 
 
 def forward(program: programs.Program, origin: Origin) -> Any:
-    """`program` itself, unless its graph has sizes that may change."""
     symbols = _symbols_of_shapes(program.graph)
-    return _Forward(program, symbols, origin) if symbols else program
+    return Counted(_Forward(program, symbols, origin) if symbols else program, bool(symbols))
 
 
 def backward(program: programs.Program) -> Any:

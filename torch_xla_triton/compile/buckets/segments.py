@@ -97,7 +97,11 @@ class PaddedSegment:
 
         examples = [outer[step] for step in segment.tensors]
         examples += [torch.empty(n, dtype=dtype, device="meta") for dtype, n in TABLES.items()]
-        self._node = Node("padded", function, examples, self._device)
+        try:
+            self._node = Node("padded", function, examples, self._device)
+        except (RuntimeError, AssertionError) as error:
+            # XLA checks some shapes only once all steps are there.
+            raise Obstacle(segment.steps[0]) from error
         self._tables: dict[tuple[int, ...], list[torch.Tensor | None] | None] = {}
 
     def __call__(self, tensors: list[Any], true: Symbols) -> list[torch.Tensor | None] | None:

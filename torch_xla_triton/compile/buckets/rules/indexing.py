@@ -16,11 +16,14 @@ from torch_xla_triton.compile.buckets.padded import (
     capacity_of,
     has_padding,
     resized,
+    size_of,
 )
 from torch_xla_triton.compile.buckets.rules.pointwise import elementwise
+from torch_xla_triton.compile.buckets.rules.reductions import highest, lowest
 from torch_xla_triton.compile.buckets.rules.shapes import reshaped
-from torch_xla_triton.compile.buckets.sizes import NoRule, number
+from torch_xla_triton.compile.buckets.sizes import NoRule, capacity, number
 from torch_xla_triton.compile.buckets.steps import rule
+from torch_xla_triton.dispatch.widening import widened
 
 _aten = torch.ops.aten
 Indices = Sequence[Padded | None]
@@ -119,8 +122,31 @@ def _scatter(
                 raise NoRule("a source that is larger than its index")
         source = resized(source.tensor, index.tensor.shape)
     whole = _at_least(x, index, _others(x, dim))
-    result = op(whole, dim, _to_write(index, x, dim), source, *args, **options)
+    function = _scatter_reduce if op is _aten.scatter_reduce.two else op
+    result = function(whole, dim, _to_write(index, x, dim), source, *args, **options)
     return x.like(resized(result, x.tensor.shape))
+
+
+def _scatter_reduce(
+    x: torch.Tensor,
+    dim: int,
+    places: torch.Tensor,
+    source: Any,
+    how: str,
+    include_self: bool = True,
+) -> torch.Tensor:
+    """torch_xla would leave a mean, and a reduction without `x`, to the CPU."""
+    if not include_self:
+        neutral = {"prod": 1, "amax": lowest(x.dtype), "amin": highest(x.dtype)}.get(how, 0)
+        x = x.scatter(dim, places, neutral)
+    if how != "mean":
+        return x.scatter_reduce(dim, places, source, how)
+    counts = torch.full_like(x, include_self, dtype=torch.int32)
+    counts = counts.scatter_add(dim, places, torch.ones_like(places, dtype=torch.int32)).clamp(
+        min=1
+    )
+    sums = widened(x).scatter_add(dim, places, widened(source))
+    return (sums / counts if x.is_floating_point() else sums // counts).to(x.dtype)
 
 
 @rule("index_add index_copy index_fill.int_Scalar index_fill.int_Tensor")
@@ -183,3 +209,19 @@ def _masked_scatter(op: Any, x: Padded, mask: Padded, source: Padded) -> Padded:
     mask = Padded(mask.broadcast_to(dims).tensor.expand(list(map(capacity_of, dims))), dims)
     whole = x.broadcast_to(dims).tensor
     return mask.like(op(whole, mask.filled(False).tensor, source.flat().plain().tensor))
+
+
+@rule("masked_scatter_backward")
+def _masked_scatter_backward(op: Any, grad: Padded, mask: Padded, sizes: Sequence[Any]) -> Padded:
+    is_chosen = mask.broadcast_to(grad.dims).tensor.expand(grad.tensor.shape)
+    is_chosen = grad.like(is_chosen).filled(False).tensor.flatten()
+    count = size_of((1, *sizes))
+    places = torch.where(is_chosen, is_chosen.cumsum(0) - 1, capacity(count))
+    flat = grad.tensor.new_zeros(capacity(count)).scatter(0, places, grad.tensor.flatten())
+    return reshaped(Padded(flat, [(count,)]), sizes)
+
+
+@rule("put")
+def _put(op: Any, x: Padded, index: Padded, source: Padded, accumulate: bool = False) -> Padded:
+    flat = _index_put(_aten.index_put.default, x.flat(), [index.flat()], source.flat(), accumulate)
+    return flat.unflattened(x.dims)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from torch_xla_triton.compile import partitioning, programs
 from torch_xla_triton.compile.buckets.padded import Padded, broadcast_dims
@@ -18,7 +18,7 @@ from torch_xla_triton.compile.buckets.sizes import (
     number,
     scope,
 )
-from torch_xla_triton.compile.buckets.steps import POINTWISE, named, result_shape, rule, varies
+from torch_xla_triton.compile.buckets.steps import POINTWISE, named, result_shape, rule
 from torch_xla_triton.dispatch.widening import NARROW
 
 
@@ -94,7 +94,7 @@ def _copy_like(op: Any, value: Padded, target: Padded) -> Padded:
     return elementwise(op, value, target)
 
 
-@rule("empty_like ones_like zeros_like")
+@rule("empty_like ones_like zero zeros_like")
 def _like(op: Any, x: Padded, **options: Any) -> Padded:
     return x.like(op(x.tensor, **options), is_zeroed=op is torch.ops.aten.zeros_like.default)
 
@@ -171,12 +171,19 @@ def _eye(op: Any, *sizes: Extent, **options: Any) -> torch.Tensor:
     return (iota(rows)[:, None] == iota(columns)).to(scope().example.dtype)
 
 
-@rule("bucketize.Tensor searchsorted.Tensor")
-def _search(op: Any, *args: Any, **kwargs: Any) -> Padded:
+@rule("bucketize.Tensor isin.Tensor_Scalar isin.Tensor_Tensor searchsorted.Tensor")
+def _look_up(op: Any, *args: Any, **kwargs: Any) -> Padded:
+    """Each element is looked up in a table of a fixed size."""
     given = named(op, args, kwargs)
-    values = given.pop("self")
-    others = [x for x in tree_leaves(given) if isinstance(x, Padded)]
-    if any(other.rank != 1 or varies(other.shape) for other in others):
-        raise NoRule("boundaries whose size changes")
-    given = tree_map(lambda x: x.tensor if isinstance(x, Padded) else x, given)
-    return values.like(op(self=values.tensor, **given))
+    values = given["self" if "self" in given else "elements"]
+    tables = [x for x in given.values() if isinstance(x, Padded) and x is not values]
+    if any(table.rank > 1 or table.padded_axes() for table in tables):
+        raise NoRule("a table whose size changes")
+    return values.like(op(**tree_map_only(Padded, lambda x: x.tensor, given)))
+
+
+@rule("linalg_cross")
+def _cross(op: Any, first: Padded, second: Padded, dim: int = -1) -> Padded:
+    if first.padded_axes([dim]) or second.padded_axes([dim]):
+        raise NoRule("vectors whose size may change")
+    return elementwise(op, first, second, dim=dim)

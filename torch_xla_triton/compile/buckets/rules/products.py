@@ -47,3 +47,9 @@ def _added_product(
 def _distances(op: Any, first: Padded, second: Padded, *args: Any) -> torch.Tensor:
     """Padding adds no distance where it is zero in both."""
     return op(*(x.plain().filled(0, [-1]).tensor for x in (first, second)), *args)
+
+
+@rule("addr")
+def _outer(op: Any, bias: Padded, left: Padded, right: Padded, **scales: Any) -> Padded:
+    dims = left.dims + right.dims
+    return Padded(op(bias.broadcast_to(dims).tensor, left.tensor, right.tensor, **scales), dims)

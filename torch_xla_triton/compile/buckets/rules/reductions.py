@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.compile.buckets.padded import Dim, Padded, broadcast_dims
+from torch_xla_triton.compile.buckets.rules.pointwise import elementwise
 from torch_xla_triton.compile.buckets.rules.slices import sliced
 from torch_xla_triton.compile.buckets.sizes import Extent, NoRule, computed, number, scope
 from torch_xla_triton.compile.buckets.steps import named, rule, varies
@@ -94,10 +95,19 @@ def _logsumexp(op: Any, x: Padded, *args: Any, **kwargs: Any) -> Any:
     return _reduce(op, named(op, (x, *args), kwargs), -math.inf)
 
 
-@rule("linalg_vector_norm")
+@rule(
+    """linalg_vector_norm norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype
+    norm.ScalarOpt_dtype"""
+)
 def _norm(op: Any, *args: Any, **kwargs: Any) -> Any:
     given = named(op, args, kwargs)
-    return _reduce(op, given, 0 if given["ord"] >= 0 else math.inf)
+    order = given.get("ord", given.get("p")) or 0
+    return _reduce(op, given, 0 if order >= 0 else math.inf)
+
+
+@rule("dist")
+def _distance(op: Any, first: Padded, second: Padded, order: float = 2) -> Any:
+    return _norm(_aten.linalg_vector_norm.default, elementwise(torch.sub, first, second), order)
 
 
 def total(x: Padded, tensor: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
@@ -184,3 +194,25 @@ def _topk(op: Any, x: Padded, k: Extent, dim: int = -1, largest: bool = True, *a
     if varies([k, x.shape[dim]]):
         return [sliced(each, dim, 0, k) for each in _sorted(x, dim, largest)]
     return _each(op(x.tensor, k, dim, largest, *args), x.dims_with(dim, (k,)))
+
+
+def _chosen(ordered: Sequence[Padded], axis: int, position: Extent, keepdim: bool) -> list[Padded]:
+    rows = [sliced(each, axis, position, 1) for each in ordered]
+    return [_shaped(row, row.tensor, row.axes([axis]), keepdim) for row in rows]
+
+
+@rule("kthvalue")
+def _kth(op: Any, x: Padded, k: Extent, dim: int = -1, keepdim: bool = False) -> list[Padded]:
+    return _chosen(_sorted(x, dim, False), dim, k - 1, keepdim)
+
+
+@rule("median median.dim")
+def _median(op: Any, x: Padded, dim: int | None = None, keepdim: bool = False) -> Any:
+    """It is NaN if any element is, and those sort last."""
+    x, axis = (x.flat(), 0) if dim is None else (x, dim)
+    ordered, last = _sorted(x, axis, False), x.shape[axis] - 1
+    middle, end = (_chosen(ordered, axis, place, keepdim) for place in (last // 2, last))
+    has_nan = end[0].tensor.isnan()
+    pairs = zip(middle, end, strict=True)
+    results = [own.like(torch.where(has_nan, other.tensor, own.tensor)) for own, other in pairs]
+    return results[0] if dim is None else results

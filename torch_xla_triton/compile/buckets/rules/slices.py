@@ -18,7 +18,7 @@ from torch_xla_triton.compile.buckets.padded import (
     size_of,
     true_positions,
 )
-from torch_xla_triton.compile.buckets.rules.shapes import unsqueezed
+from torch_xla_triton.compile.buckets.rules.shapes import permuted, unsqueezed
 from torch_xla_triton.compile.buckets.sizes import (
     Extent,
     Size,
@@ -64,6 +64,11 @@ def _slice(
     op: Any, x: Padded, dim: int = 0, start: Any = None, end: Any = None, step: Extent = 1
 ) -> Padded:
     return sliced(x, dim, start, result_shape()[dim], step)
+
+
+@rule("narrow_copy")
+def _narrow(op: Any, x: Padded, dim: int, start: Extent, length: Extent) -> Padded:
+    return sliced(x, dim, start, length)
 
 
 def _selected(x: Padded, axis: int, index: Extent) -> Padded:
@@ -253,6 +258,15 @@ def _flip(op: Any, x: Padded, dims: Sequence[int]) -> Padded:
             x = x.taken(axis, number(size_of(dim) - 1) - true_positions(dim), dim)
         else:
             x = x.like(op(x.tensor, [axis]), x.is_zeroed)
+    return x
+
+
+@rule("rot90")
+def _rotate(op: Any, x: Padded, k: int = 1, dims: Sequence[int] = (0, 1)) -> Padded:
+    order = list(range(x.rank))
+    order[dims[0]], order[dims[1]] = order[dims[1]], order[dims[0]]
+    for _ in range(k % 4):
+        x = permuted(_flip(_aten.flip.default, x, dims[1:]), order)
     return x
 
 

@@ -1,13 +1,15 @@
 """Convolutions and pooling. Beyond the true edge goes what the operator itself pads with."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from torch_xla_triton.compile.buckets.padded import Padded, capacity_of, resized
+from torch_xla_triton.compile.buckets.padded import Padded, capacity_of, merged, resized
 from torch_xla_triton.compile.buckets.rules.reductions import lowest
-from torch_xla_triton.compile.buckets.sizes import NoRule, capacity, iota, number
+from torch_xla_triton.compile.buckets.sizes import NoRule, Size, capacity, iota, number
 from torch_xla_triton.compile.buckets.steps import named, result_shape, rule, varies
 from torch_xla_triton.ops.library import wide
 
@@ -179,3 +181,60 @@ def _adaptive_average_backward(op: Any, grad: Padded, x: Padded) -> Padded:
         return _rebinned(grad, x.shape[-sides:], is_backward=True)
     grad = grad.broadcast_to([*x.dims[:-sides], *grad.dims[-sides:]])
     return x.like(op(grad.tensor, x.tensor))
+
+
+@rule("adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max(op: Any, x: Padded, shape: Sequence[Any]) -> list[Padded]:
+    sides = len(shape)
+    if not varies([*shape, *x.shape[-sides:]]):
+        return [pooled(each, x, sides, i) for i, each in enumerate(op(x.tensor, shape))]
+    if any(size != 1 for size in shape):
+        raise NoRule("bins whose sizes change")
+    x = image(x, sides, lowest(x.dtype))
+    values, places = op(x.tensor, shape)
+    places = _renumbered(places, x.tensor.shape[-sides:], x.shape[-sides:])
+    return [pooled(values, x, sides, 0), pooled(places, x, sides, 1)]
+
+
+@rule("adaptive_max_pool2d_backward adaptive_max_pool3d_backward")
+def _adaptive_max_backward(op: Any, grad: Padded, x: Padded, places: Padded) -> Padded:
+    sides = _sides(op)
+    x = x.plain(range(-sides, 0))
+    places = places.like(_renumbered(places.tensor, x.shape[-sides:], x.tensor.shape[-sides:]))
+    shape = [*x.tensor.shape[:-sides], *map(capacity, grad.shape[-sides:])]
+    grads, indices = (gradient(each, x, sides, shape) for each in (grad, places.filled(0)))
+    return x.like(op(grads, x.tensor, indices))
+
+
+def _windows_of(sides: Sequence[Any], *geometry: Sequence[int]) -> list[Any]:
+    """How many there are along each side."""
+    return [
+        (side + 2 * padding - dilation * (width - 1) - 1) // stride + 1
+        for side, width, dilation, padding, stride in zip(sides, *geometry, strict=True)
+    ]
+
+
+@rule("im2col")
+def _to_columns(op: Any, x: Padded, *geometry: Sequence[int]) -> Padded:
+    x = image(x, 2, 0)
+    channels = merged((*x.dims[-3], math.prod(geometry[0])))
+    places = merged(_windows_of(x.shape[-2:], *geometry))
+    return Padded(op(x.tensor, *geometry), [*x.dims[:-3], channels, places])
+
+
+@rule("col2im")
+def _from_columns(op: Any, x: Padded, sides: Sequence[Any], *geometry: Sequence[int]) -> Any:
+    x = x.plain(range(x.rank - 1)).arranged(-1, merged(_windows_of(sides, *geometry)))
+    return op(x.filled(0, [-1]).tensor, list(map(capacity, sides)), *geometry)
+
+
+@rule(
+    """_upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa
+    _upsample_bilinear2d_aa_backward channel_shuffle"""
+)
+def _each_image(op: Any, x: Padded, *args: Any) -> Padded:
+    """Only the number of images may change."""
+    if x.padded_axes(range(1, x.rank)) or varies(result_shape()[1:]):
+        raise NoRule("images whose sizes change")
+    result = op(x.tensor, *tree_map_only(Size, capacity, args))
+    return Padded(result, [x.dims[0], *((size,) for size in result.shape[1:])])
