@@ -25,8 +25,8 @@ def init(
 
     Args:
         backend: "gpu", "host", or "auto" for the host only where there is no NVIDIA GPU.
-        cache_dir: A folder in which compiled graphs and autotuning results are kept for later
-            processes, as with `torch_xla.runtime.initialize_cache`.
+        cache_dir: Where compiled graphs are kept for later processes, in place of
+            `~/.cache/torch_xla_triton`.
         as_cuda: Packages written for CUDA, and not yet imported. They see XLA tensors as CUDA
             tensors, and what they allocate on "cuda" lands on XLA. With "__main__", so does the
             rest of the calling script, which then runs inside this call.
