@@ -22,7 +22,15 @@ def of_length(x):
     return with_changing_sizes(x, lambda _: [1])
 
 
-_RARER = ("no_input", "block_from_size", "fixed_offset", "parts", "triton_op")
+_RARER = (
+    "no_input",
+    "block_from_size",
+    "fixed_offset",
+    "parts",
+    "triton_op",
+    "descriptor",
+    "triton_call",
+)
 
 
 @pytest.mark.parametrize(
@@ -36,8 +44,11 @@ def test_the_kernel_sees_its_true_launch(name):
         for length in (9, 11, 8):
             x = torch.randn(3, length, 8)
             assert_close(compiled(of_length(xla(x))), reference(x))
-        assert counters["stats"]["unique_graphs"] == traced + 1
-        if name == "changing_offset":
+        # A descriptor is encoded on the host, so its sizes are fixed.
+        assert counters["stats"]["unique_graphs"] == traced + (3 if name == "descriptor" else 1)
+        if name == "descriptor":
+            assert not count("TritonPaddedCalls")
+        elif name == "changing_offset":
             assert without_a_rule() == ["torch_xla_triton::launch"]
         else:
             assert_all_padded()

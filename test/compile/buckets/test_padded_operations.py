@@ -6,6 +6,8 @@ import torch.nn.functional as F
 import torch_xla
 from kernels import assert_equal, counter
 from padded_calls import assert_all_padded, count, padding_at_once
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import BertConfig, BertModel
 
 from torch_xla_triton.compile.buckets import steps
 from torch_xla_triton.ops import flash_attention
@@ -246,3 +248,25 @@ def test_grouped_products():
     inputs = [torch.randn(BATCH, LENGTH, 8).bfloat16(), torch.randn(2, 8, 16).bfloat16(), ends]
     expected, _ = run(on_cpu, inputs, "cpu", dtype=torch.float64)
     assert_near(padded(product, inputs)[0], expected, 1e-2)
+
+
+@sweep
+def test_bert_with_dropout_and_a_padding_mask():
+    config = BertConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.3,
+    )
+    model = BertModel(config, add_pooling_layer=False).half().to("xla")
+
+    def encode(embeddings, mask):
+        return model(inputs_embeds=embeddings, attention_mask=mask).last_hidden_state
+
+    mask = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [9], [2]])).long()
+    inputs = [torch.randn(BATCH, LENGTH, 16).half(), mask]
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        expected, _ = run(encode, inputs, "xla")
+        assert_near(padded(encode, inputs)[0], [x.double() for x in expected], 5e-3)
