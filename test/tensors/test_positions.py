@@ -127,7 +127,7 @@ def replayed_on_rows(device):
 
 def replayed_with_an_integer(device):
     data, train = numbers(device, 48, 3), trainer(device)
-    return only_on_xla(device, replay)(lambda i: train(data[i : i + 4]))
+    return only_on_xla(device, replay)(lambda i: train(data[i : i + 4] * 2.5))
 
 
 def launches(device):

@@ -19,6 +19,15 @@ from torch_xla_triton.tensors import positions, storage
 from torch_xla_triton.xla import graphs, random_state, xlac
 
 
+# The values of scalars that have buffers of their own. Copying them for every recording would be a
+# new graph each time, since recordings and their callers keep more and more scalars.
+_separate_scalars: set[int] = set()
+
+
+def _value_id(tensor: torch.Tensor) -> int:
+    return graphs.tensor_id(storage.unwrap(tensor))
+
+
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
@@ -141,9 +150,15 @@ class Recorder:
         xlac.wait_for_device()
         handles = list(map(_handle, bases))
         counts = Counter(handles)
+        separate = set()
         for base, handle in zip(bases, handles, strict=True):
-            if handle is not None and (base.dim() == 0 or counts[handle] > 1):
+            is_new_scalar = base.dim() == 0 and _value_id(base) not in _separate_scalars
+            if handle is not None and (is_new_scalar or counts[handle] > 1):
                 storage.overwrite(base, _copy_of(base))
+            if handle is not None and base.dim() == 0:
+                separate.add(_value_id(base))
+        _separate_scalars.clear()
+        _separate_scalars.update(separate)
         for alias in aliases:
             storage.unwrap(alias)
         torch_xla.sync()
