@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from torch_xla_triton import patching
 from torch_xla_triton.compile.tracing import steps
+from torch_xla_triton.launch import symbolic
 from torch_xla_triton.runtime import backend, cache
 from torch_xla_triton.xla import modes
 
@@ -53,7 +54,7 @@ def _settings() -> Iterator[Any]:
         raise steps.Opaque("a transform, or other ranks")
     gpus = [(gpu.capability, gpu.multiprocessors) for gpu in backend.current().gpus[:1]]
     yield backend.current().name, gpus, torch_xla.runtime.is_spmd(), torch_xla.device()
-    yield modes.of_python()
+    yield modes.of_python(), symbolic.allowed.get()
     yield config.save_config_portable(), shapes_config.save_config_portable()
 
 
