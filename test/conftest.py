@@ -116,6 +116,18 @@ def clean_graph():
 
 
 @pytest.fixture
+def limits(monkeypatch):
+    """Sets the figures of csrc/torch/cut_limits.h for one test."""
+
+    def change(**figures):
+        for name, figure in figures.items():
+            monkeypatch.setattr(torch_xla_triton._tensors.cut_limits, name, figure)
+        torch_xla.sync()
+
+    return change
+
+
+@pytest.fixture
 def fresh_compiler(clean_graph):
     torch.compiler.reset()
 

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "csrc/linking/imports.h"
+#include "csrc/torch/boundaries.h"
 #include "csrc/torch/kernels.h"
 
 namespace torch_xla_triton::tensors {
@@ -42,6 +43,7 @@ template <typename Kernel>
 void RunGuarded(Kernel kernel) {
   TORCH_CHECK(!is_forked, kForked);
   Exclusive exclusive;
+  BeforeOperator();
   try {
     kernel();
   } catch (const std::exception& failure) {
@@ -107,6 +109,8 @@ void Exclusive::Acquire() {
 void Exclusive::Release() {
   if (!--lock_depth && !is_forked) the_lock.unlock();
 }
+
+bool Exclusive::IsOutermost() { return lock_depth == 1; }
 
 void GuardOperators() {
   // Each XLA tensor is a wrapper, so all operators pass functionalization, except those that reach

@@ -22,6 +22,8 @@ class Exclusive {
 
   static void Acquire();
   static void Release();
+  // Whether this thread holds the lock just once.
+  static bool IsOutermost();
 
  private:
   const bool is_held_;

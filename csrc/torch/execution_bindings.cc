@@ -3,6 +3,8 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
+#include "csrc/torch/cut_limits.h"
+#include "csrc/torch/edges.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/executor.h"
 #include "csrc/torch/history.h"
@@ -37,16 +39,48 @@ py::list TakeWritesAsTuples() {
   return writes;
 }
 
+void BindCuts(py::module_& module) {
+  using namespace tensors;
+  module.def("install_boundaries",
+             [](std::function<bool()> may_run, std::function<void()> on_next_round) {
+               InstallBoundaries({may_run, on_next_round});
+             });
+  DefineLocked(module, "before_backward", BeforeBackward);
+  DefineLocked(module, "after_backward", [](py::handle loss) { AfterBackward(Unpack(loss)); });
+  DefineLocked(module, "note_update", NoteUpdate);
+  DefineLocked(module, "mark_edges", [](py::handle values) {
+    for (py::handle value : values) MarkEdge(ValueOf(value));
+  });
+  py::class_<CutLimits>(module, "CutLimits")
+      .def_readwrite("pending_nodes", &CutLimits::pending_nodes)
+      .def_readwrite("pending_bytes", &CutLimits::pending_bytes)
+      .def_readwrite("pending_loop_size", &CutLimits::pending_loop_size)
+      .def_readwrite("loop_rounds", &CutLimits::loop_rounds)
+      .def_readwrite("loop_size", &CutLimits::loop_size)
+      .def_readwrite("part_size", &CutLimits::part_size)
+      .def_readwrite("longest_part", &CutLimits::longest_part)
+      .def_readwrite("compiled_sizes", &CutLimits::compiled_sizes);
+  module.attr("cut_limits") = py::cast(&cut_limits, py::return_value_policy::reference);
+}
+
 }  // namespace
 
 void BindExecution(py::module_& module) {
   using namespace tensors;
   module.def(
-      "install_executor", [](std::string torch_xla, std::string libtorch, uintptr_t set_request,
-                             std::function<void()> sync, std::function<void()> forget_collectives,
-                             std::function<std::string(int64_t)> recover) {
+      "install_executor",
+      [](std::string torch_xla, std::string libtorch, uintptr_t set_request,
+         std::function<void(bool)> sync, std::function<void()> forget_collectives,
+         std::function<std::string(int64_t)> recover, py::object run_on_host) {
+        // The executor outlives the interpreter, so it never lets go of the function.
+        auto on_host = [run = run_on_host.release()](const std::vector<Tensor>& values, int runs) {
+          py::gil_scoped_acquire gil;
+          py::list given;
+          for (const Tensor& value : values) given.append(Wrap(value));
+          return UnpackAll(run(given, runs));
+        };
         InstallExecutor({torch_xla, libtorch, reinterpret_cast<SetExecutionRequest*>(set_request),
-                         sync, forget_collectives, recover});
+                         sync, forget_collectives, recover, on_host});
       });
   // A graph's old inputs are freed as it starts. On the host back end that waits for its kernels,
   // which need the GIL.
@@ -86,6 +120,8 @@ void BindExecution(py::module_& module) {
   DefineLocked(module, "depends_on", [](py::handle results, py::handle others) {
     return DependsOn(StatesOf(results), StatesOf(others));
   });
+
+  BindCuts(module);
 
   module.def("acquire_lock", Exclusive::Acquire);
   module.def("release_lock", Exclusive::Release);

@@ -6,10 +6,12 @@
 #include <map>
 
 #include "csrc/linking/imports.h"
+#include "csrc/torch/cuts.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/graph_hash.h"
 #include "csrc/torch/ownership.h"
 #include "csrc/torch/pending.h"
+#include "csrc/torch/value_labels.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
@@ -43,7 +45,10 @@ Reservation AdmitAtOnce(const Executor::Async& async, const std::vector<int64_t>
 
 // One graph that this thread is about to start.
 struct Attempt {
-  explicit Attempt(States chosen) : states(std::move(chosen)), outer(std::exchange(current, this)) {
+  Attempt(States chosen, std::optional<EndingHolders> of_part)
+      : states(std::move(chosen)),
+        of_part(std::move(of_part)),
+        outer(std::exchange(current, this)) {
     before.reserve(states.size());
     for (const auto& state : states) before.push_back({state->ir_value, nullptr, 0});
   }
@@ -60,6 +65,8 @@ struct Attempt {
 
   static inline thread_local Attempt* current = nullptr;
   const States states;
+  // Only for a part of a graph.
+  const std::optional<EndingHolders> of_part;
   std::vector<Version> before;
   Attempt* const outer;
   bool has_traded_nodes = false;
@@ -80,7 +87,9 @@ void ForAllDeviceContexts(Arena* arena, const std::function<void(Arena::DeviceCo
   if (!Attempt::current) return arena->ForAllDeviceContexts(visit, device);
   Arena::DeviceContext shown;
   for (const auto& state : Attempt::current->states) {
-    if (!device || state->device == *device) shown.tensors_data.emplace(state->unique_id, state);
+    // The graph's results are in the order of these keys.
+    int64_t key = Attempt::current->of_part ? shown.tensors_data.size() : state->unique_id;
+    if (!device || state->device == *device) shown.tensors_data.emplace(key, state);
   }
   visit(&shown);
   // A sync waits for the last execution to be queued, but torch_xla takes the device from a value.
@@ -103,15 +112,17 @@ Executor::PostOrderData RunPostOrder(Executor* executor,
 
   // Until the last execution has been queued, it still refers to its results.
   wait_until_last_is_queued();
-  std::vector<const Version*> ending;
+  NoteGraphSize(order.nodes.size());
+  EndingHolders ending;
   if (const Attempt* attempt = Attempt::current) {
+    if (attempt->of_part) ending = *attempt->of_part;
     States traded;
     for (size_t i = 0; i < attempt->states.size(); ++i) {
-      ending.push_back(&attempt->before[i]);
+      ending.versions.push_back(&attempt->before[i]);
       const auto& state = attempt->states[i];
       if (!state->ir_value && !state->handle) traded.push_back(state);
     }
-    for (const Version* version : VersionsBehind(traded)) ending.push_back(version);
+    for (const Version* version : VersionsBehind(traded)) ending.versions.push_back(version);
   }
   kept_parameters = StillReadable(std::move(order), graph.parameters_data, ending);
   return graph;
@@ -185,8 +196,9 @@ std::string MessageOf(const std::exception& failure) {
 }
 
 // Gives the error of a graph that did not start.
-std::optional<std::string> Try(States states, const std::function<void()>& start) {
-  Attempt attempt(std::move(states));
+std::optional<std::string> Try(States states, const std::function<void()>& start,
+                               std::optional<EndingHolders> of_part = std::nullopt) {
+  Attempt attempt(std::move(states), std::move(of_part));
   NoteGraph();
   ThisTracer()->runs_its_own = true;
   std::exception_ptr failure;
@@ -211,10 +223,38 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
   return std::nullopt;
 }
 
-void RunOrRecover(States states, int64_t newest_read, const std::function<void()>& start) {
-  std::optional<std::string> failure = Try(std::move(states), start);
+void RunOrRecover(States states, int64_t newest_read, const std::function<void()>& start,
+                  std::optional<EndingHolders> of_part = std::nullopt) {
+  std::optional<std::string> failure = Try(std::move(states), start, std::move(of_part));
   if (failure)
     std::rethrow_exception(AsTorchsError(*failure, executor_options.recover(newest_read)));
+}
+
+// False if the graph has to be compiled.
+bool RunOnHost(const States& states, uint64_t key) {
+  constexpr size_t kMaxCounted = 1 << 14;
+  static auto& runs = *new ska::flat_hash_map<uint64_t, int>;
+  if (runs.size() == kMaxCounted) runs.clear();
+  Spares spares;
+  for (const auto& state : states) spares.Add(state->ir_value, state->device);
+  std::vector<Tensor> uploads = executor_options.run_on_host(spares.values, runs[key]++);
+  if (uploads.size() != states.size()) return false;
+  for (size_t i = 0; i < states.size(); ++i) {
+    states[i]->handle = BufferOf(*StateOf(uploads[i]));
+    states[i]->ir_value = {};
+    WholeState(*states[i]).is_cloned = false;
+    ++states[i]->generation;
+  }
+  ForgetComputedWrites();
+  return true;
+}
+
+// The states are pending, and on one device. A read waits until they have their buffers.
+void RunWholeOrInParts(States states, Repeats repeats, int64_t newest_read) {
+  KeepLabelsAcross([&] {
+    if (RunInParts(states, repeats, RunnerOfParts(newest_read))) return;
+    RunOrRecover(std::move(states), newest_read, [&] { executor_options.sync(newest_read); });
+  });
 }
 
 }  // namespace
@@ -256,18 +296,53 @@ void Sync(const std::function<void()>& start) {
   Exclusive exclusive;
   executor_options.forget_collectives();
   DropAllOldValues();
-  RunOrRecover(ForSync(), 0, start);
+  States states = ForSync();
+  auto pending = PendingByDevice(states);
+  Repeats repeats = RepeatsFor(Occasion::kSync);
+  NoteAllRun();
+  bool is_split =
+      pending.size() == 1 && RunInParts(pending.begin()->second, repeats, RunnerOfParts());
+  if (is_split || HasEdges()) {
+    // torch_xla would copy these in the graph, which would then depend on their sizes. They can go
+    // on sharing their buffers: see Note [Ownership].
+    auto is_copy = [](const auto& state) {
+      return WholeState(*state).is_cloned && !IsPending(*state);
+    };
+    states.erase(std::remove_if(states.begin(), states.end(), is_copy), states.end());
+  }
+  RunOrRecover(std::move(states), 0, start);
+}
+
+void RunPending(Occasion occasion) {
+  WithoutGil waiting;
+  executor_options.forget_collectives();
+  DropAllOldValues();
+  Repeats repeats = RepeatsFor(occasion);
+  NoteAllRun();
+  for (auto& [device, states] : PendingByDevice(ForSync()))
+    RunWholeOrInParts(std::move(states), repeats, 0);
+}
+
+SplitGraph::Run RunnerOfParts(int64_t newest_read) {
+  return [newest_read](States states, EndingHolders ending, bool varies) {
+    const uint64_t key = KeyOf(states);
+    if (varies && !WasCompiled(key) && RunOnHost(states, key)) return;
+    auto start = [&] { executor_options.sync(newest_read); };
+    RunOrRecover(std::move(states), newest_read, start, std::move(ending));
+    NoteCompiled(key);
+  };
 }
 
 void Compute(const std::vector<Tensor>& tensors) {
   Exclusive exclusive;
   WithoutGil waiting;
   std::map<torch::lazy::BackendDevice, States> wanted;
+  ska::flat_hash_set<const LazyState*> listed;
   for (const Tensor& tensor : tensors) {
     auto state = StateOf(tensor);
     if (!state) continue;
     if (IsPending(*state)) {
-      wanted[state->device].push_back(state);
+      if (listed.insert(state.get()).second) wanted[state->device].push_back(state);
     } else if (auto buffer = BufferOf(*state); buffer && !buffer->HasValue()) {
       Executor::Get()->DeviceBarrier(state->device);
       TORCH_CHECK(buffer->HasValue(), kNoValue);
@@ -278,11 +353,12 @@ void Compute(const std::vector<Tensor>& tensors) {
     States states = std::move(entry.second);
     int64_t newest = 0;
     for (const auto& state : states) newest = std::max(newest, state->unique_id);
-    if (HasLaunches(states)) {
-      executor_options.forget_collectives();
-      states = WithFollowers(std::move(states));
-    }
-    RunOrRecover(std::move(states), newest, executor_options.sync);
+    Reading reading = ForRead(std::move(states), IsOfOpenStep);
+    if (reading.is_costly) executor_options.forget_collectives();
+    Repeats repeats = {SIZE_MAX, SIZE_MAX};
+    if (reading.is_costly)
+      repeats = RepeatsFor(reading.ends_step ? Occasion::kEndOfStep : Occasion::kRead);
+    RunWholeOrInParts(std::move(reading.states), repeats, newest);
   }
 }
 

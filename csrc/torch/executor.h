@@ -5,7 +5,8 @@
 #include <string>
 
 #include "csrc/linking/execution_request.h"
-#include "csrc/torch/view.h"
+#include "csrc/torch/boundaries.h"
+#include "csrc/torch/split.h"
 
 namespace torch_xla_triton::tensors {
 
@@ -13,13 +14,16 @@ struct ExecutorOptions {
   // The files of torch_xla's extension, and of PyTorch's library.
   std::string torch_xla, libtorch;
   SetExecutionRequest* set_request;
-  // Calls torch_xla's sync of every device, and waits. Its C++ is not exported.
-  std::function<void()> sync;
+  // Calls torch_xla's sync of every device, which may wait. Its C++ is not exported.
+  std::function<void(bool)> sync;
   // Drops torch_xla's reference to the last collective, which would count as a reader.
   std::function<void()> forget_collectives;
   // Called after a graph has failed to start, with the time of the newest value that was being
   // read, or 0 for a sync. Gives what to tell the user.
   std::function<std::string(int64_t)> recover;
+  // Is given pending values, and how often their graph has run here. Gives them as uploads, or
+  // nothing if the host cannot compute them.
+  std::function<std::vector<Tensor>(const std::vector<Tensor>&, int)> run_on_host;
 };
 
 void InstallExecutor(ExecutorOptions options);
@@ -28,6 +32,10 @@ void InstallExecutor(ExecutorOptions options);
 
 // `start` calls one of torch_xla's syncs.
 void Sync(const std::function<void()>& start);
+// Computes what a sync would, for a program that has not asked. It needs the lock of exclusive.h.
+void RunPending(Occasion occasion);
+// For the parts of such a graph. `newest_read` is as for `recover`.
+SplitGraph::Run RunnerOfParts(int64_t newest_read = 0);
 // Gives the XLA tensors among `tensors` their buffers.
 void Compute(const std::vector<Tensor>& tensors);
 // `start` runs a compiled graph on `inputs`. It may reuse the buffers at the positions `given_up`.

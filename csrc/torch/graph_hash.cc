@@ -1,9 +1,8 @@
 #include "csrc/torch/graph_hash.h"
 
-#include <c10/util/hash.h>
-
 #include "csrc/linking/imports.h"
 #include "csrc/torch/modes.h"
+#include "csrc/torch/node_facts.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -15,10 +14,6 @@ thread_local std::optional<std::pair<c10::Symbol, torch::lazy::hash_t>> node_sal
 torch::lazy::hash_t HashOfKind(const torch::lazy::OpKind* kind) {
   bool is_salted = node_salt && node_salt->first == kind->op;
   return is_salted ? torch::lazy::HashCombine(kind->hash(), node_salt->second) : kind->hash();
-}
-
-uint64_t Append(uint64_t hash, uint64_t next) {
-  return c10::twang_mix64(c10::twang_mix64(hash) + next);
 }
 
 // These are given a shape that their own hash leaves out. Their description has it.
@@ -39,18 +34,18 @@ uint64_t HashOfWiring(const PostOrder& order, const std::vector<size_t>& paramet
   for (PostOrder::Position i = 0; i < hashes.size(); ++i) {
     const Node* node = order.nodes[i];
     if (BufferOf(node)) {
-      hashes[i] = Append(1, *parameter++);
+      hashes[i] = Mix(1, *parameter++);
       continue;
     }
     uint64_t hash = HidesItsShape(*node) ? std::hash<std::string>()(node->ToString()) : 0;
     // A node can be given a sharding after its users have taken its hash.
-    hash = Append(hash, c10::Uint128Low64(node->hash()));
-    for (PostOrder::Position operand : order.OperandsOf(i)) hash = Append(hash, hashes[operand]);
+    hash = Mix(hash, c10::Uint128Low64(node->hash()));
+    for (PostOrder::Position operand : order.OperandsOf(i)) hash = Mix(hash, hashes[operand]);
     hashes[i] = hash;
   }
   // Determinism changes the options of the compilation.
   uint64_t hash = uint64_t(NoteDeterminism(order.nodes));
-  for (PostOrder::Position result : results) hash = Append(hash, hashes[result]);
+  for (PostOrder::Position result : results) hash = Mix(hash, hashes[result]);
   return hash;
 }
 

@@ -71,6 +71,10 @@ std::vector<c10::Storage> History::Storages() {
   return alive;
 }
 
+std::shared_ptr<LazyState> BaseStateOf(const c10::Storage& storage) {
+  return LazyStateOf(Functional(storage).base_);
+}
+
 void NoteWrite(FunctionalStorageImpl& storage, const Tensor& before) {
   auto earlier = LazyStateOf(before), now = LazyStateOf(storage.base_);
   if (!earlier || !now || earlier == now) return;
@@ -110,7 +114,7 @@ std::vector<const Version*> VersionsBehind(const States& states) {
   for (const auto& state : states) is_given.insert(state.get());
   std::vector<const Version*> versions;
   for (const c10::Storage& storage : History::Storages()) {
-    if (!is_given.count(LazyStateOf(Functional(storage).base_).get())) continue;
+    if (!is_given.count(BaseStateOf(storage).get())) continue;
     for (const Version& version : NotesOf(Functional(storage)).history->earlier)
       versions.push_back(&version);
   }
@@ -120,7 +124,7 @@ std::vector<const Version*> VersionsBehind(const States& states) {
 void ForgetComputedWrites() {
   bool is_settled = true;
   for (const c10::Storage& storage : History::Storages()) {
-    auto state = LazyStateOf(Functional(storage).base_);
+    auto state = BaseStateOf(storage);
     if (!state || !IsPending(*state)) {
       NotesOf(Functional(storage)).history.reset();
     } else if (IsSyncedHere(*state)) {

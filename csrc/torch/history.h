@@ -34,6 +34,9 @@ class History {
   std::list<FunctionalStorageImpl*>::iterator place_;
 };
 
+// Null if the storage has no value yet.
+std::shared_ptr<LazyState> BaseStateOf(const c10::Storage& storage);
+
 // For a storage whose value was `before` until now.
 void NoteWrite(FunctionalStorageImpl& storage, const Tensor& before);
 // Stands in for the storage's own method.

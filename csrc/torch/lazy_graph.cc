@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "csrc/torch/boundaries.h"
 #include "csrc/torch/lazy_state.h"
 #include "csrc/torch/method_tables.h"
 
@@ -95,6 +96,7 @@ LazyGraph::LazyGraph(const py::kwargs& given)
 std::vector<Tensor> LazyGraph::Add(py::handle computation, py::handle type_names,
                                    py::list operands) const {
   if (operands.size() != py::len(type_names)) throw py::value_error("wrong number of operands");
+  tensors::BeforeOperator();
   for (size_t i = 0; i < operands.size(); ++i) {
     py::handle operand = PyList_GET_ITEM(operands.ptr(), i);
     if (HasOwnType(ValueOf(operand))) continue;

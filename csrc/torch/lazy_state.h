@@ -31,6 +31,19 @@ inline std::shared_ptr<LazyState> LazyStateOf(const Tensor& value) {
   return tensor ? tensor->data() : nullptr;
 }
 
+// All of torch_xla 2.9's state of a value.
+struct XlaState : LazyState {
+  std::shared_ptr<void> view;
+  std::optional<at::ScalarType> type;
+  std::shared_ptr<void> sharding;
+  // The id of the value whose buffer this one may reuse.
+  int64_t alias_id;
+  // Whether a sync would copy the buffer that it shares with another value.
+  bool is_cloned;
+};
+
+inline XlaState& WholeState(LazyState& state) { return static_cast<XlaState&>(state); }
+
 // Null unless `node` is an input of its graph.
 inline torch::lazy::BackendDataPtr BufferOf(const Node* node) {
   if (!node->operands_.empty()) return nullptr;

@@ -8,6 +8,7 @@
 
 #include "csrc/linking/imports.h"
 #include "csrc/torch/kernels.h"
+#include "csrc/torch/node_facts.h"
 
 // Its header would add a third to the time of the build.
 namespace torch::jit {
@@ -61,6 +62,7 @@ void ConstructMarkedNode(torch::lazy::Node* node, torch::lazy::OpKind kind,
                          torch::lazy::OpList operands, std::vector<torch::lazy::Shape>&& shapes,
                          size_t output_count) {
   ConstructLazyNode(node, kind, operands, std::move(shapes), output_count);
+  StampNode(*node, operands);
   const at::Context& context = at::globalContext();
   if (context.deterministicAlgorithms()) {
     node->SetUserMetadata(everything_mark);

@@ -23,14 +23,15 @@ bool HasNoOtherWay(const Tensor& value, size_t holders) {
 
 std::vector<int64_t> StillReadable(PostOrder order,
                                    const std::vector<torch::lazy::BackendDataPtr>& parameters,
-                                   const std::vector<const Version*>& versions) {
+                                   const EndingHolders& ending) {
   // For each parameter, its references that are not known to end with the graph.
   ska::flat_hash_map<const void*, long> readers(2 * parameters.size());
   for (const auto& parameter : parameters) readers[parameter.get()] = parameter.use_count() - 1;
   auto discount = [&](const torch::lazy::BackendDataPtr& buffer) {
     if (auto found = readers.find(buffer.get()); found != readers.end()) --found->second;
   };
-  for (const Version* version : versions) {
+  for (const torch::lazy::NodePtr* operand : ending.operands) order.Add(*operand);
+  for (const Version* version : ending.versions) {
     discount(version->buffer);
     // A value that was overwritten unread is not in the graph, but may refer to it.
     if (version->node) order.Add(version->node.node);

@@ -6,11 +6,17 @@
 
 namespace torch_xla_triton::tensors {
 
-// The positions of the graph's parameters that something else can still read. The roots of `order`
-// and the `versions` are the holders that end with this graph.
+// What holds a graph's values only until it has run, beside its roots.
+struct EndingHolders {
+  std::vector<const Version*> versions;
+  // Operands of a later part's nodes, which will be given the results' buffers.
+  std::vector<const torch::lazy::NodePtr*> operands;
+};
+
+// The positions of the graph's parameters that something else can still read.
 std::vector<int64_t> StillReadable(PostOrder order,
                                    const std::vector<torch::lazy::BackendDataPtr>& parameters,
-                                   const std::vector<const Version*>& versions);
+                                   const EndingHolders& ending);
 
 // The same for the inputs of a recorded graph. The tensors at the positions `given_up`, and their
 // aliases, will not be read again before they get other values.

@@ -3,16 +3,21 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <deque>
 #include <mutex>
 
+#include "csrc/torch/node_facts.h"
+#include "csrc/torch/post_order.h"
 #include "csrc/torch/small_blocks.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
 
 constexpr size_t kMaxAutogradMarks = 1 << 16;
+// A graph of this many nodes is as costly to run twice as one with products.
+constexpr size_t kLongGraph = 128;
 
 struct Makers {
   std::mutex mutex;
@@ -63,62 +68,74 @@ States Unsettled() {
 
 // A launch, a computation that may have launches inside, or a collective. A rank that ran one of
 // those twice would pair it with the other ranks' next.
-bool MustRunOnce(const Node& node) {
-  static const ska::flat_hash_set<std::string_view> classes = {
-      "N9torch_xla15UserComputationE",
-      "N9torch_xla10CustomCallE",
-      "N9torch_xla9AllReduceE",
-      "N9torch_xla9AllGatherE",
-      "N9torch_xla18AllGatherCoalescedE",
-      "N9torch_xla13ReduceScatterE",
-      "N9torch_xla22ReduceScatterCoalescedE",
-      "N9torch_xla8AllToAllE",
-      "N9torch_xla17CollectivePermuteE"};
-  return classes.count(typeid(node).name());
-}
+bool MustRunOnce(const Node& node) { return !IsLeaf(node) && (IsCall(node) || IsCollective(node)); }
 
-// Finds the nodes that follow from a launch which is about to run.
+// Finds the nodes that follow from a launch or a product which is about to run.
 class Walk {
  public:
+  enum Source : uint8_t { kLaunch = 1, kProduct = 2 };
+
   explicit Walk(const States& about_to_run) {
     for (const auto& state : about_to_run) Visit(*state, true);
-    running_ = seen_;
+    running_ = order_.nodes.size();
+    if (running_ < kLongGraph) return;
+    for (size_t i = 0; i < running_; ++i)
+      sources_[i] |= IsViewOfLeaf(*order_.nodes[i]) ? 0 : kProduct;
+    is_costly_ = true;
   }
 
-  bool HasLaunches() const { return !after_launch_.empty(); }
-  bool Computes(const LazyState& state) const { return running_.count(state.ir_value.node.get()); }
-  bool FollowsLaunch(const LazyState& state) {
-    Visit(state, false);
-    return after_launch_.count(state.ir_value.node.get());
+  c10::ArrayRef<const Node*> running() const { return {order_.nodes.data(), running_}; }
+  bool IsCostly() const { return is_costly_; }
+  bool Computes(const LazyState& state) const {
+    auto position = order_.PositionOf(state.ir_value.node.get());
+    return position && *position < running_;
   }
+  uint8_t SourcesOf(const LazyState& state) { return is_costly_ ? Visit(state, false) : 0; }
 
  private:
-  void Visit(const LazyState& state, bool is_about_to_run) {
-    if (!state.ir_value) return;
-    for (const Node* node :
-         torch::lazy::Util::ComputePostOrder(state.ir_value.node.get(), &seen_)) {
-      bool follows = is_about_to_run && MustRunOnce(*node);
-      for (const auto& operand : node->operands_) follows |= after_launch_.count(operand.get());
-      if (follows) after_launch_.insert(node);
+  uint8_t Visit(const LazyState& state, bool is_about_to_run) {
+    if (!state.ir_value) return 0;
+    PostOrder::Position root = order_.Add(state.ir_value.node);
+    for (size_t i = sources_.size(); i < order_.nodes.size(); ++i) {
+      const Node& node = *order_.nodes[i];
+      uint8_t sources =
+          is_about_to_run ? MustRunOnce(node) * kLaunch | IsProduct(node) * kProduct : 0;
+      for (PostOrder::Position operand : order_.OperandsOf(i)) sources |= sources_[operand];
+      sources_.push_back(sources);
+      is_costly_ |= sources != 0;
     }
+    return sources_[root];
   }
 
-  torch::lazy::Util::EmissionMap seen_, running_;
-  ska::flat_hash_set<const Node*> after_launch_;
+  PostOrder order_;
+  std::vector<uint8_t> sources_;
+  size_t running_;
+  bool is_costly_ = false;
 };
 
-void AddFollowers(States& chosen, States others, bool also_on_the_way) {
-  while (!others.empty()) {
-    Walk walk(chosen);
-    auto stays = [&](const auto& state) {
-      if (!IsPending(*state)) return true;
-      if (walk.Computes(*state) && also_on_the_way) return false;
-      return IsSetAside(*state) || !walk.HasLaunches() || !walk.FollowsLaunch(*state);
-    };
+// Moves the `others` that join into `chosen`, until no more do. `first` is the walk of `chosen`.
+template <typename Joins>
+void AddFollowers(States& chosen, States others, Walk first, Joins joins) {
+  for (Walk walk = std::move(first); !others.empty(); walk = Walk(chosen)) {
+    auto stays = [&](const auto& state) { return !IsPending(*state) || !joins(walk, *state); };
     auto joining = std::stable_partition(others.begin(), others.end(), stays);
     if (joining == others.end()) return;
     chosen.insert(chosen.end(), joining, others.end());
     others.erase(joining, others.end());
+  }
+}
+
+// Along the longest way to a leaf, which passes through the first layer.
+template <typename Visit>
+void WalkToFirstLeaf(const Tensor& result, Visit visit) {
+  for (const torch::autograd::Node* node = result.grad_fn().get(); node;) {
+    visit(*node);
+    const torch::autograd::Node* next = nullptr;
+    for (const auto& edge : node->next_edges()) {
+      if (edge.function && (!next || edge.function->topological_nr_ > next->topological_nr_))
+        next = edge.function.get();
+    }
+    node = next;
   }
 }
 
@@ -159,48 +176,64 @@ void Unregister(Arena* arena, LazyState* state) {
   makers.others.erase(state->unique_id);
 }
 
+void Unlist(LazyState& state) { Unregister(makers.arena, &state); }
+
 int64_t Now() { return makers.now; }
 
 int64_t StartOfForward(const Tensor& result) {
-  // Along the longest way to a leaf, which passes through the first layer.
   uint64_t earliest = UINT64_MAX;
-  for (const torch::autograd::Node* node = result.grad_fn().get(); node;) {
-    earliest = std::min(earliest, node->sequence_nr());
-    const torch::autograd::Node* next = nullptr;
-    for (const auto& edge : node->next_edges()) {
-      if (edge.function && (!next || edge.function->topological_nr_ > next->topological_nr_))
-        next = edge.function.get();
-    }
-    node = next;
-  }
+  WalkToFirstLeaf(result,
+                  [&](const auto& node) { earliest = std::min(earliest, node.sequence_nr()); });
   const auto& marks = this_thread.autograd_marks;
   auto after = std::partition_point(marks.begin(), marks.end(),
                                     [&](const auto& mark) { return mark.first <= earliest; });
   return after == marks.end() ? Now() + 1 : after->second;
 }
 
+Tensor FirstLeafOf(const Tensor& result) {
+  const torch::autograd::Node* last = nullptr;
+  WalkToFirstLeaf(result, [&](const auto& node) { last = &node; });
+  auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(last);
+  return leaf ? leaf->variable : Tensor();
+}
+
 States ForSync() {
   States chosen, others;
   for (auto& state : Unsettled()) (IsSyncedHere(*state) ? chosen : others).push_back(state);
-  AddFollowers(chosen, std::move(others), /*also_on_the_way=*/true);
+  if (others.empty()) return chosen;
+  AddFollowers(chosen, std::move(others), Walk(chosen), [](Walk& walk, const LazyState& state) {
+    return walk.Computes(state) || (!IsSetAside(state) && walk.SourcesOf(state) & Walk::kLaunch);
+  });
   return chosen;
 }
 
-bool HasLaunches(const States& states) { return Walk(states).HasLaunches(); }
-
 bool DependsOn(const States& results, const States& others) {
   Walk walk(results);
+  // One state may be in both lists, and then nothing else need refer to its node.
+  ska::flat_hash_set<const Node*> running(walk.running().begin(), walk.running().end());
   return std::any_of(others.begin(), others.end(),
-                     [&](const auto& other) { return walk.Computes(*other); });
+                     [&](const auto& other) { return running.count(other->ir_value.node.get()); });
 }
 
-States WithFollowers(States wanted) {
+Reading ForRead(States wanted, const std::function<bool(const Node&)>& is_of_step) {
+  Walk first(wanted);
+  const bool is_costly = first.IsCostly();
+  const bool ends_step = std::any_of(first.running().begin(), first.running().end(),
+                                     [&](const Node* node) { return is_of_step(*node); });
   ska::flat_hash_set<std::shared_ptr<LazyState>> is_wanted(wanted.begin(), wanted.end());
   States others = Unsettled();
-  auto is_listed = [&](const auto& state) { return is_wanted.count(state); };
-  others.erase(std::remove_if(others.begin(), others.end(), is_listed), others.end());
-  AddFollowers(wanted, std::move(others), /*also_on_the_way=*/false);
-  return wanted;
+  auto is_left_out = [&](const auto& state) {
+    return is_wanted.count(state) || state->device != wanted[0]->device;
+  };
+  others.erase(std::remove_if(others.begin(), others.end(), is_left_out), others.end());
+  AddFollowers(wanted, std::move(others), std::move(first),
+               [&](Walk& walk, const LazyState& state) {
+                 if (!IsSyncedHere(state))
+                   return !IsSetAside(state) && walk.SourcesOf(state) & Walk::kLaunch;
+                 if (ends_step || walk.SourcesOf(state)) return true;
+                 return walk.Computes(state) && !IsViewOfLeaf(*state.ir_value.node);
+               });
+  return {std::move(wanted), is_costly, ends_step};
 }
 
 void SetPendingAside() {

@@ -24,16 +24,29 @@ bool IsSyncedHere(const LazyState& state);
 void Register(Arena* arena, std::shared_ptr<LazyState> state);
 void Unregister(Arena* arena, LazyState* state);
 
+// Hides a value from all syncs.
+void Unlist(LazyState& state);
+
 // Times are the ids of values, which only ever grow.
 int64_t Now();
 // When the forward pass began that `result` came from.
 int64_t StartOfForward(const Tensor& result);
+// The leaf that is furthest from it, such as the first layer's weights. It may be undefined.
+Tensor FirstLeafOf(const Tensor& result);
 
 States ForSync();
-// Whether their graph has anything that must run only once.
-bool HasLaunches(const States& states);
-// `wanted`, and what else must be computed with it so that no launch runs twice.
-States WithFollowers(States wanted);
+
+struct Reading {
+  States states;
+  // Whether the graph has products or launches.
+  bool is_costly;
+  // Whether it is part of a training step, and so takes all of this thread's pending work.
+  bool ends_step;
+};
+// `wanted`, which are on one device, and what else is computed with them so that nothing runs
+// twice.
+Reading ForRead(States wanted, const std::function<bool(const Node&)>& is_of_step);
+
 // Leaves this thread's pending values out of later syncs, unless those need them.
 void SetPendingAside();
 bool IsSetAside(const LazyState& state);

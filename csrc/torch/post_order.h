@@ -17,6 +17,12 @@ class PostOrder {
   // copy, since it is counted as one of the node's references.
   Position Add(const torch::lazy::NodePtr& root);
 
+  // Finds only a node that has a reference beside the one by which it was added.
+  std::optional<Position> PositionOf(const Node* node) const {
+    auto found = shared_.find(node);
+    return found == shared_.end() ? std::nullopt : std::optional(found->second);
+  }
+
   c10::ArrayRef<Position> OperandsOf(Position node) const {
     return {operands_.data() + starts_[node], operands_.data() + starts_[node + 1]};
   }

@@ -5,6 +5,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/expand_copy.h>
 
+#include "csrc/torch/boundaries.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/executor.h"
 #include "csrc/torch/kernels.h"
@@ -80,6 +81,8 @@ void Read(const std::vector<Tensor>& sources, const OperatorCall& call) {
 template <size_t kSource, size_t kDestination>
 void ComputeIfLeaving(const OperatorCall& call) {
   const Tensor& source = call[kSource].toTensor();
+  if (source.is_cpu() && source.layout() == at::kStrided && source.dim())
+    NoteUpload(source.nbytes());
   const c10::IValue& destination = call[kDestination];
   auto place = destination.isTensor() ? destination.toTensor().device()
                                       : destination.toOptional<c10::Device>();

@@ -95,6 +95,7 @@ void KeepLabelsAcross(const std::function<void()>& sync) {
     auto state = label->state.lock();
     std::lock_guard lock(Label::mutex);
     if (state && state->handle) label->contents = Contents(*state);
+    if (state && IsPending(*state)) Label::recent.insert(label.get());
   }
 }
 

@@ -18,7 +18,7 @@ void LabelValue(const Tensor& value, std::shared_ptr<const Formula> formula);
 // Null if the value has no label that still holds.
 std::shared_ptr<const Formula> FormulaOf(const Tensor& value);
 
-// Runs a sync, which trades nodes for buffers of the same contents. Their labels keep holding.
+// Runs a graph, which trades nodes for buffers of the same contents. Their labels keep holding.
 void KeepLabelsAcross(const std::function<void()>& sync);
 
 }  // namespace torch_xla_triton::tensors

@@ -17,6 +17,13 @@ PATIENCE = 120
 QUICK_COMPILING = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
 
 
+def cut_often(seed):
+    limits = torch_xla_triton._tensors.cut_limits
+    limits.pending_nodes = (5, 17, 1 << 17)[seed % 3]
+    limits.longest_part = (2, 5, 11, 1 << 17)[seed % 4]
+    limits.compiled_sizes = 0
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m whole_programs", description=__doc__)
     parser.add_argument("first", type=int, help="the first seed")
@@ -24,6 +31,7 @@ def main():
     parser.add_argument("--show", action="store_true", help="print each program before it runs")
     parser.add_argument("--failures", type=int, default=3, help="stop after so many")
     parser.add_argument("--without", nargs="+", default=(), help="steps, such as threads")
+    parser.add_argument("--cut", action="store_true", help="cut graphs every few nodes")
     options = parser.parse_args()
 
     torch_xla_triton.init()
@@ -41,6 +49,8 @@ def main():
         # After a crash, the last of these lines names its seed.
         print(f"seed {seed}", flush=True)
         faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        if options.cut:
+            cut_often(seed)
         program = generating.program(seed, options.without)
         if options.show:
             print(checking.listing(program), flush=True)

@@ -13,9 +13,9 @@ from whole_programs.checking import Line
 SWEEP, CHUNK = 5000, 125
 
 
-def check_seeds(first, count):
+def check_seeds(first, count, *options):
     process = subprocess.run(
-        [sys.executable, "-m", "whole_programs", str(first), str(count)],
+        [sys.executable, "-m", "whole_programs", str(first), str(count), *options],
         cwd=Path(__file__).parents[1],
         capture_output=True,
         text=True,
@@ -31,12 +31,17 @@ def test_a_sample():
     check_seeds(60, 25)
 
 
+@pytest.mark.subprocess
+def test_a_sample_in_tiny_graphs():
+    check_seeds(60, 8, "--cut")
+
+
 @pytest.mark.sweep
 @pytest.mark.subprocess
 @pytest.mark.timeout(0)  # The process ends itself if a program hangs.
 @pytest.mark.parametrize("first", range(0, SWEEP, CHUNK))
 def test_many(first):
-    check_seeds(first, CHUNK)
+    check_seeds(first, CHUNK, *["--cut"] * (first % (4 * CHUNK) == 0))
 
 
 def test_a_seed_decides_its_program():

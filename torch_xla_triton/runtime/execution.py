@@ -17,10 +17,14 @@ Note [What runs]
 
 A sync computes the pending tensors of its own thread, and of threads that never run a graph
 themselves. Cutting another thread's step wherever it happens to be would compile a new graph each
-time. A read computes only what it needs.
+time.
 
-Either one also computes every pending tensor that follows from a launch which it runs. Otherwise
-the launch would run again for those, and could give them other results.
+Either a sync or a read also computes every pending tensor that follows from a launch which it runs.
+Otherwise the launch would run again for those, and could give them other results.
+
+Nor should a read leave work to be done twice. So of its own thread's tensors, it also computes
+those that lie on its way, such as what autograd has saved, and those that follow from its matrix
+products. A read of anything that a pending training step computes runs all that a sync would.
 """
 
 import os
@@ -37,10 +41,10 @@ from torch_xla_triton.xla import xlac
 # Each computes its first argument, a tensor or a list of them.
 _READS = ("_xla_sync_multi", xlac.READ_ALL, "_unsafe_buffer_pointer", "_get_local_shards")
 # Taken before steps/sync.py patches it.
-_sync = partial(xlac.BINDINGS._xla_sync_live_tensors, "", [], True)
+_sync = partial(xlac.BINDINGS._xla_sync_live_tensors, "", [])
 
 
-def install(recover: Callable[[int], str]) -> None:
+def install(recover: Callable[[int], str], run_on_host: Function) -> None:
     """`recover` is called after a graph has failed to start, and gives what to tell the user."""
     _tensors.install_executor(
         xlac.BINDINGS.__file__,
@@ -49,6 +53,7 @@ def install(recover: Callable[[int], str]) -> None:
         _sync,
         _forget_collectives,
         recover,
+        run_on_host,
     )
 
 

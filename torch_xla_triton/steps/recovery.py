@@ -21,12 +21,12 @@ from typing import NamedTuple
 import torch
 
 from torch_xla_triton import _tensors, dispatch
-from torch_xla_triton.patching import at_init
-from torch_xla_triton.runtime import execution
+from torch_xla_triton.patching import at_init, leave_uncompiled
+from torch_xla_triton.runtime import cuts, execution
 from torch_xla_triton.steps import training_steps
 from torch_xla_triton.steps.recorder import live_objects
 from torch_xla_triton.tensors import storage
-from torch_xla_triton.xla import xlac
+from torch_xla_triton.xla import graphs, xlac
 
 _ADVICE = (
     "\nNothing of that graph has run. Writes in place and optimizers' steps are undone from the"
@@ -83,6 +83,12 @@ def _go_back(newest_read: int) -> None:
         values = _values_before(point, writes, grads)
     if values is None:
         point, values = _point_of_failure(writes, spans)
+    # The next backward pass would add to these. An early part of the graph may have computed some.
+    kept = {write.base.untyped_storage() for write in writes if write.before(point) is not None}
+    for leaf in leaves:
+        is_new = graphs.tensor_id(storage.unwrap(storage.base_of(leaf.grad))) >= point
+        if is_new and leaf.grad.untyped_storage() not in kept:
+            leaf.grad = None
     for write, value in zip(writes, values, strict=True):
         made, first = write.versions[0]
         if value is not None:
@@ -92,9 +98,8 @@ def _go_back(newest_read: int) -> None:
     for state in reversed(host_states):
         if state.start >= point:
             state.restore()
-    # Failed gradients are dropped, since the next backward pass would add to them.
     for leaf in leaves:
-        if _tensors.is_set_aside(leaf.grad):
+        if leaf.grad is not None and _tensors.is_set_aside(leaf.grad):
             leaf.grad = None
     _tensors.take_writes()
     _tensors.set_pending_aside()
@@ -130,9 +135,14 @@ def _values_before(
     return [copies.get(i, value) for i, value in enumerate(values)]
 
 
+def _run_on_host(values: list[torch.Tensor], earlier_runs: int) -> list[torch.Tensor]:
+    with dispatch.as_in_a_new_thread():
+        return cuts.run_on_host(values, earlier_runs)
+
+
 @at_init()
 def _install_executor() -> None:
     """torch_xla donates buffers that others still read, cuts other threads' steps, gives different
     graphs one hash, and loses every pending tensor if a graph cannot start.
     """
-    execution.install(recover)
+    execution.install(recover, leave_uncompiled(_run_on_host))

@@ -119,6 +119,7 @@ def after_optimizer(optimizer: Optimizer, *_: Any) -> None:
         state.end = _tensors.now()
         _steps.extend(state.start)
         _steps.updating, _steps.has_updated = None, True
+        _tensors.note_update()  # See Note [Step boundaries].
 
 
 def note_scheduler(step: Function) -> Function:

@@ -21,12 +21,16 @@ GET_PRECISION = "_xla_get_mat_mul_precision"
 SET_PRECISION = "_xla_set_mat_mul_precision"
 
 runtime_is_initialized = BINDINGS._xla_runtime_is_initialized
-computation_from_proto = BINDINGS._xla_op_computation_from_module_proto
 increment_counter = BINDINGS._xla_increment_counter
 element_type = BINDINGS._get_xla_tensor_shape_type
 sharding_of = BINDINGS._get_xla_sharding_spec
 may_execute = BINDINGS._get_allow_execution
+is_placeholder = BINDINGS._is_placecholder
 start_runtime = BINDINGS._init_computation_client
+
+# How a serialized instruction's opcode starts.
+_OPCODE_TAG = 0x12
+_COLLECTIVES = b"all-reduce all-gather all-to-all reduce-scatter collective-permute".split()
 
 _user_computation = BINDINGS._xla_user_computation
 _counter_value = BINDINGS._xla_counter_value
@@ -47,6 +51,20 @@ def with_index(device: torch.device) -> torch.device:
 def graphs_run() -> int:
     """Changes whenever a sync or a read runs a graph."""
     return (_counter_value("CachedCompile") or 0) + (_counter_value("UncachedCompile") or 0)
+
+
+def computation_from_proto(name: str, module: bytes) -> Any:
+    """What `apply_computation` takes, from an HloModuleProto.
+
+    A lazy node shows only its computation's name, so that also says what Note [Cuts] needs to know.
+    """
+
+    def count(*opcodes: bytes) -> int:
+        return sum(module.count(bytes([_OPCODE_TAG, len(opcode)]) + opcode) for opcode in opcodes)
+
+    products, launches = count(b"dot", b"convolution"), count(b"custom-call")
+    described = f"{name} products={products} launches={launches} collectives={count(*_COLLECTIVES)}"
+    return BINDINGS._xla_op_computation_from_module_proto(described, module)
 
 
 def _add_and_run_node(
@@ -115,7 +133,7 @@ def can_compute(tensors: Sequence[torch.Tensor]) -> bool:
         _, inputs = BINDINGS._get_tensors_xla_device_data_node(tensors)
     except RuntimeError:
         return False
-    return not any(map(BINDINGS._is_placecholder, inputs))
+    return not any(map(is_placeholder, inputs))
 
 
 def are_pending(tensors: Sequence[torch.Tensor]) -> list[bool]:
