@@ -1,5 +1,5 @@
 // The padded values at which a padded graph meets tensors of their true sizes.
-// See `mark_edges` in runtime/cuts.py. All of these need the lock of exclusive.h.
+// See `mark_padded_input` in runtime/cuts.py. All of these need the lock of exclusive.h.
 #pragma once
 
 #include <set>
@@ -8,8 +8,8 @@
 
 namespace torch_xla_triton::tensors {
 
-// `value` is a bare value.
-void MarkEdge(const Tensor& value);
+// `value` is a bare value: an input of the padded graph, or one of its results.
+void MarkEdge(const Tensor& value, bool is_result);
 // Whether a marked value may still be alive.
 bool HasEdges();
 
@@ -19,13 +19,17 @@ class Edges {
   Edges();
 
   bool Has(const torch::lazy::Output& value) const;
-  // Whether a node in the range takes or gives one.
+  // Whether a node in the range takes one, or makes an input.
   bool AreIn(const Timeline& timeline, Timeline::Range range) const;
-  bool AreAt(const Node& node) const;
+  // Whether the node makes a padded input, or uses a padded result.
+  bool IsOutside(const Node& node) const;
 
  private:
   // A node and its output, or a buffer and zero.
-  std::set<std::pair<const void*, size_t>> sources_;
+  using Source = std::pair<const void*, size_t>;
+  static Source SourceOf(const torch::lazy::Output& value);
+
+  std::set<Source> inputs_, results_;
 };
 
 }  // namespace torch_xla_triton::tensors

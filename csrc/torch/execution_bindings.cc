@@ -48,9 +48,8 @@ void BindCuts(py::module_& module) {
   DefineLocked(module, "before_backward", BeforeBackward);
   DefineLocked(module, "after_backward", [](py::handle loss) { AfterBackward(Unpack(loss)); });
   DefineLocked(module, "note_update", NoteUpdate);
-  DefineLocked(module, "mark_edges", [](py::handle values) {
-    for (py::handle value : values) MarkEdge(ValueOf(value));
-  });
+  DefineLocked(module, "mark_edge",
+               [](py::handle value, bool is_result) { MarkEdge(ValueOf(value), is_result); });
   py::class_<CutLimits>(module, "CutLimits")
       .def_readwrite("pending_nodes", &CutLimits::pending_nodes)
       .def_readwrite("pending_bytes", &CutLimits::pending_bytes)

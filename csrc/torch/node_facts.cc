@@ -51,13 +51,12 @@ const Facts& Described(const Node& node, const torch::lazy::hash_t& key, Parse p
 
 // `xlac.computation_from_proto` puts the counts behind a computation's name.
 Cost ParseCost(const std::string& text) {
-  unsigned products = 0, launches = 0, collectives = 0;
+  unsigned products = 0, launches = 0, collectives = 0, compiled = 0;
   if (size_t start = text.rfind(" products="); start != text.npos) {
-    std::sscanf(&text[start], " products=%u launches=%u collectives=%u", &products, &launches,
-                &collectives);
+    std::sscanf(&text[start], " products=%u launches=%u collectives=%u compiled=%u", &products,
+                &launches, &collectives, &compiled);
   }
-  if (text.find("computation=compiled ") != text.npos)
-    return {std::max(products + launches, 1u), true, false, collectives > 0};
+  if (compiled) return {std::max(products + launches, 1u), true, false, collectives > 0};
   return {products, false, launches && !products, collectives > 0};
 }
 

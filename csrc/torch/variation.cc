@@ -139,7 +139,7 @@ void AddTrueSizes(const Stretch& nodes, const Edges& edges, Mask& mask) {
   };
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Node& node = *nodes[i].node;
-    if (edges.AreAt(node)) traits[i] |= kAtEdge;
+    if (edges.IsOutside(node)) traits[i] |= kAtEdge;
     if (!ShapeOf(node, 0).is_scalar) traits[i] |= kHasSizes;
     if (nodes[i].cost.products || nodes[i].is_written) traits[i] |= kOfModel;
     for (size_t operand = 0; operand < node.operands_.size(); ++operand) {

@@ -9,7 +9,6 @@ import torch_xla
 from kernels import compilations, counter, executions
 from torch import nn
 
-from torch_xla_triton.runtime import cuts
 from torch_xla_triton.xla import evaluation, graphs, proto
 
 pytestmark = pytest.mark.usefixtures("clean_graph")
@@ -95,16 +94,24 @@ def test_a_model_whose_sizes_all_change_is_not_cut():
     assert counter("TritonSplitGraphs") == before
 
 
-def test_the_edges_of_a_padded_graph_vary_from_the_start(compiled_products, fresh_compiler):
-    model = layers(11).requires_grad_(False)
-    compiled = torch.compile(copy.deepcopy(model).to("xla"))
-    for rows in (3, 8, 5):
-        x = torch.randn(rows, 4)
-        padded = F.pad(x.to("xla").sin(), (0, 0, 0, 8 - rows))
-        result = compiled(padded)
-        cuts.mark_edges([padded, result])
-        torch.testing.assert_close(result[:rows].exp().cpu(), model(x.sin()).exp())
-    assert sum(compiled_products) == 2
+@pytest.mark.parametrize("passes", [1, 2])
+def test_true_sizes_stay_out_of_a_padded_graph(passes, compiled_products, fresh_compiler):
+    on_cpu, data = layers(10 + passes), torch.randn(16, 4)
+    model = copy.deepcopy(on_cpu).to("xla")
+    for each, device in ((on_cpu, "cpu"), (model, "xla")):
+        forward = torch.compile(each) if each is model else each
+        optimizer = torch.optim.AdamW(each.parameters(), 0.01, eps=1e-3)
+        for step, rows in enumerate((9, 12, 14, 11, 13, 15)):
+            if step == 3:
+                compiled_products.clear()
+            for _ in range(passes):
+                x = data[:rows].to(device).sin()
+                (forward(x).exp().sum() / (x > 0).sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    found = {name: value.cpu() for name, value in model.state_dict().items()}
+    torch.testing.assert_close(found, on_cpu.state_dict(), rtol=1e-3, atol=1e-5)
+    assert compiled_products and not any(compiled_products)
 
 
 def test_a_result_that_grows(compiled_products):

@@ -22,8 +22,6 @@ one that only moves data or counts is computed on the host. See xla/evaluation.p
 A graph with collectives or shardings is not cut.
 """
 
-from collections.abc import Sequence
-
 import torch
 
 from torch_xla_triton import _tensors
@@ -37,12 +35,16 @@ _BYTES_PER_COMPILATION = 32 << 20
 _BYTES_PER_RUN = 512 << 10
 
 
-def mark_edges(tensors: Sequence[torch.Tensor]) -> None:
-    """For the padded inputs and results of a graph that runs at rounded-up sizes.
+def mark_padded_input(tensor: torch.Tensor) -> torch.Tensor:
+    """For a graph that runs at rounded-up sizes. What makes the input runs apart from it."""
+    _tensors.mark_edge(tensor, False)
+    return tensor
 
-    What makes such an input or uses such a result has true sizes, and runs apart from that graph.
-    """
-    _tensors.mark_edges(tensors)
+
+def mark_padded_result(tensor: torch.Tensor) -> torch.Tensor:
+    """The same for what uses a result of that graph."""
+    _tensors.mark_edge(tensor, True)
+    return tensor
 
 
 def run_on_host(values: list[torch.Tensor], earlier_runs: int) -> list[torch.Tensor]:

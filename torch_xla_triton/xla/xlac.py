@@ -31,6 +31,8 @@ start_runtime = BINDINGS._init_computation_client
 # How a serialized instruction's opcode starts.
 _OPCODE_TAG = 0x12
 _COLLECTIVES = b"all-reduce all-gather all-to-all reduce-scatter collective-permute".split()
+# The names of the nodes that hold a model.
+_OF_TORCH_COMPILE = ("compiled", "padded")
 
 _user_computation = BINDINGS._xla_user_computation
 _counter_value = BINDINGS._xla_counter_value
@@ -62,9 +64,11 @@ def computation_from_proto(name: str, module: bytes) -> Any:
     def count(*opcodes: bytes) -> int:
         return sum(module.count(bytes([_OPCODE_TAG, len(opcode)]) + opcode) for opcode in opcodes)
 
-    products, launches = count(b"dot", b"convolution"), count(b"custom-call")
-    described = f"{name} products={products} launches={launches} collectives={count(*_COLLECTIVES)}"
-    return BINDINGS._xla_op_computation_from_module_proto(described, module)
+    facts = (
+        f"products={count(b'dot', b'convolution')} launches={count(b'custom-call')}"
+        f" collectives={count(*_COLLECTIVES)} compiled={int(name in _OF_TORCH_COMPILE)}"
+    )
+    return BINDINGS._xla_op_computation_from_module_proto(f"{name} {facts}", module)
 
 
 def _add_and_run_node(

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import hint_int
 from torch_xla_triton import _tensors
 from torch_xla_triton.compile.buckets.padded import resized
 from torch_xla_triton.patching import Function, patch
+from torch_xla_triton.runtime import cuts
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import xlac
 
@@ -34,11 +35,11 @@ def pad(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     if (earlier := padded_value(tensor)) is not None:
         return resized(storage.wrap(earlier), shape)
     if (known := _tensors.known_value(tensor)) is not None:
-        return xlac.upload(resized(known, shape), tensor.device)
+        return cuts.mark_padded_input(xlac.upload(resized(known, shape), tensor.device))
     # Such as the gradient that autograd makes up for a result that nobody used.
     if _tensors.are_the_same_fill(tensor, tensor.new_zeros(tensor.shape)):
         return tensor.new_zeros(shape)
-    return resized(tensor, shape)
+    return cuts.mark_padded_input(resized(tensor, shape))
 
 
 def memory_order(example: torch.Tensor) -> list[int] | None:
@@ -60,7 +61,7 @@ def _strides(shape: Sequence[int], order: Sequence[int] | None) -> list[int]:
 
 
 def trim(tensor: torch.Tensor, shape: Sequence[int], order: Sequence[int] | None) -> torch.Tensor:
-    return _tensors.trimmed(tensor, shape, _strides(shape, order))
+    return _tensors.trimmed(cuts.mark_padded_result(tensor), shape, _strides(shape, order))
 
 
 def lay_out(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
