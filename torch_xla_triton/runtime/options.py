@@ -1,5 +1,6 @@
 """Settings from the environment, as the options of a PJRT client."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -120,7 +121,20 @@ def _serialized(flags: dict[str, dict[str, Any]]) -> bytes:
     return proto.CompileOptions(overrides=overrides).SerializeToString()
 
 
+_RANK_VARIABLES = (
+    *(b"PJRT_LOCAL_PROCESS_RANK", b"LOCAL_RANK", b"RANK"),
+    *(b"PJRT_LOCAL_PROCESS_COUNT", b"LOCAL_WORLD_SIZE", b"WORLD_SIZE"),
+)
+
+
 def current_process() -> Process:
+    # Every sync asks for this. Six lookups in `os.environ` would be a third of an empty sync.
+    undecoded = os.environ._data  # type: ignore[attr-defined]
+    return _process_for(*map(undecoded.get, _RANK_VARIABLES))
+
+
+@functools.lru_cache(maxsize=1)
+def _process_for(*cache_key: bytes | None) -> Process:
     # The same variables, in the same order, as torch_xla's coordinator reads.
     local_rank = integer("PJRT_LOCAL_PROCESS_RANK", integer("LOCAL_RANK", 0))
     local_size = integer("PJRT_LOCAL_PROCESS_COUNT", integer("LOCAL_WORLD_SIZE", 1))
