@@ -54,6 +54,16 @@ def last_rows(source, out, length):
     tl.store(out + rows * 8 + tl.arange(0, 8), tile, rows < length)
 
 
+@triton.jit(noinline=True)
+def _width():
+    return tl.num_programs(0)
+
+
+@triton.jit
+def note_width(out):
+    tl.store(out, _width())
+
+
 @triton.autotune([triton.Config({"BLOCK": block}) for block in (256, 512)], key=["n"])
 @triton.jit
 def tuned_double(x, out, n, BLOCK: tl.constexpr):
@@ -120,8 +130,9 @@ def _fixed_offset(x):
 
 
 def _changing_offset(x):
-    y, out = x * 2, torch.empty_like(x[0])
-    over(add, out, y[1], y[2], out)
+    """In `y`, the offsets need not be multiples of 16 bytes."""
+    y, out = x[..., :5] * 2, x.new_zeros(2, x.shape[1], 5)
+    over(add, out[1], y[1], y[2], out[1])
     return out
 
 
@@ -159,7 +170,10 @@ CASES = {
     "parts": (_parts, _parts_on_cpu),
     "tuned": (_tuned, lambda x: 2 * x),
     "fixed_offset": (_fixed_offset, lambda x: 2 * x[..., 3:].sum(2).flatten()),
-    "changing_offset": (_changing_offset, lambda x: 2 * (x[1] + x[2])),
+    "changing_offset": (
+        _changing_offset,
+        lambda x: torch.stack([0 * x[0], 2 * (x[1] + x[2])])[..., :5],
+    ),
     "block_from_size": (_block_from_size, lambda x: x.sum(1)),
     "beside_its_copy": (_beside_its_copy, lambda x: 2 * x),
     "triton_call": (_triton_call, lambda x: 2 * x.flip(0, 1, 2)),

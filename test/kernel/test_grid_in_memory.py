@@ -20,16 +20,6 @@ def number_programs(out, step):
     tl.atomic_add(out + place, step * place + tl.num_programs(2))
 
 
-@triton.jit(noinline=True)
-def width():
-    return tl.num_programs(0)
-
-
-@triton.jit
-def note_width(out, step):
-    tl.store(out, width() + step)
-
-
 def kernel_of(function, **options):
     out = xla([0], torch.int32)
     return Kernel.of(function.warmup(out, 7, grid=(1,), **options))
@@ -50,13 +40,9 @@ def test_only_the_true_grid_runs(grid):
 
 
 @pytest.mark.parametrize(
-    ("function", "options", "reason"),
-    [
-        (note_width, {}, "not inlined"),
-        (number_programs, {"launch_cooperative_grid": True}, "run together"),
-        pytest.param(number_programs, {"num_ctas": 2}, "run together", marks=pytest.mark.hopper),
-    ],
+    "options",
+    [{"launch_cooperative_grid": True}, pytest.param({"num_ctas": 2}, marks=pytest.mark.hopper)],
 )
-def test_kernels_that_need_their_real_grid(function, options, reason):
-    with pytest.raises(NotImplementedError, match=reason):
-        kernel_of(function, **options).binary(frozenset([GRID]))
+def test_programs_that_run_together_need_their_real_grid(options):
+    with pytest.raises(NotImplementedError, match="run together"):
+        kernel_of(number_programs, **options).binary(frozenset([GRID]))

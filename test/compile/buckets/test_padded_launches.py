@@ -12,7 +12,7 @@ from padded_calls import (
     with_changing_sizes,
     without_a_rule,
 )
-from sized_launches import CASES, strided_sums
+from sized_launches import CASES, note_width, strided_sums
 from torch._dynamo.utils import counters
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*first valid config")
@@ -48,8 +48,6 @@ def test_the_kernel_sees_its_true_launch(name):
         assert counters["stats"]["unique_graphs"] == traced + (3 if name == "descriptor" else 1)
         if name == "descriptor":
             assert not count("TritonPaddedCalls")
-        elif name == "changing_offset":
-            assert without_a_rule() == ["torch_xla_triton::launch"]
         else:
             assert_all_padded()
 
@@ -153,3 +151,15 @@ def test_a_gradient_with_other_strides_than_dynamo_assumed():
         compiled(of_length(x)).backward(xla(gradient))
         assert_close(x.grad, gradient.mT + gradient.sum(2)[:, None])
         assert_all_padded()
+
+
+def test_a_kernel_that_cannot_load_its_grid_runs_exactly():
+    @torch.compile(fullgraph=True)
+    def step(x):
+        out = x.new_zeros(1)
+        note_width[(x.shape[1],)](out)
+        return out
+
+    with padding_at_once():
+        assert_close(step(of_length(xla(torch.randn(3, 9)))), [9])
+        assert without_a_rule() == ["torch_xla_triton::launch"]

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_xla_triton.kernel import parameters
-from torch_xla_triton.kernel.compiled import GRID, Kernel
+from torch_xla_triton.kernel.compiled import Kernel
 from torch_xla_triton.kernel.parameters import Address, DescriptorFields
+from torch_xla_triton.kernel.signature import Leaf
 from torch_xla_triton.launch import device, plan, sites
 from torch_xla_triton.launch.buffers import Buffer, Buffers, Placement, Role
 from torch_xla_triton.launch.request import Launch
+from torch_xla_triton.launch.symbolic import Path
 from torch_xla_triton.xla.arrays import Array
 
 Shape = Sequence[Any]
@@ -83,7 +85,7 @@ class Form(NamedTuple):
 def trace(
     launch: Launch,
     buffers: Buffers,
-    numbers: dict[tuple[int, ...], Any],
+    numbers: dict[Path, Any],
     packed_positions: Sequence[int],
     packed: torch.Tensor | None,
 ) -> None:
@@ -122,20 +124,17 @@ def build(
     grid: device.Grid,
     offsets: tuple[int, ...],
     bits: tuple[int, ...],
-    uneven: frozenset[int],
-    in_memory: frozenset[int],
-    loads_grid: bool = False,
+    uneven: frozenset[Leaf],
+    indirect: frozenset[Path],
 ) -> plan.Plan:
-    """`uneven` are the positions of the scalars that may not be multiples of 16."""
+    """`uneven` are the arguments that may not be multiples of 16. See `Kernel.binary`."""
     buffers = (Buffer(array, role) for array, (role, *_) in zip(arrays, form.buffers, strict=True))
     addresses = (
         None if buffer is None else Address(buffer, offset)
         for buffer, offset in zip(form.pointers, offsets, strict=True)
     )
     outline = plan.Outline(grid, Placement(tuple(buffers), tuple(addresses)), form.descriptors)
-    leaves = form.kernel.scalars
-    unhinted = frozenset(leaves[i].path for i in uneven if leaves[i].is_hinted)
-    indirect = frozenset(leaves[i].path for i in in_memory).union([GRID] if loads_grid else [])
+    unhinted = frozenset(leaf.path for leaf in uneven if leaf.is_hinted)
     binary = sites.aligned_variant(form.kernel, outline, unhinted).binary(indirect)
     return plan.build(binary, outline, bits)
 
@@ -157,13 +156,13 @@ def _at_exact_sizes(
     text: str,
 ) -> list[torch.Tensor]:
     form = Form.from_json(text)
-    bits = list(form.bits)
+    bits, leaves = list(form.bits), form.kernel.scalars
     for position, value in zip(form.sized, scalars, strict=True):
-        bits[position] = parameters.scalar_bits(form.kernel.scalars[position].type, value)
+        bits[position] = parameters.scalar_bits(leaves[position].type, value)
     built = build(
         *(form, tuple(form.arrays(inputs, shapes)), tuple(grid), tuple(offsets), tuple(bits)),
-        uneven=frozenset(position for position in form.sized if bits[position] % 16),
-        in_memory=frozenset(form.packed),
+        uneven=frozenset(leaves[position] for position in form.sized if bits[position] % 16),
+        indirect=frozenset(leaves[position].path for position in form.packed),
     )
     return call(built, inputs, packed)
 

@@ -1,7 +1,7 @@
 """A Triton launch in a padded graph. See Note [Sized launches].
 
 Nothing is known of what a kernel does with its memory, so it is given just what it would get with
-no padding: each buffer with no gaps, and its true grid and scalars.
+no padding: each buffer with no gaps, and its true grid, scalars and offsets.
 """
 
 import ctypes
@@ -12,11 +12,12 @@ import torch
 from torch_xla_triton.compile.buckets import true_memory
 from torch_xla_triton.compile.buckets.padded import Padded
 from torch_xla_triton.compile.buckets.sizes import NoRule, Size, capacity, computed, number
-from torch_xla_triton.compile.buckets.steps import result_shape, rule
+from torch_xla_triton.compile.buckets.steps import result_shape, rule, varies
 from torch_xla_triton.compile.kernels import sized
 from torch_xla_triton.kernel import parameters
+from torch_xla_triton.kernel.compiled import GRID
 from torch_xla_triton.launch import device
-from torch_xla_triton.launch.buffers import Role
+from torch_xla_triton.launch.symbolic import Path
 from torch_xla_triton.xla.arrays import Array
 
 
@@ -34,6 +35,11 @@ def _is_multiple_of_16(value: Any) -> bool:
     return bool((value.expr / 16).is_integer) if isinstance(value, Size) else value % 16 == 0
 
 
+def _arrays(form: sized.Form, memories: list[torch.Tensor], shapes: list[Any]) -> tuple[Array, ...]:
+    arrays = form.arrays(memories, shapes)
+    return tuple(array._replace(shape=true_memory.compact_shape(array.shape)) for array in arrays)
+
+
 @rule("torch_xla_triton::launch")
 def _launch(
     op: Any,
@@ -46,42 +52,39 @@ def _launch(
     text: str,
 ) -> list[Padded]:
     form = sized.Form.from_json(text)
-    leaves = form.kernel.scalars
-    if any(isinstance(offset, Size) for offset in offsets):
-        raise NoRule("a kernel's argument that starts at a changing offset")
+    kernel = form.kernel
     largest_grid: Any = tuple(map(capacity, grid))
-    device.check_grid(form.kernel, largest_grid)
-    loads_grid = any(isinstance(size, Size) for size in grid)
+    device.check_grid(kernel, largest_grid)
 
-    values = dict(zip(form.sized, scalars, strict=True))
-    bits, words = list(form.bits), {}
-    for position, value in values.items():
-        if isinstance(value, Size):
-            words[position] = _word(value, leaves[position].type)
-        else:
-            bits[position] = parameters.scalar_bits(leaves[position].type, value)
-    if packed is not None:
-        pairs = zip(form.packed, packed.tensor.view(-1, 2), strict=True)
-        words |= {position: list(pair) for position, pair in pairs}
-    halves = [half for position in sorted(words) for half in words[position]]
-    halves += [half for size in grid for half in _word(size, "i32")] if loads_grid else []
+    # What the kernel loads, in the order of `plan.build`: scalars, the grid, and offsets.
+    words: dict[Path, list[torch.Tensor]] = {}
+    values, bits = dict(zip(form.sized, scalars, strict=True)), list(form.bits)
+    for position, leaf in enumerate(kernel.scalars):
+        if packed is not None and position in form.packed:
+            words[leaf.path] = list(packed.tensor.view(-1, 2)[form.packed.index(position)])
+        elif isinstance(values.get(position), Size):
+            words[leaf.path] = _word(values[position], leaf.type)
+        elif position in values:
+            bits[position] = parameters.scalar_bits(leaf.type, values[position])
+    if varies(grid):
+        words[GRID] = [half for size in grid for half in _word(size, "i32")]
+    numbers = {kernel.scalars[position]: value for position, value in values.items()}
+    for leaf, offset in zip(kernel.memory, offsets, strict=True):
+        if isinstance(offset, Size):
+            if leaf.is_descriptor:
+                raise NoRule("a descriptor, whose address is encoded on the host")
+            words[leaf.path], numbers[leaf] = _word(offset, "i64"), offset
 
     memories = list(map(true_memory.compact, inputs))
-    existing = iter(memories)
-    arrays = tuple(
-        Array(
-            true_memory.compact_shape(shape) if role is Role.NEW else tuple(next(existing).shape),
-            dtype,
-        )
-        for (shape, dtype, _), (role, *_) in zip(
-            form.arrays(inputs, shapes), form.buffers, strict=True
-        )
-    )
     built = sized.build(
-        *(form, arrays, largest_grid, tuple(offsets), tuple(bits)),
-        uneven=frozenset(i for i, value in values.items() if not _is_multiple_of_16(value)),
-        in_memory=frozenset(words),
-        loads_grid=loads_grid,
+        form,
+        _arrays(form, memories, shapes),
+        largest_grid,
+        tuple(0 if isinstance(offset, Size) else offset for offset in offsets),
+        tuple(bits),
+        uneven=frozenset(leaf for leaf, value in numbers.items() if not _is_multiple_of_16(value)),
+        indirect=frozenset(words),
     )
+    halves = [half for word in words.values() for half in word]
     results = sized.call(built, memories, torch.stack(halves) if halves else None)
     return [true_memory.spread(result, result_shape(i)) for i, result in enumerate(results)]
