@@ -47,6 +47,21 @@ def test_the_fused_loss_takes_padding_as_ignored_rows():
 
 
 @pytest.mark.sweep
+def test_the_fused_loss_follows_autocast_and_needs_no_gradient():
+    def loss(rows, weight, targets):
+        with torch.no_grad(), torch.autocast("xla", torch.bfloat16):
+            return liger.liger_fused_linear_cross_entropy(
+                rows, weight, targets, softcap=3.0, accum_dtype=torch.float32
+            )
+
+    inputs = [x.to("xla") for x in (torch.randn(7, 16), torch.randn(8, 16), torch.arange(7))]
+    expected = loss(*inputs)
+    for each in inputs[::2]:
+        torch._dynamo.mark_dynamic(each, 0)
+    assert_all_near("loss", [torch.compile(loss, fullgraph=True)(*inputs)], [expected.cpu()], 1e-6)
+
+
+@pytest.mark.sweep
 def test_llama_settles(monkeypatch):
     config = modeling_llama.LlamaConfig(
         vocab_size=32,

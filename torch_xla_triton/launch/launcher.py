@@ -39,13 +39,14 @@ class Launcher:
             fingerprint = None
 
         # See Note [Sized launches].
-        trial, shown, numbers = trials.this_thread.trial, (args, kwargs), {}
+        trial, shown_args, shown_kwargs = trials.this_thread.trial, args, kwargs
+        numbers: dict[symbolic.Path, symbolic.Symbolic] = {}
         keeps_sizes = symbolic.are_kept() and trial is None
         if keeps_sizes and not isinstance(target, CompiledKernel):
-            *shown, numbers = symbolic.with_stand_ins(target, args, kwargs)
+            shown_args, shown_kwargs, numbers = symbolic.with_stand_ins(target, args, kwargs)
 
         # Triton specializes and compiles, exactly as for CUDA tensors.
-        compiled, bound = self.compile(target, grid, *shown, load=True)
+        compiled, bound = self.compile(target, grid, shown_args, shown_kwargs, load=True)
         if compiled is None:
             return None  # One of Triton's hooks has cancelled the launch.
         kernel = Kernel.of(compiled)

@@ -94,7 +94,7 @@ def _three_sizes(kernel: Kernel, grid: Any, keeps_sizes: bool) -> device.Grid:
         return size if is_kept else operator.index(size)
 
     try:
-        x, y, z = (*map(checked, grid), *[1] * (3 - len(grid)))
+        x, y, z = [*map(checked, grid)] + [1] * (3 - len(grid))
     except (TypeError, ValueError):
         raise TypeError(
             kernel.describe(f"needs a grid of one to three integers, not {grid!r}.")

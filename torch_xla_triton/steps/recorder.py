@@ -18,7 +18,6 @@ from torch_xla_triton.steps.shared_results import View
 from torch_xla_triton.tensors import positions, storage
 from torch_xla_triton.xla import graphs, random_state, xlac
 
-
 # The values of scalars that have buffers of their own. Copying them for every recording would be a
 # new graph each time, since recordings and their callers keep more and more scalars.
 _separate_scalars: set[int] = set()

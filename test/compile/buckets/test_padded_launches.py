@@ -86,7 +86,7 @@ def test_gradients_and_one_graph_for_a_bucket():
 
 
 def test_exact_sizes_need_no_new_trace(monkeypatch):
-    monkeypatch.setattr("torch_xla_triton.compile.buckets.program._may_pad", lambda: False)
+    monkeypatch.setenv("TORCH_XLA_TRITON_BUCKETS", "0")
     function, reference = CASES["in_place"]
     compiled = torch.compile(function, fullgraph=True)
     with padding_at_once():

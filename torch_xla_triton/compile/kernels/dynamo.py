@@ -170,8 +170,9 @@ def _value_of(tx: Any, variable: Any, keep: Function | None = None) -> Any:
     if isinstance(variable, variables.TensorVariable):
         return variable.as_proxy().node.meta["example_value"]
     if isinstance(variable, variables.SymNodeVariable):
-        is_kept = keep is not None and symbolic.is_symbolic(variable.sym_num)
-        return keep(variable.sym_num) if is_kept else variable.evaluate_expr(tx.output)
+        if keep is not None and symbolic.is_symbolic(variable.sym_num):
+            return keep(variable.sym_num)
+        return variable.evaluate_expr(tx.output)
     if isinstance(variable, variables.TupleVariable | variables.ListVariable):
         items = [_value_of(tx, item, keep) for item in variable.items]
         kind = variable.python_type()

@@ -39,7 +39,7 @@ def take_padded_rows() -> None:
 def _wrap(module: Any) -> None:
     global _ligers
     _ligers = original = module.liger_fused_linear_cross_entropy
-    output_type = getattr(module, "CrossEntropyOutput", None)
+    output_type: Any = getattr(module, "CrossEntropyOutput", None)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **options: Any) -> Any:
@@ -55,6 +55,10 @@ def _wrap(module: Any) -> None:
 
 def _applies(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
     if len(args) != 3 or args[0].device.type != "xla" or has_static_value(args[0].shape[0]):
+        return False
+    # The operator works only in a process that has imported Liger. Dynamo would take the public
+    # `is_exporting()` for true in any trace.
+    if torch.compiler._is_exporting_flag:
         return False
     if torch.is_grad_enabled() and not args[0].requires_grad:
         return False  # Liger then leaves out the weight's gradient too.
@@ -95,7 +99,7 @@ def _loss(rows: Tensor, weight: Tensor, target: Tensor, text: str) -> list[Tenso
         sites.known_to_change("n_non_ignore", "sum_non_ignore_weight"),
     ):
         result = _ligers(*leaves, target, **options)
-    loss = getattr(result, "loss", result)
+    loss: Any = getattr(result, "loss", result)
     accuracy = getattr(result, "token_accuracy", torch.zeros_like(loss))
     gradients = torch.autograd.grad(loss, leaves[:count]) if count else ()
     return [loss.detach().float(), accuracy.detach().float(), *gradients]
