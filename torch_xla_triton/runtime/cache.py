@@ -165,7 +165,7 @@ class ExecutableStore:
         # The program names each kernel by its digest.
         context = f"{self._environment} {flags.split()}"
         entry = entry_for("xla", context.encode(), program, compile_options)
-        return entry and str(entry)
+        return str(entry) if entry else None
 
     def load(self, key: str) -> bytes | None:
         return read(Path(key))

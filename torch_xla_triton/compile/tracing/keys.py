@@ -55,7 +55,8 @@ def _settings() -> Iterator[Any]:
     gpus = [(gpu.capability, gpu.multiprocessors) for gpu in backend.current().gpus[:1]]
     yield backend.current().name, gpus, torch_xla.runtime.is_spmd(), torch_xla.device()
     yield modes.of_python(), symbolic.allowed.get()
-    yield config.save_config_portable(), shapes_config.save_config_portable()
+    configs: Any = config, shapes_config
+    yield [each.save_config_portable() for each in configs]
 
 
 def _symbols(shapes: Any) -> Iterator[Any]:

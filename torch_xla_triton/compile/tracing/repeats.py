@@ -105,11 +105,8 @@ def _stands_alone(body: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.N
 
 
 def _is_plain(value: Any) -> bool:
-    return (
-        type(value) is torch._subclasses.FakeTensor
-        and value.layout == torch.strided
-        and value.is_xla
-    )
+    is_fake = type(value) is torch._subclasses.FakeTensor
+    return is_fake and value.layout == torch.strided and value.is_xla
 
 
 def _all(calls: list[_Call]) -> Iterator[_Call]:

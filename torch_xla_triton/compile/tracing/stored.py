@@ -41,6 +41,7 @@ class _Pickler(pickle.Pickler):
         self._seen: dict[Any, Any] = {}
 
     def persistent_id(self, value: Any) -> Any:
+        description: tuple[Any, ...]
         if isinstance(value, steps.SYMBOLIC):
             description, numbers = (value.node.pytype, value.node.expr), [value.node.expr]
         elif type(value) is FakeTensor:
