@@ -237,3 +237,9 @@ def test_inv_ex_has_a_status_for_each_matrix():
 def test_accumulating_along_an_empty_dimension(function):
     tensors = torch.empty(0), torch.empty(3, 0, dtype=torch.int32), torch.empty(0, 3)
     check(lambda x: function(x, -1), [(tensor,) for tensor in tensors])
+
+
+def test_a_division_may_name_no_rounding_mode():
+    left, right = torch.randn(2, 5)
+    quotient = torch.div(left.to("xla"), right.to("xla"), rounding_mode=None)
+    torch.testing.assert_close(quotient.cpu(), left / right)

@@ -104,18 +104,17 @@ def _remainder(left: torch.Tensor, right: Operand) -> torch.Tensor:
 
 
 @override("div.Tensor div.Tensor_mode", Stage.REPAIR)
-def _divide(kernel: Function, left: Any, right: Any, rounding_mode: str | None = None) -> Any:
+def _divide(kernel: Function, left: Any, right: Any, **options: Any) -> Any:
     """torch_xla divides integers in float32, which is exact only up to 2**24. It also gives a
     Python divisor the tensor's dtype, so that `samples / 32768` of int16 is negated.
     """
-    dtype = torch.result_type(left, right)
+    dtype, rounding_mode = torch.result_type(left, right), options.get("rounding_mode")
     if rounding_mode == "floor" or (rounding_mode == "trunc" and _is_integer(dtype)):
         return storage.on_wrappers(_whole_quotient, left, right, rounding_mode == "floor")
     if _is_integer(dtype):
         dtype = torch.get_default_dtype()
     if rounding_mode is None and dtype.is_floating_point and _is_number(right):
         return torch.ops.aten.div.Scalar(left.to(dtype), float(right))
-    options = {} if rounding_mode is None else {"rounding_mode": rounding_mode}
     return kernel(*_both_as(dtype, left, right), **options)
 
 
