@@ -9,16 +9,16 @@ import sys
 import warnings
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "aten" / "sweep"))
+sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("", "aten/sweep")]
 
 import torch_xla_triton
 
 torch_xla_triton.init()
 
 import operator_calls  # noqa: E402
-import padded_calls  # noqa: E402
 import torch  # noqa: E402
 import torch_xla  # noqa: E402
+from compile.buckets import padded_calls  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
 # Their values are random, undefined, or one of several that are right.
