@@ -310,6 +310,7 @@ void Sync(const std::function<void()>& start) {
     };
     states.erase(std::remove_if(states.begin(), states.end(), is_copy), states.end());
   }
+  ForgetCounts();
   RunOrRecover(std::move(states), 0, start);
 }
 
@@ -321,6 +322,7 @@ void RunPending(Occasion occasion) {
   NoteAllRun();
   for (auto& [device, states] : PendingByDevice(ForSync()))
     RunWholeOrInParts(std::move(states), repeats, 0);
+  ForgetCounts();
 }
 
 SplitGraph::Run RunnerOfParts(int64_t newest_read) {

@@ -73,11 +73,11 @@ c10::SmallVector<ShapeFacts, 1> ParseShapes(std::string_view text) {
   c10::SmallVector<ShapeFacts, 1> shapes;
   for (size_t open = text.find('['); open != text.npos; open = text.find('[', open + 1)) {
     size_t start = text.find_last_of("=( /", open) + 1, close = text.find(']', open);
-    int64_t bytes = BytesPerElement(text.substr(start, open - start));
+    ShapeFacts& shape = shapes.emplace_back();
+    shape.hash = std::hash<std::string_view>()(text.substr(start, close - start));
+    shape.bytes = BytesPerElement(text.substr(start, open - start));
     for (size_t before = open; before + 1 < close; before = text.find_first_of(",]", before + 1))
-      bytes *= std::atoll(&text[before + 1]);
-    uint64_t hash = std::hash<std::string_view>()(text.substr(start, close - start));
-    shapes.push_back({hash, bytes, close == open + 1});
+      shape.bytes *= shape.sizes.emplace_back(std::atoll(&text[before + 1]));
   }
   return shapes;
 }
@@ -163,10 +163,11 @@ Cost CostOf(const Node& node) {
   return {IsProduct(node), false, false, IsCollective(node)};
 }
 
-ShapeFacts ShapeOf(const Node& node, size_t output) {
+const ShapeFacts& ShapeOf(const Node& node, size_t output) {
+  static const ShapeFacts unknown{};
   const auto& shapes =
       Described<c10::SmallVector<ShapeFacts, 1>>(node, node.shapeHash(), ParseShapes);
-  return output < shapes.size() ? shapes[output] : ShapeFacts{};
+  return output < shapes.size() ? shapes[output] : unknown;
 }
 
 torch::lazy::hash_t OwnHash(const Node& node) { return HashesOf(node)[0]; }

@@ -44,9 +44,12 @@ Cost CostOf(const Node& node);
 struct ShapeFacts {
   uint64_t hash;
   int64_t bytes;
-  bool is_scalar;
+  at::DimVector sizes;
+
+  bool is_scalar() const { return sizes.empty(); }
 };
-ShapeFacts ShapeOf(const Node& node, size_t output);
+// It lasts until the next call.
+const ShapeFacts& ShapeOf(const Node& node, size_t output);
 
 // The hash of its operator and attributes.
 torch::lazy::hash_t OwnHash(const Node& node);

@@ -29,7 +29,7 @@ std::vector<Factor> FactorsOf(const Timeline& timeline) {
       torch::lazy::Output source = timeline.SourceOf(place, i, &from);
       const void* identity = IsLeaf(*source.node) ? BufferOf(source.node).get() : nullptr;
       if (from != Timeline::kLeaf) identity = source.node;
-      if (!identity || ShapeOf(*source.node, source.index).is_scalar) continue;
+      if (!identity || ShapeOf(*source.node, source.index).is_scalar()) continue;
       auto [number, is_new] = numbers.emplace(std::pair(identity, source.index), factors.size());
       if (is_new) factors.push_back({from, {}});
       factors[number->second].users.push_back(place);

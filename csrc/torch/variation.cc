@@ -17,7 +17,11 @@ using Mask = std::vector<bool>;
 constexpr size_t kWeightOfProduct = 50;
 // A call with this many operands works on all of a model's parameters.
 constexpr size_t kWideCall = 16;
-constexpr size_t kKeptVariants = 8, kMaxKeptNodes = 1 << 22;
+constexpr size_t kKeptVariants = 8, kMaxKeptNodes = 1 << 22, kKeptCounts = 64;
+// A graph that has been the same this many times in a row is compiled whole after all.
+constexpr int kSteadyRuns = 8;
+
+thread_local std::vector<int64_t> recent_counts;
 
 // A range's nodes, numbered from zero. What lies before the range counts as a leaf.
 class Stretch {
@@ -66,6 +70,10 @@ struct Family {
   ska::flat_hash_map<uint64_t, bool> is_whole;
   // The nodes that have been seen to change.
   Mask varying;
+  // The last variant, and how often in a row it has come.
+  uint64_t last = 0;
+  int streak = 0;
+  bool has_steady_variant = false;
 };
 
 // Weights of other shapes mean another model, however alike the two are.
@@ -122,6 +130,34 @@ void Learn(Family& family, Variant variant, const Stretch& nodes, const Mask& kn
   family.recent.push_back(std::move(variant));
 }
 
+// Adds the nodes that have `count` as a size, unless that is also one of the model's own sizes.
+void AddCounted(const Stretch& nodes, int64_t count, Mask& mask) {
+  auto has_count = [&](const Node& node, size_t output) {
+    const at::DimVector& sizes = ShapeOf(node, output).sizes;
+    return std::find(sizes.begin(), sizes.end(), count) != sizes.end();
+  };
+  Mask added = mask, follows_count(nodes.size()), follows_product(nodes.size());
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const Node& node = *nodes[i].node;
+    const bool is_product = follows_product[i] = nodes[i].cost.products > 0;
+    bool is_counted = false;
+    for (size_t output = 0; output < node.num_outputs(); ++output)
+      is_counted |= has_count(node, output);
+    for (size_t operand = 0; operand < node.operands_.size(); ++operand) {
+      const torch::lazy::Output& value = node.operand(operand);
+      const bool has_it = has_count(*value.node, value.index);
+      is_counted |= has_it;
+      if (has_it && is_product && IsViewOfLeaf(*value.node)) return;
+      int32_t source = nodes.OperandOf(i, operand);
+      if (source < 0 ? has_it : follows_count[source]) follows_count[i] = true;
+      if (source >= 0 && follows_product[source]) follows_product[i] = true;
+    }
+    if (is_counted && follows_product[i] && !follows_count[i]) return;
+    if (is_counted) added[i] = true;
+  }
+  if (nodes.IsMinor(added)) mask = std::move(added);
+}
+
 // Adds the nodes that work at true sizes, beside a padded graph. Scalars have no size, so only
 // other values join nodes into groups. A group has true sizes if it touches an edge, or if it has
 // nothing to do with the model.
@@ -140,11 +176,11 @@ void AddTrueSizes(const Stretch& nodes, const Edges& edges, Mask& mask) {
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Node& node = *nodes[i].node;
     if (edges.IsOutside(node)) traits[i] |= kAtEdge;
-    if (!ShapeOf(node, 0).is_scalar) traits[i] |= kHasSizes;
+    if (!ShapeOf(node, 0).is_scalar()) traits[i] |= kHasSizes;
     if (nodes[i].cost.products || nodes[i].is_written) traits[i] |= kOfModel;
     for (size_t operand = 0; operand < node.operands_.size(); ++operand) {
       const torch::lazy::Output& value = node.operand(operand);
-      if (ShapeOf(*value.node, value.index).is_scalar || edges.Has(value)) continue;
+      if (ShapeOf(*value.node, value.index).is_scalar() || edges.Has(value)) continue;
       traits[i] |= kHasSizes;
       int32_t source = nodes.OperandOf(i, operand);
       if (source < 0) continue;
@@ -215,22 +251,37 @@ void AppendStages(const Stretch& nodes, const Mask& varying, Parts& parts) {
   for (uint32_t stage : stages.stage_of) parts.part_of.push_back(numbers[stage]);
 }
 
-// A result that grows by concatenation is new every time, which shows sooner than for other graphs.
+// A result that grows by concatenation is new every time, and so is what has true sizes while a
+// model runs padded. That shows sooner than for other graphs.
 bool KeepsChanging(const Family& family, const Stretch& nodes) {
   bool concatenates = false;
   for (size_t i = 0; i < nodes.size(); ++i) {
     if (nodes[i].cost.products || nodes[i].cost.is_launch) return false;
     concatenates |= nodes[i].node->op().op == at::aten::cat;
   }
-  return family.is_whole.size() > cut_limits.compiled_sizes / (concatenates ? 4 : 1);
+  return family.is_whole.size() > (concatenates || HasEdges()
+                                       ? std::min<size_t>(cut_limits.compiled_sizes, 1)
+                                       : cut_limits.compiled_sizes);
 }
 
 }  // namespace
+
+void NoteCount(int64_t count) {
+  // Nearly every graph has a size of 1 somewhere.
+  if (count < 2) return;
+  if (recent_counts.size() == kKeptCounts) recent_counts.erase(recent_counts.begin());
+  recent_counts.push_back(count);
+}
+
+void ForgetCounts() { recent_counts.clear(); }
 
 void DivideByVariation(const Timeline& timeline, Timeline::Range range, const Edges& edges,
                        Parts& parts) {
   const Stretch nodes(timeline, range);
   Family& family = FamilyOf(nodes);
+  if (family.recent.empty()) {
+    for (int64_t count : recent_counts) AddCounted(nodes, count, family.varying);
+  }
   Mask varying = family.varying;
   const bool has_edges = edges.AreIn(timeline, range);
   if (has_edges) AddTrueSizes(nodes, edges, varying);
@@ -238,11 +289,15 @@ void DivideByVariation(const Timeline& timeline, Timeline::Range range, const Ed
   Variant variant(nodes);
   if (family.is_whole.size() > kMaxKeptNodes / 1024) family.is_whole.clear();
   auto [entry, is_new] = family.is_whole.emplace(variant.hash, false);
+  family.streak = std::exchange(family.last, variant.hash) == variant.hash ? family.streak + 1 : 1;
   if (is_new) Learn(family, std::move(variant), nodes, varying);
   for (size_t i = 0; i < nodes.size(); ++i) varying[i] = varying[i] || family.varying[i];
 
   bool& is_whole = entry->second;
   bool has_varying = std::find(varying.begin(), varying.end(), true) != varying.end();
+  // Only once, since data that is sorted by length has many such runs.
+  if (has_varying && !has_edges && !is_whole && family.streak >= kSteadyRuns)
+    is_whole = !std::exchange(family.has_steady_variant, true);
   if (has_varying && (has_edges || !is_whole)) return AppendStages(nodes, varying, parts);
   parts.part_of.resize(range.end, parts.varies.size());
   parts.varies.push_back(!is_whole && KeepsChanging(family, nodes));

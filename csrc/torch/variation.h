@@ -14,6 +14,11 @@ struct Parts {
   std::vector<bool> varies;
 };
 
+// An operator such as `nonzero` has found that many elements, so that size is likely to vary.
+void NoteCount(int64_t count);
+// At the end of a step.
+void ForgetCounts();
+
 // Appends the parts of `range`, which starts where `parts` end. The range is remembered, for
 // comparing later ones with.
 void DivideByVariation(const Timeline& timeline, Timeline::Range range, const Edges& edges,

@@ -68,10 +68,8 @@ def test_a_loss_over_a_mask(compiles, syncs, compiled_products, fresh_compiler):
     for each, device in ((on_cpu, "cpu"), (model, "xla")):
         forward = torch.compile(each) if compiles and each is model else each
         optimizer = torch.optim.AdamW(each.parameters(), 0.01, eps=1e-3)
-        for count in (3, 9, 6, 11, 3, 9, 2):
+        for count in (3, 9, 6, 11, 3, 2):
             mask = (torch.arange(16) * 5 % 16 < count).to(device)
-            if count == 6:
-                compiled_products.clear()
             F.cross_entropy(forward(x.to(device))[mask], labels.to(device)[mask]).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -79,7 +77,19 @@ def test_a_loss_over_a_mask(compiles, syncs, compiled_products, fresh_compiler):
                 torch_xla.sync()
     found = {name: value.cpu() for name, value in model.state_dict().items()}
     torch.testing.assert_close(found, on_cpu.state_dict(), rtol=1e-3, atol=1e-5)
-    assert compiled_products and not any(compiled_products)
+    # Those of the forward pass, and those of the backward pass.
+    assert [count for count in compiled_products if count] == [2, 3]
+
+
+def test_a_count_that_stays_the_same_gets_one_graph():
+    model, x = layers(14).to("xla"), torch.randn(6, 4).to("xla")
+    mask = (torch.arange(6) > 2).to("xla")
+    for _ in range(9):
+        before = executions()
+        model(x)[mask].exp().sum().backward()
+        torch_xla.sync()
+        model.zero_grad()
+    assert executions() == before + 1
 
 
 def test_a_model_whose_sizes_all_change_is_not_cut():
@@ -122,7 +132,7 @@ def test_a_result_that_grows(compiled_products):
         joined = result if joined is None else torch.cat([joined, result])
         torch_xla.sync()
     torch.testing.assert_close(joined.cpu(), model(data.flatten(0, 1)))
-    assert len(compiled_products) <= 4
+    assert len(compiled_products) <= 3
 
 
 def test_a_part_may_reuse_the_buffer_of_what_it_updates():

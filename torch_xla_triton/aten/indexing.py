@@ -15,6 +15,7 @@ import torch
 from torch_xla_triton.aten import special_values
 from torch_xla_triton.dispatch import Stage, declare, override, widening
 from torch_xla_triton.patching import Function
+from torch_xla_triton.runtime import cuts
 from torch_xla_triton.xla import graph_hashes
 
 Indices = Sequence[torch.Tensor | None]
@@ -53,6 +54,12 @@ def _as_positions(tensor: torch.Tensor, indices: Indices) -> Indices:
                 f" indexed tensor {list(tensor.shape)} at index {len(positions)}"
             )
     return positions
+
+
+@override("nonzero masked_select", Stage.ACCELERATE)
+def _counted(kernel: Function, *args: Any) -> torch.Tensor:
+    """A mask's next count would compile the model around it again. See Note [Cuts]."""
+    return cuts.mark_count(kernel(*args))
 
 
 def _on_its_own(index: torch.Tensor) -> torch.Tensor:

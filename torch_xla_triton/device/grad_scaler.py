@@ -40,7 +40,6 @@ class GradScaler(torch.amp.GradScaler):
         if "found_inf" in inspect.signature(optimizer.step).parameters:
             return optimizer.step(*args, found_inf=overflows, **kwargs)
         if not self.use_zero_grad:
-            torch_xla.sync()  # Reading `overflows` alone would run the backward pass twice.
             return super()._maybe_opt_step(optimizer, optimizer_state, *args, **kwargs)
         for group in optimizer.param_groups:
             for parameter in group["params"]:

@@ -10,7 +10,7 @@ import torch_xla
 
 
 def lightning_strategy() -> Any:
-    """A strategy that makes a Lightning `Trainer` use one XLA device, and sync after each step.
+    """A strategy that makes a Lightning `Trainer` use one XLA device, and sync before each batch.
 
     Example:
         After `init()`, with either `lightning` or `pytorch_lightning` imported::
@@ -57,12 +57,7 @@ def _classes(package: str) -> tuple[type, type]:
 
     class Strategy(lightning.strategies.SingleDeviceStrategy):
         def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
-            torch_xla.sync()  # Ends a batch that had no optimizer step, as in validation.
+            torch_xla.sync()  # Lightning knows where a step ends, also in validation.
             return super().batch_to_device(*args, **kwargs)
-
-        def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-            result = super().optimizer_step(*args, **kwargs)
-            torch_xla.sync()  # Before the loss is logged, which would run the forward pass twice.
-            return result
 
     return Accelerator, Strategy

@@ -9,8 +9,8 @@ its nodes in the order in which they were traced. It is cut in two ways:
 - Between *repetitions*: calls of a model with the same weights, or a long run of equal rounds. The
   parts are then equal, and share one compiled graph. See repetitions.cc.
 - Around what *varies*. Graphs that differ only in shapes and attributes are compared node by node.
-  If the nodes that differ are the lesser part, they run apart from the rest from then on. The edges
-  of a padded graph are known to vary from the start. See variation.cc.
+  If the nodes that differ are the lesser part, they run apart from the rest from then on. A mask's
+  count and the edges of a padded graph are expected to vary from the start. See variation.cc.
 
 The parts run in order. After each, the nodes that used its results are changed to read buffers, and
 get the hashes that they would have had if they had been traced that way. So each node runs once,
@@ -33,6 +33,12 @@ from torch_xla_triton.xla.arrays import ELEMENT_TYPES
 _BYTES_PER_COMPILATION = 32 << 20
 # What waiting for the device counts for.
 _BYTES_PER_RUN = 512 << 10
+
+
+def mark_count(tensor: torch.Tensor) -> torch.Tensor:
+    """For a result whose length depends on values. What has that size runs apart from a model."""
+    _tensors.note_count(len(tensor))
+    return tensor
 
 
 def mark_padded_input(tensor: torch.Tensor) -> torch.Tensor:
