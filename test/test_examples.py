@@ -31,7 +31,9 @@ def test_llama_trains_as_in_pytorch(capsys, monkeypatch):
     assert expected[-1] < expected[0] - 0.02
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/models.md", "docs/memory.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/usage.md", "docs/models.md", "docs/memory.md", "docs/steps.md"]
+)
 def test_the_python_in_the_docs(page, tmp_path):
     """A page's blocks make one program, which checks its own results."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

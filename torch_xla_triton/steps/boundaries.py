@@ -23,6 +23,7 @@ import torch_xla
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.patching import Function, at_init, leave_uncompiled, patch
+from torch_xla_triton.runtime import memory
 from torch_xla_triton.xla import random_state, xlac
 from torch_xla_triton.xla.locking import exclusive
 
@@ -30,7 +31,15 @@ from torch_xla_triton.xla.locking import exclusive
 @at_init()
 def _install() -> None:
     """Without a sync, torch_xla's pending graph would grow with every step."""
-    _tensors.install_boundaries(xlac.may_execute, leave_uncompiled(_begin_round))
+    _tensors.install_boundaries(*map(leave_uncompiled, (_prepare_to_run, _begin_round)))
+
+
+def _prepare_to_run() -> bool:
+    """Whether a graph may run now."""
+    # As at a sync, it must see other libraries' writes. See Note [Shared tensors].
+    for device in {lender.device for lender in memory.lenders()}:
+        memory.wait_for_stream(device)
+    return xlac.may_execute()
 
 
 def _begin_round() -> None:

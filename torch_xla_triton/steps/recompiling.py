@@ -44,8 +44,8 @@ _NUMBER = Change(
 )
 _GROWTH = Change(
     "the graph keeps growing",
-    "Keep each step's work the same, and end it with torch_xla.sync(). Write results into a tensor"
-    " of a fixed size, instead of joining all earlier ones.",
+    "Keep each step's work the same. Write results into a tensor of a fixed size, instead of"
+    " joining all earlier ones.",
 )
 _OPERATIONS = Change(
     "its operations change",
