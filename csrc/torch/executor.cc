@@ -317,6 +317,7 @@ void Sync(const std::function<void()>& start) {
 void RunPending(Occasion occasion) {
   WithoutGil waiting;
   executor_options.forget_collectives();
+  ReleasePieces();
   DropAllOldValues();
   Repeats repeats = RepeatsFor(occasion);
   NoteAllRun();
@@ -350,7 +351,9 @@ void Compute(const std::vector<Tensor>& tensors) {
       TORCH_CHECK(buffer->HasValue(), kNoValue);
     }
   }
-  if (!wanted.empty()) DropAllOldValues();
+  if (wanted.empty()) return;
+  ReleasePieces(tensors);
+  DropAllOldValues();
   for (auto& entry : wanted) {
     States states = std::move(entry.second);
     int64_t newest = 0;

@@ -168,7 +168,7 @@ bool ReturnToWaiting(Deferred& piece) {
   }
   SetValue(piece, HollowLike(piece.value_, piece.value_.device()), kNeverCurrent);
   std::lock_guard lock(Deferred::mutex);
-  piece.place = Deferred::recent.insert(Deferred::recent.end(), &piece);
+  if (!piece.place) piece.place = Deferred::recent.insert(Deferred::recent.end(), &piece);
   return true;
 }
 
@@ -363,6 +363,28 @@ void Write(Wrapper& wrapper, const Tensor& given, bool in_place) {
 void DropOldValues(const Tensor& alias) {
   DropOldValue(alias);
   if (alias.is_view()) DropOldValue(Tensor(alias._base()));
+}
+
+void ReleasePieces(const std::vector<Tensor>& except_for) {
+  std::vector<Tensor> pieces;
+  {
+    std::lock_guard lock(Deferred::mutex);
+    for (Deferred* deferred : Deferred::recent) {
+      const View* view = ViewOf(*deferred);
+      if (!view || !view->positions || !IsSyncedHere(*deferred->maker)) continue;
+      if (view->is_waiting_piece && IsHollow(deferred->value_)) continue;
+      if (auto held = Revive(deferred)) pieces.emplace_back(std::move(held));
+    }
+  }
+  FindWaitingPieces(pieces);
+  for (const Tensor& tensor : pieces) {
+    auto& piece = *static_cast<Deferred*>(tensor.unsafeGetTensorImpl());
+    auto is_it = [&](const Tensor& each) { return each.is_same(tensor); };
+    // An operator that is running holds its operands' values, and may come back to its wrappers.
+    if (piece.value_.use_count() > 1) continue;
+    if (IsWaitingPiece(piece) && std::none_of(except_for.begin(), except_for.end(), is_it))
+      ReturnToWaiting(piece);
+  }
 }
 
 void SettleDeferred() {

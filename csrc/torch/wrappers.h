@@ -52,6 +52,9 @@ std::vector<Tensor> AllAliases();
 
 // Readies the deferred values for a sync, which computes only those that exist.
 void SettleDeferred();
+// The part of that which any graph needs: pieces that wait give up their values. See Note
+// [Positions].
+void ReleasePieces(const std::vector<Tensor>& except_for = {});
 
 // While it lives, the new tensors of this thread get their values at once.
 class Undeferred {

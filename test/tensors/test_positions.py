@@ -5,10 +5,10 @@ import torch
 import torch_xla
 from kernels import affine, assert_close, assert_equal, compilations, counter, executions
 
-import torch_xla_triton
+from torch_xla_triton import replay
 from torch_xla_triton.tensors import positions
 
-STEPS, SETTLED = 7, 4
+STEPS, SETTLED = 6, 4
 
 
 def numbers(device, *shape, seed=0):
@@ -144,10 +144,6 @@ def launches(device):
     return step
 
 
-def replay(step):
-    return torch_xla_triton.replay(step)
-
-
 @pytest.mark.parametrize(
     "program",
     [
@@ -159,9 +155,7 @@ def replay(step):
 def test_a_moving_position_stops_compiling(program, fresh_compiler):
     step, reference = program("xla"), program("cpu")
     counts = []
-    for i in [*range(STEPS), 2, 0]:
-        if i != len(counts) and program in (few_chunks,):
-            break
+    for i in [*range(STEPS), 0]:
         result = step(i)
         torch_xla.sync()
         assert_close(result, reference(i), rtol=1e-4, atol=1e-5)
@@ -206,12 +200,13 @@ def test_a_moving_write_stays_in_place(clean_graph):
     assert_equal(buffer[2, :5], torch.stack([numbers("cpu", 256, seed=i) for i in range(5)]))
 
 
-def test_used_rows_hold_no_memory(clean_graph):
+@pytest.mark.parametrize("end", [lambda _: torch_xla.sync(), torch.Tensor.item])
+def test_used_rows_hold_no_memory(end, clean_graph):
     pieces = numbers("xla", 30, 2).unbind()
     for piece in pieces[:4]:
-        total = piece.sum()
-        torch_xla.sync()
+        end(total := piece.sum())
     assert torch_xla._XLAC._check_tensor_need_materialization([pieces[2], total]) == [True, False]
+    assert_equal(pieces[2], numbers("cpu", 30, 2)[2])
 
 
 def test_a_moving_slice_of_known_values_is_known(clean_graph):
@@ -237,3 +232,12 @@ def test_every_type_can_move(dtype, clean_graph):
     assert result.dtype == dtype
     assert_equal(actual.cpu().view(torch.uint8), expected.view(torch.uint8))
     assert_equal(result.cpu().view(torch.uint8), expected[2].view(torch.uint8))
+
+
+def test_a_row_that_is_written_by_an_operator_which_reads(clean_graph):
+    expected = numbers("cpu", 31, 4)
+    actual = expected.to("xla")
+    for data in (expected, actual):
+        for row in data.unbind()[:20]:
+            row.igamma_(row.abs() + 1).nan_to_num_()  # It runs on the CPU.
+    assert_close(actual, expected)

@@ -14,8 +14,8 @@ sizes and its own. Slices of one shape start to move:
 - in all storages, when two later graphs have had new positions in new ones, as for activations;
 - for the rest of a graph, once it has had very many positions, as in a long loop. The loop's rounds
   are then alike, and can share a graph;
-- when a sync finds many unused pieces of one tensor, as `for row in data` leaves. These *wait*
-  without values, and give them up again at the sync after their use, unless many are used at once.
+- when a graph finds many unused pieces of one tensor, as `for row in data` leaves. These *wait*
+  without values, and give them up again after each use, unless many are used at once.
 
 In a backward pass, a slice also moves if the last one of its shape before that pass did.
 """

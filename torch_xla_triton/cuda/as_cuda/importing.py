@@ -78,7 +78,7 @@ def rewrite_chosen_modules(get_code: Function) -> Function:
 
 
 def compile_source(source: str | bytes, path: str) -> CodeType:
-    tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    tree: Any = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     return compile(rewriting.rewrite(tree), path, "exec", dont_inherit=True)
 
 
