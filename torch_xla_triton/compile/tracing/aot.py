@@ -54,8 +54,10 @@ def compile_graph(
         "decompositions": decompositions,
         "keep_inference_input_mutations": True,
     }
-    # Compiled autograd passes lists.
-    if any(isinstance(example, list | tuple | dict) for example in examples):
+    # Compiled autograd passes lists. DDP compiles each part of a graph on the example values of the
+    # part before, so those must be distinct, and copied or cached nodes share theirs.
+    is_part = getattr(torch._guards.TracingContext.try_get(), "fakify_first_call", False)
+    if is_part or any(isinstance(example, list | tuple | dict) for example in examples):
         return aot_autograd(**options)(module, examples)
 
     disable: Any = torch.compiler.disable
