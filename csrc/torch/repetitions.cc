@@ -12,6 +12,9 @@ using Range = Timeline::Range;
 // Each is the first place of a part. In ascending order.
 using Cuts = std::vector<Place>;
 
+// Fewer calls of an updated model belong to the same step, as in adversarial training.
+constexpr size_t kCallsAfterUpdate = 4;
+
 // A value that products take, such as a layer's weights.
 struct Factor {
   Place source;
@@ -40,15 +43,17 @@ std::vector<Factor> FactorsOf(const Timeline& timeline) {
 
 // Where each block of products starts that needs no earlier product. A block starts with the first
 // node that prepares for it, so what only adds up results stays with the block before.
-Cuts StartsOfBlocks(const Timeline& timeline) {
+// With `after_update`, it may need weights that an earlier block has updated.
+Cuts StartsOfBlocks(const Timeline& timeline, bool after_update) {
   const auto& entries = timeline.entries;
   const Place end = timeline.whole().end;
   // State that is updated again and again, such as running statistics, does not join calls.
   auto for_each_need = [&](Place place, auto visit) {
     for (size_t i = 0; i < entries[place].operands.size(); ++i) {
       const torch::lazy::Output& value = entries[place].node->operand(i);
-      if (!IsLeaf(*value.node) && !timeline.earlier_values.count({value.node, value.index}))
-        visit(entries[place].operands[i]);
+      const Place source = entries[place].operands[i];
+      if (source == Timeline::kLeaf || (after_update && entries[source].is_written)) continue;
+      if (!timeline.earlier_values.count({value.node, value.index})) visit(source);
     }
   };
   std::vector<Place> first_product(end, end);
@@ -75,12 +80,14 @@ Cuts StartsOfBlocks(const Timeline& timeline) {
   return starts;
 }
 
-Cuts CutIndependentCalls(const Timeline& timeline, const std::vector<Factor>& factors,
-                         size_t least) {
-  const Cuts starts = StartsOfBlocks(timeline);
+Cuts CutIndependentCalls(const Timeline& timeline, const std::vector<Factor>& factors, size_t least,
+                         bool after_update) {
+  const Cuts starts = StartsOfBlocks(timeline, after_update);
   Cuts best;
   Place after_weights = 0;
   for (const Factor& factor : factors) {
+    const bool is_pending = factor.source != Timeline::kLeaf;
+    if (after_update && !(is_pending && timeline.entries[factor.source].is_written)) continue;
     Cuts cuts;
     auto block_of = [&](Place user) {
       return std::upper_bound(starts.begin(), starts.end(), user);
@@ -90,11 +97,13 @@ Cuts CutIndependentCalls(const Timeline& timeline, const std::vector<Factor>& fa
         cuts.push_back(block[-1]);
     }
     if (cuts.size() + 1 < least) continue;
-    after_weights = std::max(after_weights, factor.source + 1);
+    if (is_pending) after_weights = std::max(after_weights, factor.source + 1);
+    if (auto first = block_of(factor.users[0]); after_update && first != starts.begin())
+      cuts.insert(cuts.begin(), first[-1]);
     if (cuts.size() > best.size()) best = std::move(cuts);
   }
   // Weights that are pending themselves are computed first, so that the first call is as the rest.
-  if (!best.empty() && after_weights && after_weights < best.front())
+  if (!best.empty() && !after_update && after_weights && after_weights < best.front())
     best.insert(best.begin(), after_weights);
   return best;
 }
@@ -184,7 +193,11 @@ std::vector<Range> Between(Cuts cuts, Range whole) {
 
 Repetitions FindRepetitions(const Timeline& timeline, Repeats repeats) {
   const std::vector<Factor> factors = FactorsOf(timeline);
-  Cuts cuts = CutIndependentCalls(timeline, factors, repeats.independent);
+  Cuts cuts = CutIndependentCalls(timeline, factors, repeats.independent, /*after_update=*/false);
+  if (cuts.empty()) {
+    size_t least = std::max(repeats.independent, kCallsAfterUpdate);
+    cuts = CutIndependentCalls(timeline, factors, least, /*after_update=*/true);
+  }
   bool are_calls = !cuts.empty();
   if (repeats.finds_rounds) {
     for (Range range : Between(cuts, timeline.whole())) CutRounds(timeline, range, cuts);

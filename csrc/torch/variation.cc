@@ -259,9 +259,7 @@ bool KeepsChanging(const Family& family, const Stretch& nodes) {
     if (nodes[i].cost.products || nodes[i].cost.is_launch) return false;
     concatenates |= nodes[i].node->op().op == at::aten::cat;
   }
-  return family.is_whole.size() > (concatenates || HasEdges()
-                                       ? std::min<size_t>(cut_limits.compiled_sizes, 1)
-                                       : cut_limits.compiled_sizes);
+  return family.is_whole.size() > cut_limits.compiled_sizes / (concatenates || HasEdges() ? 8 : 1);
 }
 
 }  // namespace

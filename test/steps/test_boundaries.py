@@ -196,6 +196,19 @@ def test_an_evaluation_that_only_adds_up(batches):
     assert compilations() - before <= 3 and most_pending < 100
 
 
+def test_an_evaluation_right_after_a_step():
+    def results(device):
+        torch.manual_seed(2)
+        training, batches = Training(device), [each.to(device) for each in torch.randn(7, 5, 6)]
+        training.by_hand(batches[0])
+        with torch.no_grad():
+            return sum(map(training.loss, batches[1:])).cpu(), training.results()
+
+    before = executions()
+    torch.testing.assert_close(results("xla"), results("cpu"), rtol=1e-3, atol=1e-5)
+    assert executions() == before + 7
+
+
 def test_work_that_does_not_repeat_has_a_bound(limits):
     limits(pending_nodes=40)
     values = torch.randn(8)

@@ -33,6 +33,8 @@ def _work(pipe, options):
     torch.set_num_threads(1)
     os.environ.setdefault("PJRT_ALLOCATOR_PREALLOCATE", "false")  # The workers share a GPU.
     torch_xla_triton.init()
+    # The device is to compute each sample, however many sizes an operator has had.
+    torch_xla_triton._tensors.cut_limits.compiled_sizes = 0 if options.on_host else 1 << 30
     warnings.simplefilter("ignore")
 
     def announce(call):
@@ -107,6 +109,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--errors", action="store_true", help="also list what raises only on XLA")
+    parser.add_argument("--on-host", action="store_true", help="compile only what the host cannot")
     parser.add_argument("--verbose", action="store_true", help="show progress")
     options = parser.parse_args()
     names = [
