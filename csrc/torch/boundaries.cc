@@ -1,6 +1,7 @@
 #include "csrc/torch/boundaries.h"
 
 #include <ATen/SequenceNumber.h>
+#include <c10/util/ScopeExit.h>
 
 #include "csrc/torch/cut_limits.h"
 #include "csrc/torch/cuts.h"
@@ -109,6 +110,9 @@ void LookForLoops() {
   schedule.LookAfter(schedule.Patience());
   if (!boundary_options.may_run()) return;
   WithoutGil waiting;
+  // A thread of autograd's, for one, still counts on another's sync for the rest of its tensors.
+  auto restore = c10::make_scope_exit(
+      [before = bool(ThisTracer()->runs_its_own)] { ThisTracer()->runs_its_own = before; });
   DropAllOldValues();
   for (auto& [device, states] : PendingByDevice(ForSync())) {
     // Such as transposed weights that autograd has saved.

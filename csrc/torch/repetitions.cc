@@ -80,6 +80,10 @@ Cuts StartsOfBlocks(const Timeline& timeline, bool after_update) {
   return starts;
 }
 
+size_t BlockOf(const Cuts& starts, Place place) {
+  return std::upper_bound(starts.begin(), starts.end(), place) - starts.begin();
+}
+
 Cuts CutIndependentCalls(const Timeline& timeline, const std::vector<Factor>& factors, size_t least,
                          bool after_update) {
   const Cuts starts = StartsOfBlocks(timeline, after_update);
@@ -89,17 +93,14 @@ Cuts CutIndependentCalls(const Timeline& timeline, const std::vector<Factor>& fa
     const bool is_pending = factor.source != Timeline::kLeaf;
     if (after_update && !(is_pending && timeline.entries[factor.source].is_written)) continue;
     Cuts cuts;
-    auto block_of = [&](Place user) {
-      return std::upper_bound(starts.begin(), starts.end(), user);
-    };
     for (size_t i = 1; i < factor.users.size(); ++i) {
-      if (auto block = block_of(factor.users[i]); block != block_of(factor.users[i - 1]))
-        cuts.push_back(block[-1]);
+      size_t block = BlockOf(starts, factor.users[i]);
+      if (block != BlockOf(starts, factor.users[i - 1])) cuts.push_back(starts[block - 1]);
     }
     if (cuts.size() + 1 < least) continue;
     if (is_pending) after_weights = std::max(after_weights, factor.source + 1);
-    if (auto first = block_of(factor.users[0]); after_update && first != starts.begin())
-      cuts.insert(cuts.begin(), first[-1]);
+    if (size_t first = BlockOf(starts, factor.users[0]); after_update && first)
+      cuts.insert(cuts.begin(), starts[first - 1]);
     if (cuts.size() > best.size()) best = std::move(cuts);
   }
   // Weights that are pending themselves are computed first, so that the first call is as the rest.
@@ -114,19 +115,28 @@ Cuts CutChainedCalls(const Timeline& timeline, const std::vector<Factor>& factor
     size_before.push_back(size_before.back() + entry.size());
   Cuts best;
   size_t inputs = 0, reused_inputs = 0;
+  const Cuts starts = StartsOfBlocks(timeline, /*after_update=*/false);
   for (const Factor& factor : factors) {
-    Cuts cuts = {factor.users[0]};
-    for (size_t i = 1; i < factor.users.size(); ++i) {
-      size_t between = size_before[factor.users[i]] - size_before[factor.users[i - 1]];
-      if (between >= cut_limits.part_size) cuts.push_back(factor.users[i]);
+    // A chain lies in one block. Otherwise the passes of an accumulation would make one.
+    std::map<size_t, Cuts> chains;
+    for (size_t i = 0; i < factor.users.size(); ++i) {
+      const Place user = factor.users[i];
+      Cuts& chain = chains[BlockOf(starts, user)];
+      if (chain.empty() ||
+          size_before[user] - size_before[factor.users[i - 1]] >= cut_limits.part_size)
+        chain.push_back(user);
+    }
+    Cuts cuts;
+    for (const auto& [block, chain] : chains) {
+      if (chain.size() >= least) cuts.insert(cuts.end(), chain.begin(), chain.end());
     }
     bool is_input = factor.source == Timeline::kLeaf;
     inputs += is_input;
-    reused_inputs += is_input && cuts.size() >= least;
+    reused_inputs += is_input && !cuts.empty();
     if (cuts.size() > best.size()) best = std::move(cuts);
   }
   // A model's layers may share a mask or a table, but not most of their weights.
-  return best.size() >= least && 2 * reused_inputs >= inputs ? best : Cuts();
+  return 2 * reused_inputs >= inputs ? best : Cuts();
 }
 
 // A run of equal rounds.

@@ -21,6 +21,7 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 
 import torch_xla_triton
 from torch_xla_triton import shard_map
+from torch_xla_triton.xla import xlac
 
 torch_xla_triton.init()
 xr.use_spmd()
@@ -236,6 +237,21 @@ def compiled_training():
     train(reference, x)
     for actual, expected in zip(model.parameters(), reference.parameters(), strict=True):
         assert_close(actual, expected, atol=5e-3, rtol=5e-3)
+
+
+def training_without_syncs():
+    reference, x = torch.nn.Linear(4, 6), torch.randn(8, 4)
+    model = copy.deepcopy(reference).to("xla")
+    for each, batch in ((reference, x), (model, sharded(x))):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        for step in range(4):
+            loss = each(batch).square().mean()
+            # The step before has run.
+            assert not (step and each is model and xlac.are_pending([each.weight])[0])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(model.weight, reference.weight, atol=5e-3, rtol=5e-3)
 
 
 def fully_sharded_weights():

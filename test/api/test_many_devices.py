@@ -33,6 +33,7 @@ def spmd(tmp_path_factory):
         "writing_a_shard",
         "compiled",
         "compiled_training",
+        "training_without_syncs",
         "fully_sharded_weights",
         "compiled_shard_map",
         "tensor_from_outside",

@@ -154,7 +154,8 @@ def test_a_loop_finds_its_steps(body, graphs):
 
 
 @pytest.mark.parametrize("body", [Training.adversarial, Training.accumulating])
-def test_a_loop_that_syncs_runs_nothing_else(body):
+def test_a_loop_that_syncs_runs_nothing_else(body, limits):
+    limits(pending_loop_size=1, part_size=1)  # As if the model were large.
     training = Training("xla")
     training.plain(torch.randn(5, 6).to("xla"))
     torch_xla.sync()
@@ -165,6 +166,19 @@ def test_a_loop_that_syncs_runs_nothing_else(body):
         assert executions() == before or not step
         torch_xla.sync()
         assert executions() == before + 1 or not step
+
+
+def test_dropout_does_not_depend_on_where_steps_end():
+    def weights(syncs):
+        training = Training("xla")
+        training.model.insert(1, nn.Dropout())
+        for batch in torch.randn(3, 5, 6):
+            training.accumulating(batch.to("xla"))
+            if syncs:
+                torch_xla.sync()
+        return training.results()
+
+    torch.testing.assert_close(weights(syncs=False), weights(syncs=True), rtol=1e-4, atol=1e-6)
 
 
 def test_a_read_keeps_what_autograd_saved():
