@@ -330,6 +330,7 @@ CHECKS = [
     writing_a_shard,
     compiled,
     compiled_training,
+    training_without_syncs,
     fully_sharded_weights,
     compiled_shard_map,
     tensor_from_outside,
