@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from torch_xla_triton.compile.buckets import ladder, steps
+from torch_xla_triton.compile.buckets import ladder, program, steps
 
 
 @pytest.fixture(autouse=True)
@@ -263,3 +263,29 @@ def test_full_batches_keep_their_graph_after_a_short_one():
     compiled = torch.compile(lambda x: x.sum())
     run_steps(compiled, *[[6]] * 3, [5], [6], [6], [4])
     assert (count("TritonPaddedCalls"), count("TritonExactCalls")) == (2, 0)
+
+
+def test_compiled_autograd_refuses_padded_tensors(monkeypatch):
+    monkeypatch.setattr(program, "_has_met_compiled_autograd", False)
+    with padding_at_once():
+        x = with_changing_sizes(on_xla(torch.randn(5, requires_grad=True)))
+        loss = torch.compile(lambda x: x.sin().sum())(x)
+    enabled = torch._dynamo.compiled_autograd._enable(torch.compile)
+    with enabled, pytest.raises(RuntimeError, match="rounded-up sizes"):
+        loss.backward()
+
+
+def test_the_edges_of_a_graph_do_not_compile_it_again():
+    """Its inputs are floats, and its loss is outside."""
+    weight = torch.randn(3, 3, requires_grad=True)
+    own, compiled = on_xla(weight), torch.compile(lambda x, w: (x @ w).softmax(0))
+    for length in (4, 6, 9, 11):
+        x, before = torch.randn(length, 3), compilations()
+        for result in (x @ weight).softmax(0), compiled(x.to("xla"), own):
+            result.square().sum().backward()
+        torch_xla.sync()
+        assert_close(own.grad, weight.grad)
+        weight.grad = own.grad = None
+    # Only the loss is new, where the forward and the backward pass have a graph each.
+    assert compilations() - before <= 1 < count("TritonSplitGraphs")
+    assert_all_padded()

@@ -149,7 +149,7 @@ class Call:
         if step not in self._values:
             tensor, dims = self._padded[step], self.plan.forms[step].dims
             if any(len(dim) > 1 for dim in dims):
-                with Scope(self.plan.bucket, tensor.device, true=self.true).entered():
+                with Scope(self.plan.bucket, tensor.device, self.true).entered():
                     tensor = Padded(tensor, dims).plain().tensor
             shape = [true_value(size_of(dim), self.true) for dim in dims]
             self._values[step] = edges.trim(tensor, shape, self._layout.order_of(step))
@@ -164,7 +164,7 @@ class Call:
         tensors = [self._in_bucket(s) if s in layout.shaped else values[s] for s in segment.tensors]
         if segment not in plan.nodes:
             outer = values | dict(zip(segment.tensors, tensors, strict=True))
-            node = PaddedSegment(segment, plan.bucket, plan.forms, layout.zeroed, outer)
+            node = PaddedSegment(segment, plan.bucket, plan.forms, layout.zeroed, outer, self.true)
             others = plan.forms | node.constants
             bare = (step for step in segment.seen_by_python if step not in others)
             plan.nodes[segment] = node, [step for step in bare if layout.order_of(step)]
@@ -194,7 +194,7 @@ class Call:
             values = {source: self._trimmed(source) for source in sources}
             self._values[step] = programs.evaluate(step, values)
             return True
-        with Scope(self.plan.bucket, on_xla[0].device, true=self.true).entered():
+        with Scope(self.plan.bucket, on_xla[0].device, self.true).entered():
             result = segments.evaluate(step, {source: self._operand(source) for source in sources})
         if not self.plan.suits(self.true):
             return False
@@ -218,7 +218,7 @@ class Call:
             if source.device != results[0].device:
                 return False
         shaped = [each for each in (step, *step.all_input_nodes) if each in self._layout.shaped]
-        with Scope(self.plan.bucket, torch.device("cpu")).entered():
+        with Scope(self.plan.bucket, torch.device("cpu"), self.true).entered():
             return steps.has_changing_shape(
                 list(filter(programs.is_on_xla, programs.examples_of(shaped)))
             )

@@ -18,6 +18,7 @@ from torch_xla_triton.compile.buckets.sizes import (
     NoRule,
     Size,
     capacity,
+    check_int32,
     iota,
     number,
     require,
@@ -73,6 +74,7 @@ def is_real(dim: Dim) -> torch.Tensor:
 
 def true_positions(dim: Dim) -> torch.Tensor:
     """A vector of the index that each real position has in the unpadded tensor."""
+    check_int32(capacity_of(dim))
     positions, *rest = _coordinates(dim)
     for index, factor in zip(rest, dim[1:], strict=True):
         positions = positions * number(factor) + index
@@ -81,6 +83,7 @@ def true_positions(dim: Dim) -> torch.Tensor:
 
 def padded_positions(dim: Dim, true: torch.Tensor) -> torch.Tensor:
     """The inverse of `true_positions`. Any other index gives some position within the capacity."""
+    check_int32(capacity_of(dim))
     positions, stride = torch.zeros_like(true), 1
     true = true.clamp(min=0)
     for factor in reversed(dim[1:]):
@@ -229,8 +232,18 @@ class Padded:
 
     def unflattened(self, dims: Sequence[Dim]) -> "Padded":
         """The real elements, in row-major order, as a tensor of other dimensions."""
-        flat = self.flat().arranged(0, merged(factor for dim in dims for factor in dim))
-        return Padded(flat.tensor.reshape(list(map(capacity_of, dims))), dims, flat.is_zeroed)
+        # Last dimensions that stay as they are move as whole rows.
+        kept = 0
+        while kept < min(self.rank, len(dims)) and self.dims[-1 - kept] == dims[-1 - kept]:
+            kept += 1
+        old, new = (
+            merged(factor for dim in each[: len(each) - kept] for factor in dim)
+            for each in (self.dims, dims)
+        )
+        row = self.dims[self.rank - kept :]
+        tensor = self.tensor.reshape(list(map(capacity_of, (old, *row))))
+        moved = Padded(tensor, (old, *row), self.is_zeroed).arranged(0, new)
+        return Padded(moved.tensor.reshape(list(map(capacity_of, dims))), dims, moved.is_zeroed)
 
 
 def common_dim(dims: Sequence[Dim]) -> Dim:

@@ -9,6 +9,7 @@ import sympy
 import torch
 import torch_xla
 from torch import fx
+from torch._dynamo.compiled_autograd import AutogradCompilerInstance
 
 from torch_xla_triton.compile import programs
 from torch_xla_triton.compile.buckets import edges, steps
@@ -23,12 +24,15 @@ from torch_xla_triton.compile.buckets.ladder import (
 from torch_xla_triton.compile.buckets.segments import Obstacle
 from torch_xla_triton.compile.buckets.sizes import Bucket, Symbols
 from torch_xla_triton.compile.buckets.steady_graphs import Counted
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.runtime import options
+from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import counters, modes, xlac
 
 SETTING = "TORCH_XLA_TRITON_BUCKETS"
 _MAX_PLANS = 256
 
+_has_met_compiled_autograd = False
 _log = logging.getLogger(__name__)
 _count_padded = counters.adder("TritonPaddedCalls")
 _count_exact = counters.adder("TritonExactCalls")
@@ -77,8 +81,8 @@ def forward(program: programs.Program, origin: Origin) -> Any:
 
 def backward(program: programs.Program) -> Any:
     note_backward_pass()
-    is_size = [isinstance(_example(step), torch.SymInt) for step in program.inputs]
-    return _Backward(program, is_size.index(True)) if any(is_size) else program
+    numbers = [i for i, step in enumerate(program.inputs) if not torch.is_tensor(_example(step))]
+    return _Backward(program, numbers) if numbers else program
 
 
 class _Forward:
@@ -162,18 +166,20 @@ class _Forward:
 
 
 class _Backward:
-    def __init__(self, program: programs.Program, ticket_position: int) -> None:
+    def __init__(self, program: programs.Program, numbers: list[int]) -> None:
+        """`numbers` are the positions of the inputs that may be a ticket."""
         self._boxed_call = True
-        self._program, self._ticket_position = program, ticket_position
+        self._program, self._numbers = program, numbers
         # The saved tensors come first, and then the gradients of the results.
         self._tensors = [step for step in program.inputs if torch.is_tensor(step.meta.get("val"))]
         self._layout: Layout | None = None
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         note_backward_pass()
-        ticket = inputs[self._ticket_position]
-        if type(ticket) is not _Ticket:
+        position = next((i for i in self._numbers if type(inputs[i]) is _Ticket), None)
+        if position is None:
             return self._program(inputs)
+        ticket = inputs[position]
         if self._layout is None:
             self._layout = Layout(self._program, ticket.true.keys())
         earlier = ticket.plan
@@ -182,7 +188,7 @@ class _Backward:
             pairs = zip(self._tensors, earlier.saved, strict=False)
             plan.forms = {own: earlier.forms[step] for own, step in pairs if step in earlier.forms}
         values = dict(zip(self._program.inputs, inputs, strict=True))
-        values[self._program.inputs[self._ticket_position]] = int(ticket)
+        values[self._program.inputs[position]] = int(ticket)
         inputs.clear()
         call = Call(self._layout, plan, ticket.true, values, self._tensors[: len(earlier.saved)])
         if not plan.is_refused and _run(call):
@@ -200,8 +206,25 @@ def may_pad() -> bool:
         options.flag(SETTING, default=True)
         and xlac.may_execute()
         and not torch_xla.runtime.is_spmd()
-        and not torch._dynamo.config.compiled_autograd
+        and not (torch._dynamo.config.compiled_autograd or _has_met_compiled_autograd)
     )
+
+
+@patch(AutogradCompilerInstance, "proxy_call_aot_backward")
+def refuse_padded_tensors(copy_backward_graph: Function) -> Function:
+    """Compiled autograd copies a backward graph, and would run it on padding with no rules."""
+
+    def wrapper(self: Any, inputs: Any, proxies: Any, saved: Any, own: Any, ctx: Any, *rest: Any) -> Any:
+        global _has_met_compiled_autograd
+        _has_met_compiled_autograd |= any(map(storage.is_on_xla, saved))
+        if any(type(number) is _Ticket for number in ctx.symints):
+            raise RuntimeError(
+                "Compiled autograd cannot follow a forward pass that ran at rounded-up sizes. Set"
+                f" torch._dynamo.config.compiled_autograd before that pass, or {SETTING}=off."
+            )
+        return copy_backward_graph(self, inputs, proxies, saved, own, ctx, *rest)
+
+    return wrapper
 
 
 def _run(call: Call) -> bool:

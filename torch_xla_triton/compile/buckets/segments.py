@@ -1,5 +1,6 @@
 """A run of steps as one node for a whole bucket. See Note [Buckets]."""
 
+import contextlib
 import operator
 from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class PaddedSegment:
         forms: dict[fx.Node, Form],
         zeroed: Set[fx.Node],
         outer: programs.Values,
+        true: Symbols,
     ) -> None:
         [self._device] = segment.devices
         # The outputs that are no XLA tensors. A number may be a `Size`.
@@ -70,7 +72,7 @@ class PaddedSegment:
 
         def function(*tensors: torch.Tensor) -> list[torch.Tensor | None]:
             tables = dict(zip(TABLES, tensors[-len(TABLES) :], strict=True))
-            scope = Scope(bucket, self._device, tables)
+            scope = Scope(bucket, self._device, true, tables)
             self._formulas, self._conditions = scope.formulas, scope.conditions
             with scope.entered():
                 values = {step: outer.get(step) for step in segment.inputs}
@@ -110,8 +112,11 @@ class PaddedSegment:
         if key not in self._tables:
             if len(self._tables) >= _MAX_TABLES:
                 self._tables.clear()
-            is_met = all(condition(true) for condition in self._conditions)
-            self._tables[key] = [self._table(dtype, true) for dtype in TABLES] if is_met else None
+            self._tables[key] = None
+            # A number may not fit its table.
+            with contextlib.suppress(ArithmeticError, RuntimeError):
+                if all(condition(true) for condition in self._conditions):
+                    self._tables[key] = [self._table(dtype, true) for dtype in TABLES]
         if (tables := self._tables[key]) is None:
             return None
         uploads = (t if t is None else xlac.upload(t, self._device) for t in tables)

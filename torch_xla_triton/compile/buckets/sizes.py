@@ -135,16 +135,16 @@ def true_value(size: Any, true: Symbols) -> Any:
 class Scope:
     """Where rules get numbers on the device, while they trace one node or take one live step.
 
-    A node reads them from `tables`, which each call fills by `formulas`. A live step has the
-    `true` sizes, and uploads each number by itself.
+    A node reads them from `tables`, which each call fills by `formulas`. A live step has none, and
+    uploads each number by itself. `true` are the sizes of the call that is under way.
     """
 
     def __init__(
         self,
         bucket: Bucket,
         device: torch.device,
+        true: Symbols,
         tables: Mapping[torch.dtype, torch.Tensor] | None = None,
-        true: Symbols | None = None,
     ) -> None:
         self.bucket, self.device = bucket, device
         self._tables, self._true = tables, true
@@ -157,7 +157,6 @@ class Scope:
 
     def read(self, formula: Formula, dtype: torch.dtype) -> torch.Tensor:
         if self._tables is None:
-            assert self._true is not None
             value = torch.tensor([formula(self._true)], dtype=dtype, device="cpu")
             return xlac.upload(value, self.device)[0]
         formulas = self.formulas[dtype]
@@ -167,10 +166,14 @@ class Scope:
         return self._tables[dtype][len(formulas) - 1]
 
     def assume(self, condition: Formula) -> None:
-        if self._true is None:
+        if self._tables is not None:
             self.conditions.append(condition)
         elif not condition(self._true):
             raise NoRule("these sizes")
+
+    def are_equal_now(self, first: Extent, second: Extent) -> bool:
+        """In this call only, so it is a guess about the others, which `require` has to check."""
+        return true_value(first, self._true) == true_value(second, self._true)
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self._shared:
@@ -231,6 +234,12 @@ def require(condition: Callable[..., bool], *sizes: Any) -> None:
         raise NoRule("these sizes")
 
 
+def check_int32(count: int) -> None:
+    if count > torch.iinfo(torch.int32).max:
+        raise NoRule("positions beyond 32 bits")
+
+
 def iota(count: int) -> torch.Tensor:
     """0, 1, ... as int32."""
+    check_int32(count)
     return scope().once(("iota", count), lambda: xlac.iota([count], number(0)))

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from torch_xla_triton.compile.buckets.padded import Dim, Padded, capacity_of, merged, size_of
-from torch_xla_triton.compile.buckets.sizes import Extent, NoRule, Size, capacity, number, require
+from torch_xla_triton.compile.buckets.sizes import (
+    Extent,
+    NoRule,
+    Size,
+    capacity,
+    number,
+    require,
+    scope,
+)
 from torch_xla_triton.compile.buckets.steps import result_shape, rule
 
 
@@ -15,12 +23,20 @@ def _symbols(size: Extent) -> set[Any]:
     return size.expr.free_symbols if isinstance(size, Size) else set()
 
 
+def _seem_equal(first: Extent, second: Extent) -> bool:
+    """Dynamo's guards may have made them so, as `n` is `4 * (n // 4)` if it splits into fours."""
+    return first == second or (
+        _symbols(first) == _symbols(second) and scope().are_equal_now(first, second)
+    )
+
+
 def _regrouped(x: Padded, shape: Sequence[Extent]) -> list[Dim] | None:
     """The dimensions of `shape` that need no element moved, if there are such."""
     waiting = list(merged(factor for dim in x.dims for factor in dim))
-    dims = []
+    dims, assumed = [], []
     for size in shape:
-        factors, room = [], capacity(size)
+        factors: list[Extent] = []
+        room = capacity(size)
         while room > 1 and waiting:
             factor = waiting.pop(0)
             if room % capacity(factor):
@@ -30,18 +46,22 @@ def _regrouped(x: Padded, shape: Sequence[Extent]) -> list[Dim] | None:
                     return None
                 factor, whole = factor // rest, factor
                 if factor * rest != whole:
-                    if _symbols(factor) != _symbols(size):
+                    if factors or factor != size:
                         return None
-                    require(operator.eq, factor * rest, whole)
+                    assumed.append((factor * rest, whole))
                 waiting.insert(0, rest)
             factors.append(factor)
             room //= capacity(factor)
         dims.append(dim := merged(factors))
-        # Each call checks that sizes which are spelled differently are equal.
-        is_same = size_of(dim) == size or _symbols(size_of(dim)) == _symbols(size) != set()
-        if not is_same or capacity_of(dim) != capacity(size):
+        if capacity_of(dim) != capacity(size):
             return None
-    return dims if waiting in ([], [1]) else None
+        assumed.append((size_of(dim), size))
+    if waiting not in ([], [1]) or not all(_seem_equal(*pair) for pair in assumed):
+        return None
+    for first, second in assumed:
+        if first != second:
+            require(operator.eq, first, second)
+    return dims
 
 
 def reshaped(x: Padded, shape: Sequence[Extent]) -> Padded:
