@@ -1,6 +1,6 @@
 """Compares PyTorch's samples of each operator in a bucket, with poisoned padding, with the CPU.
 
-python test/compile/buckets/padding_sweep.py [--samples N] [--seed N] [OPERATOR...]
+python test/compile/buckets/padding_sweep.py [--samples N] [--seed N] [--dtype NAME] [OPERATOR...]
 """
 
 import argparse
@@ -54,8 +54,10 @@ def _outcome(call, run):
 
 
 def _difference(actual, expected):
+    is_narrow = any(torch.is_tensor(x) and x.dtype == torch.bfloat16 for x in expected)
+    bound = 5e-2 if is_narrow else 1e-3
     try:
-        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+        torch.testing.assert_close(actual, expected, rtol=bound, atol=bound, equal_nan=True)
     except AssertionError as error:
         return " ".join(str(error).split())[:200]
     return None
@@ -79,10 +81,10 @@ def _compiled(call, seed):
     return _outcome(call, torch.compile(lambda *args, **kwargs: function(*args, **kwargs)))
 
 
-def check(name, count, seed=0):
+def check(name, count, seed=0, dtype=torch.float32):
     """For each sample, "padded", "exact", "no rule: ..." or "WRONG ..."."""
     operator = operator_calls.OPERATORS[name]
-    dtype = torch.float32 if torch.float32 in operator.dtypes else torch.int64
+    dtype = dtype if dtype in operator.dtypes else torch.int64
     calls = [
         call
         for call in operator_calls.samples(operator, dtype, 4 * count + 4, seed)
@@ -128,7 +130,8 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--samples", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default="float32")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     for name in options.names:
-        print(name, list(check(name, options.samples, options.seed)), flush=True)
+        print(name, list(check(name, options.samples, options.seed, options.dtype)), flush=True)

@@ -289,3 +289,37 @@ def test_the_edges_of_a_graph_do_not_compile_it_again():
     # Only the loss is new, where the forward and the backward pass have a graph each.
     assert compilations() - before <= 1 < count("TritonSplitGraphs")
     assert_all_padded()
+
+
+def test_real_elements_that_equal_what_padding_is_filled_with():
+    def function(x):
+        orders = (x.sort(stable=True, descending=each) for each in (False, True))
+        return (
+            *orders,
+            x.max(1),
+            x.min(1),
+            x.argmax(),
+            x.topk(2, largest=False).values,
+            x.median(1)[0],
+        )
+
+    inf, nan = torch.inf, torch.nan
+    x = torch.tensor([[-inf] * 3, [inf] * 3, [1, nan, -nan], [nan, -inf, inf], [nan] * 3])
+    with padding_at_once():
+        actual = torch.compile(function)(*with_changing_sizes(on_xla([x])))
+    assert_all_padded()
+    actual, expected = [each.cpu() for each in tree_leaves(actual)], tree_leaves(function(x))
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+def test_sums_and_sizes_are_not_rounded_to_16_bits():
+    def function(x):
+        rows = functional.layer_norm(x, x.shape[1:])
+        return x.mean(1), x / x.shape[1], rows, functional.mse_loss(x, rows)
+
+    x = (torch.rand(2, 301) + 1).bfloat16()
+    with padding_at_once():
+        actual = torch.compile(function)(*with_changing_sizes(on_xla([x])))
+    assert_all_padded()
+    assert torch.equal(actual[1].cpu(), x / 301)
+    torch.testing.assert_close([each.cpu() for each in actual], function(x), rtol=1e-2, atol=1e-2)

@@ -22,7 +22,7 @@ def _is_on_host(example: Any) -> bool:
     return isinstance(example, torch.Tensor) and not storage.is_on_xla(example)
 
 
-class Layout:
+class Outline:
     """How a graph runs in any bucket. `symbols` are those whose true values a call has."""
 
     def __init__(self, program: programs.Program, symbols: Set[str]) -> None:
@@ -79,13 +79,13 @@ class Call:
 
     def __init__(
         self,
-        layout: Layout,
+        outline: Outline,
         plan: Plan,
         true: Symbols,
         values: programs.Values,
         padded: Iterable[fx.Node] = (),
     ) -> None:
-        self._layout, self.plan, self.true = layout, plan, true
+        self._outline, self.plan, self.true = outline, plan, true
         # A tensor whose size changes is in either or both. All else is the same in both, and is
         # only in `_values`.
         self._values = values
@@ -94,7 +94,7 @@ class Call:
 
     def run(self) -> bool:
         """False if these true sizes do not suit the bucket."""
-        parts = self._layout.parts
+        parts = self._outline.parts
         while self._position < len(parts):
             part = parts[self._position]
             try:
@@ -103,8 +103,8 @@ class Call:
                 self._position += 1
             except programs.NeedsTheHost as obstacle:
                 assert isinstance(part, programs.Segment)
-                self._layout.live.add(obstacle.step)
-                divided = self._layout.program.divide(part.steps, self._layout.live)
+                self._outline.live.add(obstacle.step)
+                divided = self._outline.program.divide(part.steps, self._outline.live)
                 parts[self._position : self._position + 1] = divided
             except NoRule as error:
                 raise Obstacle(part if isinstance(part, fx.Node) else part.steps[0]) from error
@@ -112,15 +112,15 @@ class Call:
 
     def results(self) -> list[Any]:
         """Saved tensors stay padded."""
-        program = self._layout.program
+        program = self._outline.program
         saved = program.outputs[len(program.returned) :]
         return [self._trimmed(step) for step in program.returned] + [
-            self._in_bucket(step) if step in self._layout.shaped else self._values.get(step, step)
+            self._in_bucket(step) if step in self._outline.shaped else self._values.get(step, step)
             for step in saved
         ]
 
     def finish_exactly(self) -> list[Any]:
-        program, parts = self._layout.program, self._layout.parts[self._position :]
+        program, parts = self._outline.program, self._outline.parts[self._position :]
         for step in self._padded.keys() & self.plan.forms.keys():
             self._trimmed(step)
         return program.run(parts, self._values)
@@ -152,22 +152,24 @@ class Call:
                 with Scope(self.plan.bucket, tensor.device, self.true).entered():
                     tensor = Padded(tensor, dims).plain().tensor
             shape = [true_value(size_of(dim), self.true) for dim in dims]
-            self._values[step] = edges.trim(tensor, shape, self._layout.order_of(step))
+            self._values[step] = edges.trim(tensor, shape, self._outline.order_of(step))
         return self._values[step]
 
     def _run_node(self, segment: programs.Segment) -> bool:
-        layout, plan, values = self._layout, self.plan, self._values
+        outline, plan, values = self._outline, self.plan, self._values
         if len(segment.devices) != 1:
             if segment.devices:
                 raise NoRule("several devices")
             return all(map(self._take, segment.steps))
-        tensors = [self._in_bucket(s) if s in layout.shaped else values[s] for s in segment.tensors]
+        tensors = [
+            self._in_bucket(s) if s in outline.shaped else values[s] for s in segment.tensors
+        ]
         if segment not in plan.nodes:
             outer = values | dict(zip(segment.tensors, tensors, strict=True))
-            node = PaddedSegment(segment, plan.bucket, plan.forms, layout.zeroed, outer, self.true)
+            node = PaddedSegment(segment, plan.bucket, plan.forms, outline.zeroed, outer, self.true)
             others = plan.forms | node.constants
             bare = (step for step in segment.seen_by_python if step not in others)
-            plan.nodes[segment] = node, [step for step in bare if layout.order_of(step)]
+            plan.nodes[segment] = node, [step for step in bare if outline.order_of(step)]
         node, permuted = plan.nodes[segment]
         if not plan.suits(self.true) or (results := node(tensors, self.true)) is None:
             return False
@@ -177,7 +179,7 @@ class Call:
             is_tensor = isinstance(constant, torch.Tensor)
             values[step] = constant.clone() if is_tensor else true_value(constant, self.true)
         for step in permuted:
-            values[step] = edges.lay_out(values[step], layout.order_of(step))
+            values[step] = edges.lay_out(values[step], outline.order_of(step))
         return True
 
     def _take(self, step: Any) -> bool:
@@ -202,12 +204,12 @@ class Call:
         return True
 
     def _is_known(self, example: Any) -> bool:
-        return isinstance(example, steps.SYMBOLIC) and self._layout.symbols >= {
+        return isinstance(example, steps.SYMBOLIC) and self._outline.symbols >= {
             symbol.name for symbol in free_symbols(example)
         }
 
     def _needs_rule(self, step: Any) -> bool:
-        if step in self._layout.program.views or step.target in (
+        if step in self._outline.program.views or step.target in (
             storage.update_all,
             operator.getitem,
         ):
@@ -217,7 +219,7 @@ class Call:
             [source] = programs.examples_of(step.args[:1])
             if source.device != results[0].device:
                 return False
-        shaped = [each for each in (step, *step.all_input_nodes) if each in self._layout.shaped]
+        shaped = [each for each in (step, *step.all_input_nodes) if each in self._outline.shaped]
         with Scope(self.plan.bucket, torch.device("cpu"), self.true).entered():
             return steps.has_changing_shape(
                 list(filter(programs.is_on_xla, programs.examples_of(shaped)))
@@ -227,7 +229,7 @@ class Call:
         example = step.meta.get("val")
         if self._is_known(example):
             return steps.size_from(example)
-        if step not in self._layout.shaped:
+        if step not in self._outline.shaped:
             return self._values[step]
         if _is_on_host(example) and steps.has_changing_shape(example):
             raise NoRule("a CPU tensor whose size changes")

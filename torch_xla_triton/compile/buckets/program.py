@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -13,7 +13,7 @@ from torch._dynamo.compiled_autograd import AutogradCompilerInstance
 
 from torch_xla_triton.compile import programs
 from torch_xla_triton.compile.buckets import edges, steps
-from torch_xla_triton.compile.buckets.calls import Call, Layout, Plan
+from torch_xla_triton.compile.buckets.calls import Call, Outline, Plan
 from torch_xla_triton.compile.buckets.ladder import (
     Capacities,
     Ladder,
@@ -56,7 +56,7 @@ def _symbols_of_shapes(graph: fx.Graph) -> dict[sympy.Symbol, Any]:
         symbol: size.node.shape_env
         for example in programs.examples_of(graph.nodes)
         if isinstance(example, torch.Tensor)
-        for size in example.shape
+        for size in cast(Any, example.shape)
         if isinstance(size, torch.SymInt)
         for symbol in size.node.expr.free_symbols
     }
@@ -106,7 +106,7 @@ class _Forward:
         self._ticket_position = next(
             (i for i in saved if isinstance(examples[i], torch.SymInt)), None
         )
-        self._layout: Layout | None = None
+        self._outline: Outline | None = None
         self._plans: dict[Hashable, Plan] = {}
         # Sizes that depend on values have no source.
         self._is_possible = self._sources.keys() >= self._ranges.keys() and (
@@ -139,8 +139,8 @@ class _Forward:
         capacities = self._ladder.choose(sizes, given)
         if capacities is None:
             return None
-        if self._layout is None:
-            self._layout = Layout(self._program, self._sources.keys())
+        if self._outline is None:
+            self._outline = Outline(self._program, self._sources.keys())
         fixed = tuple(size for size, own in zip(sizes, capacities, strict=True) if own is None)
         key = modes.of_operators(), steps.is_poisoning, capacities, fixed
         if (plan := self._plans.get(key)) is None:
@@ -150,7 +150,7 @@ class _Forward:
         has_no_backward = any(later.is_refused for later in plan.following.values())
         if plan.is_refused or (has_no_backward and not may_be_recomputed()):
             return None
-        return Call(self._layout, plan, true, dict(zip(self._program.inputs, inputs, strict=True)))
+        return Call(self._outline, plan, true, dict(zip(self._program.inputs, inputs, strict=True)))
 
     def _capacity_in(self, inputs: list[Any], name: str) -> int | None:
         """That of an input which another graph has left padded."""
@@ -172,7 +172,7 @@ class _Backward:
         self._program, self._numbers = program, numbers
         # The saved tensors come first, and then the gradients of the results.
         self._tensors = [step for step in program.inputs if torch.is_tensor(step.meta.get("val"))]
-        self._layout: Layout | None = None
+        self._outline: Outline | None = None
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         note_backward_pass()
@@ -180,8 +180,8 @@ class _Backward:
         if position is None:
             return self._program(inputs)
         ticket = inputs[position]
-        if self._layout is None:
-            self._layout = Layout(self._program, ticket.true.keys())
+        if self._outline is None:
+            self._outline = Outline(self._program, ticket.true.keys())
         earlier = ticket.plan
         if (plan := earlier.following.get(modes.of_operators())) is None:
             plan = earlier.following[modes.of_operators()] = Plan(earlier.bucket)
@@ -190,7 +190,7 @@ class _Backward:
         values = dict(zip(self._program.inputs, inputs, strict=True))
         values[self._program.inputs[position]] = int(ticket)
         inputs.clear()
-        call = Call(self._layout, plan, ticket.true, values, self._tensors[: len(earlier.saved)])
+        call = Call(self._outline, plan, ticket.true, values, self._tensors[: len(earlier.saved)])
         if not plan.is_refused and _run(call):
             return call.results()
         return call.finish_exactly()
@@ -214,7 +214,9 @@ def may_pad() -> bool:
 def refuse_padded_tensors(copy_backward_graph: Function) -> Function:
     """Compiled autograd copies a backward graph, and would run it on padding with no rules."""
 
-    def wrapper(self: Any, inputs: Any, proxies: Any, saved: Any, own: Any, ctx: Any, *rest: Any) -> Any:
+    def wrapper(
+        self: Any, inputs: Any, proxies: Any, saved: Any, own: Any, ctx: Any, *rest: Any
+    ) -> Any:
         global _has_met_compiled_autograd
         _has_met_compiled_autograd |= any(map(storage.is_on_xla, saved))
         if any(type(number) is _Ticket for number in ctx.symints):

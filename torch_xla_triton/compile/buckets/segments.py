@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ class Obstacle(Exception):
         self.step = step
 
 
-def evaluate(step: Any, values: Mapping[fx.Node, Any]) -> Any:
+def evaluate(step: Any, values: programs.Values) -> Any:
     example = step.meta.get("val")
     if isinstance(example, (*steps.SYMBOLIC, int, float)):
         return steps.size_from(example)
@@ -87,15 +87,12 @@ class PaddedSegment:
                         values[step] = prepared(step, evaluate(step, values))
                     except NoRule as error:
                         raise Obstacle(step) from error
-            results = []
             for step in segment.outputs:
-                value = values[step]
-                if isinstance(value, Padded):
-                    forms[step], value = Form(value.dims, value.is_zeroed), value.tensor
-                if not programs.is_on_xla(value):
-                    self.constants[step], value = value, None
-                results.append(value)
-            return results
+                if isinstance(result := values[step], Padded):
+                    forms[step], values[step] = Form(result.dims, result.is_zeroed), result.tensor
+                elif not programs.is_on_xla(result):
+                    self.constants[step], values[step] = result, None
+            return [values[step] for step in segment.outputs]
 
         examples = [outer[step] for step in segment.tensors]
         examples += [torch.empty(n, dtype=dtype, device="meta") for dtype, n in TABLES.items()]
@@ -119,7 +116,7 @@ class PaddedSegment:
                     self._tables[key] = [self._table(dtype, true) for dtype in TABLES]
         if (tables := self._tables[key]) is None:
             return None
-        uploads = (t if t is None else xlac.upload(t, self._device) for t in tables)
+        uploads: Any = (t if t is None else xlac.upload(t, self._device) for t in tables)
         return self._node([*tensors, *uploads])
 
     def _table(self, dtype: torch.dtype, true: Symbols) -> torch.Tensor | None:

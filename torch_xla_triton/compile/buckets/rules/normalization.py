@@ -90,9 +90,8 @@ def _layer_norm_backward(
     sums = (
         total(x, each, rows).squeeze(rows) if rows else each for each in (grads * normal, grads)
     )
-    parameters = [Padded(each, x.dims[axes[0] :]) for each in sums]
     own = _input_gradient(x, scaled, normal, scale.tensor, axes)
-    return _as_expected([own, *parameters], wanted)
+    return _as_expected([own, *(Padded(each, x.dims[axes[0] :]) for each in sums)], wanted)
 
 
 def _per_channel(x: Padded, value: Optional) -> Any:

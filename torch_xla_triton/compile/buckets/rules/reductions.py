@@ -112,7 +112,7 @@ def _distance(op: Any, first: Padded, second: Padded, order: float = 2) -> Any:
 
 def total(x: Padded, tensor: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
     """The sum of the real elements of a tensor like `x`. It keeps the dimensions."""
-    return x.like(tensor).filled(0, axes).tensor.sum(axes, keepdim=True)
+    return x.like(tensor).filled(0, axes).tensor.sum(list(axes), keepdim=True)
 
 
 def average(x: Padded, tensor: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
@@ -120,7 +120,7 @@ def average(x: Padded, tensor: torch.Tensor, axes: Sequence[int]) -> torch.Tenso
 
 
 def _shaped(x: Padded, kept: torch.Tensor, axes: Sequence[int], keepdim: bool) -> Padded:
-    return Padded(kept if keepdim else kept.squeeze(axes), _reduced_dims(x, axes, keepdim))
+    return Padded(kept if keepdim else kept.squeeze(list(axes)), _reduced_dims(x, axes, keepdim))
 
 
 @rule("mean mean.dim")
@@ -153,8 +153,8 @@ def _variance(op: Any, *args: Any, **kwargs: Any) -> Any:
     divisor = computed(_degrees_of_freedom, *numbers, dtype=values.dtype)
     spread = total(x, (values - mean).square(), axes) / divisor
     results = [spread.sqrt() if "std" in op.name() else spread, mean]
-    spread, mean = (_shaped(x, each.to(x.dtype), axes, given["keepdim"]) for each in results)
-    return [spread, mean] if "mean" in op.name() else spread
+    both = [_shaped(x, each.to(x.dtype), axes, given["keepdim"]) for each in results]
+    return both if "mean" in op.name() else both[0]
 
 
 @rule("cummax cummin cumprod cumsum logcumsumexp")

@@ -101,7 +101,7 @@ def _unsqueeze(op: Any, x: Padded, dim: int) -> Padded:
 
 
 def permuted(x: Padded, order: Sequence[int]) -> Padded:
-    return Padded(x.tensor.permute(order), [x.dims[axis] for axis in order], x.is_zeroed)
+    return Padded(x.tensor.permute(list(order)), [x.dims[axis] for axis in order], x.is_zeroed)
 
 
 @rule("permute permute_copy")

@@ -213,7 +213,11 @@ def _sides(x: Padded, widths: Sequence[Extent]) -> list[tuple[int, Extent, Exten
 def _pad(op: Any, x: Padded, widths: Sequence[Extent], value: Any = 0) -> Padded:
     shape = result_shape()
     for axis, before, after in _sides(x, widths):
-        if varies([before, after]) or len(x.dims[axis]) > 1 or min(before, after) < 0:
+        if (
+            varies([before, after])
+            or len(x.dims[axis]) > 1
+            or min(map(capacity, (before, after))) < 0
+        ):
             first = before if isinstance(before, int) else number(before)
             x = _placed(x, axis, first, 1, _full(x, axis, shape[axis], value))
             continue

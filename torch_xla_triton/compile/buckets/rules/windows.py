@@ -114,7 +114,7 @@ def _average_pool_backward(op: Any, *args: Any, **kwargs: Any) -> Padded:
 
 def _renumbered(places: torch.Tensor, old: Sequence[Any], new: Sequence[Any]) -> torch.Tensor:
     """Row-major positions in an image, from those in one with other sides."""
-    result, stride = torch.zeros_like(places), 1
+    result, stride = torch.zeros_like(places), number(1)
     for before, after in zip(reversed(old[1:]), reversed(new[1:]), strict=True):
         outer = torch.div(places, number(before), rounding_mode="trunc")
         result = result + (places - outer * number(before)) * stride
@@ -158,8 +158,8 @@ def _rebinned(x: Padded, shape: Sequence[Any], is_backward: bool) -> Padded:
     dtype, x = x.dtype, x.like(wide(x.tensor))
     for axis in range(-len(shape), 0):
         x, new = x.plain([axis]), shape[axis]
-        sizes = (new, x.shape[axis]) if is_backward else (x.shape[axis], new)
-        is_inside, counts = _bins(*sizes, x.dtype)
+        size, count = (new, x.shape[axis]) if is_backward else (x.shape[axis], new)
+        is_inside, counts = _bins(size, count, x.dtype)
         values = x.tensor.movedim(axis, -1)
         values = values[..., None] if is_backward else values[..., None, :]
         sums = torch.where(is_inside, values / counts, 0).sum(-2 if is_backward else -1)
