@@ -8,9 +8,11 @@ from kernels import assert_equal, xla
 
 from torch_xla_triton.kernel.compiled import GRID, Kernel
 from torch_xla_triton.kernel.parameters import Address
-from torch_xla_triton.launch import plan
+from torch_xla_triton.launch import device, plan
 from torch_xla_triton.launch.buffers import Buffer, Placement, Role
 from torch_xla_triton.xla.arrays import Array
+
+needs_clusters = pytest.mark.skipif(device.gpu().capability < 90, reason="needs clusters")
 
 
 @triton.jit
@@ -41,7 +43,7 @@ def test_only_the_true_grid_runs(grid):
 
 @pytest.mark.parametrize(
     "options",
-    [{"launch_cooperative_grid": True}, pytest.param({"num_ctas": 2}, marks=pytest.mark.hopper)],
+    [{"launch_cooperative_grid": True}, pytest.param({"num_ctas": 2}, marks=needs_clusters)],
 )
 def test_programs_that_run_together_need_their_real_grid(options):
     with pytest.raises(NotImplementedError, match="run together"):

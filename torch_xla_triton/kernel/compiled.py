@@ -181,7 +181,7 @@ class Kernel:
         text = ptx.load_from_memory(self.compiled.asm["ptx"], scalars)
         pointers = [position[self.memory[index]] for index in self.moving(indirect)]
         if GRID in indirect:
-            if self.cooperative or self.cluster != (1, 1, 1):
+            if self.cooperative or self.compiled.metadata.num_ctas > 1:
                 raise NotImplementedError("its programs run together, so none can leave early")
             text = ptx.load_grid_from_memory(text)
         text = ptx.add_offsets_from_memory(text, pointers)
