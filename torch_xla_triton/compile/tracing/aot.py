@@ -65,6 +65,7 @@ def compile_graph(
     with compiled_autograd._disable():
         job = _Job(module, examples, options)
         compiled = job.load() or job.trace()
+    torch._dynamo.utils.counters["aot_autograd"].update(total=1, ok=1)
     own = job.own_tensors
     return disable(lambda *args: compiled([*own, *args]))
 
