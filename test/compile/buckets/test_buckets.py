@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from torch_xla_triton.compile.buckets import ladder, program, steps
+from torch_xla_triton.compile.buckets import edges, ladder, program, steps
 
 
 @pytest.fixture(autouse=True)
@@ -323,3 +323,22 @@ def test_sums_and_sizes_are_not_rounded_to_16_bits():
     assert_all_padded()
     assert torch.equal(actual[1].cpu(), x / 301)
     torch.testing.assert_close([each.cpu() for each in actual], function(x), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("is_training", "affordable", "expected"),
+    [
+        (True, 1 << 30, [256, 256, 64, 256, 512]),
+        (False, 1 << 30, [192, 192, 64, 256, 384]),
+        (True, 0, [160, 160, 64, 256, 320]),
+    ],
+)
+def test_the_ladder(monkeypatch, is_training, affordable, expected):
+    monkeypatch.setattr(ladder, "_WORK_TO_START", 0)
+    monkeypatch.setattr(ladder, "_AFFORDABLE_WORK", affordable)
+    compiled, capacities = torch.compile(lambda x: x.sin()), []
+    for length in (9, 140, 130, 60, 250, 300):
+        result = compiled(torch.empty(length, device="xla", requires_grad=is_training))
+        capacities.append(edges.padded_value(result))
+        torch_xla.sync()
+    assert [len(each) for each in capacities[1:]] == expected

@@ -83,9 +83,15 @@ def _rounded_up(size: int, rungs: int) -> int:
 
 
 class Ladder:
-    """`limits` has the greatest value that Dynamo's guards allow for each symbol."""
+    """`limits` has the greatest value that Dynamo's guards allow for each symbol.
 
-    def __init__(self, graph: fx.Graph, limits: Mapping[str, int], origin: Origin) -> None:
+    A graph with no backward pass `is_quick_to_compile`.
+    """
+
+    def __init__(
+        self, graph: fx.Graph, limits: Mapping[str, int], origin: Origin, is_quick_to_compile: bool
+    ) -> None:
+        self._is_quick_to_compile = is_quick_to_compile
         self._limits, self._first_step = limits, origin.first_step
         examples = tree_leaves([step.meta.get("val") for step in graph.nodes])
         self._shapes = collections.Counter(
@@ -174,7 +180,9 @@ class Ladder:
 
     def _candidates(self, sizes: Sizes, given: Capacities) -> Iterator[Capacities]:
         """From the loosest to the tightest."""
-        for least, rungs in ((_LEAST_CAPACITY, 1), (1, 1), (1, 2), (1, 4), (1, 8)):
+        ladders = [(_LEAST_CAPACITY, 1), (1, 1), (1, 2), (1, 4), (1, 8)]
+        is_busy = self._work(sizes, sizes) > 2 * _WORK_TO_START * self._shapes.total()
+        for least, rungs in ladders[2:] if self._is_quick_to_compile and is_busy else ladders:
             yield tuple(
                 (own or min(_rounded_up(max(size, least), rungs), limit)) if is_changing else None
                 for size, own, limit, is_changing in zip(

@@ -99,7 +99,9 @@ class _Forward:
             for own in [shapes.var_to_range[symbol]]
         }
         limits = {name: most for name, (_, most) in self._ranges.items()}
-        self._ladder = Ladder(program.graph, limits, origin)
+        self._ladder = Ladder(
+            program.graph, limits, origin, program.returned == list(program.outputs)
+        )
         saved = range(len(program.returned), len(program.outputs))
         examples = {i: _example(program.outputs[i]) for i in saved}
         self._saved = [program.outputs[i] for i in saved if torch.is_tensor(examples[i])]
