@@ -31,8 +31,8 @@ from torch_xla_triton.xla.arrays import ELEMENT_TYPES
 # Moving this many bytes through the host takes about as long as compiling a small graph. A graph
 # that has cost as much there is compiled after all.
 _BYTES_PER_COMPILATION = 32 << 20
-# What waiting for the device counts for.
-_BYTES_PER_RUN = 512 << 10
+# Each run also waits for the device, which keeps the host from working ahead.
+_BYTES_PER_RUN = 2 << 20
 
 
 def mark_count(tensor: torch.Tensor) -> torch.Tensor:
