@@ -132,9 +132,12 @@ void Learn(Family& family, Variant variant, const Stretch& nodes, const Mask& kn
 
 // Adds the nodes that have `count` as a size, unless that is also one of the model's own sizes.
 void AddCounted(const Stretch& nodes, int64_t count, Mask& mask) {
+  // Reshapes add multiples of it.
+  std::vector<int64_t> counts = {count};
   auto has_count = [&](const Node& node, size_t output) {
     const at::DimVector& sizes = ShapeOf(node, output).sizes;
-    return std::find(sizes.begin(), sizes.end(), count) != sizes.end();
+    return std::find_first_of(sizes.begin(), sizes.end(), counts.begin(), counts.end()) !=
+           sizes.end();
   };
   Mask added = mask, follows_count(nodes.size()), follows_product(nodes.size());
   for (size_t i = 0; i < nodes.size(); ++i) {
@@ -153,7 +156,12 @@ void AddCounted(const Stretch& nodes, int64_t count, Mask& mask) {
       if (source >= 0 && follows_product[source]) follows_product[i] = true;
     }
     if (is_counted && follows_product[i] && !follows_count[i]) return;
-    if (is_counted) added[i] = true;
+    if (!is_counted) continue;
+    added[i] = true;
+    if (node.op().op != at::aten::view || has_count(node, 0)) continue;
+    for (int64_t size : ShapeOf(node, 0).sizes) {
+      if (size && size % count == 0) counts.push_back(size);
+    }
   }
   if (nodes.IsMinor(added)) mask = std::move(added);
 }

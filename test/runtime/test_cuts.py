@@ -81,6 +81,16 @@ def test_a_loss_over_a_mask(compiles, syncs, compiled_products, fresh_compiler):
     assert [count for count in compiled_products if count] == [2, 3]
 
 
+def test_a_mask_of_two_dimensions(compiled_products):
+    model, x = layers(15), torch.randn(4, 8, 4)
+    on_xla = copy.deepcopy(model).to("xla")
+    for count in (11, 13, 7):
+        mask = torch.arange(32).view(4, 8) * 5 % 32 < count
+        found = on_xla(x.to("xla"))[mask.to("xla")].flatten().exp().sum()
+        torch.testing.assert_close(found.cpu(), model(x)[mask].exp().sum())
+    assert sum(compiled_products) == 2
+
+
 def test_a_count_that_stays_the_same_gets_one_graph():
     model, x = layers(14).to("xla"), torch.randn(6, 4).to("xla")
     mask = (torch.arange(6) > 2).to("xla")
