@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from torch_xla_triton.dispatch import Stage, override
+from torch_xla_triton.dispatch import Stage, kernels, override
 from torch_xla_triton.tensors import geometry, storage
 
 Dimensions = list[tuple[int, int]]
@@ -121,3 +121,14 @@ def _put_in_memory(
     copy = memory if storage.is_like_base(tensor) else geometry.same_view(memory, tensor)
     storage.overwrite(copy.as_strided(*where), source.to(tensor.dtype))
     return copy
+
+
+@override("as_strided_", Stage.REPAIR, complex="always")
+def _restride(kernel: Callable[..., Any], tensor: torch.Tensor, *where: Any) -> torch.Tensor:
+    """AOTAutograd repeats each in-place view, such as `t_`, on a stand-in that has no value.
+
+    torch_xla would copy that to the CPU, and end the process. Only its sizes and strides change.
+    """
+    if not storage.is_traced(tensor):
+        return kernel(tensor, *where)
+    return kernels.kernel_of("as_strided_", "CPU")(kernels.key_set("CPU"), tensor, *where)
