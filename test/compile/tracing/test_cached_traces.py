@@ -1,5 +1,7 @@
 """Traces in the persistent cache. `torch.compiler.reset()` stands for a new process."""
 
+import functools
+
 import pytest
 import torch
 from kernels import assert_close, counter
@@ -7,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_xla_triton.compile import partitioning
 from torch_xla_triton.compile.tracing import keys
+from torch_xla_triton.xla import sharding
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "full_precision")
 
@@ -83,6 +86,8 @@ def test_whatever_differs_is_traced_again(folder, monkeypatch):
     assert [hits(scaled(2), y) for y in (torch.randn(3), weights(3), weights(3))] == [0, 0, 1]
     with torch.no_grad():
         assert hits(scaled(2), weights(3)) == 0
+    with sharding.working_on_shards():
+        assert hits(scaled(2), x) == 0
     torch.set_default_dtype(torch.float64)
     try:
         assert hits(scaled(2), x) == 0
@@ -94,6 +99,15 @@ def test_whatever_differs_is_traced_again(folder, monkeypatch):
     assert [hits(scaled(2), x), hits(scaled(2), x)] == [0, 1]
     monkeypatch.setattr(keys, "_software", lambda: b"another release")
     assert hits(scaled(2), x) == 0
+
+
+def test_functions_from_one_factory_are_told_apart():
+    def pooling(pool):
+        return lambda x: [pool(x, 2)]
+
+    adaptive, plain = torch.nn.functional.adaptive_max_pool2d, torch.nn.functional.max_pool2d
+    x = torch.randn(1, 6, 6)
+    assert [hits(pooling(pool), x) for pool in (adaptive, plain, adaptive)] == [0, 0, 1]
 
 
 def test_a_cached_trace_holds_only_for_sizes_that_pass_its_tests(monkeypatch):
@@ -116,7 +130,9 @@ def test_a_librarys_operator_or_function_is_never_cached(folder):
         library.define("scale(Tensor x) -> Tensor")
         library.impl("scale", lambda x: x * factor, "CompositeImplicitAutograd")
         hidden = torch.compiler.allow_in_graph(lambda x: x * factor)
+        wrapped = torch.compiler.allow_in_graph(functools.lru_cache(0)(lambda x: x * factor))
         for factor in (2, 3):  # noqa: B007
             assert hits(lambda x: [torch.ops.cached_traces.scale(x)], torch.randn(3)) == 0
             assert hits(lambda x: [hidden(x)], torch.randn(3)) == 0
+            assert hits(lambda x: [wrapped(x)], torch.randn(3)) == 0
     assert not list(folder.glob("*.trace"))

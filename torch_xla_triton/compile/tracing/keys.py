@@ -18,7 +18,7 @@ from torch_xla_triton import patching
 from torch_xla_triton.compile.tracing import steps
 from torch_xla_triton.launch import symbolic
 from torch_xla_triton.runtime import backend, cache
-from torch_xla_triton.xla import modes
+from torch_xla_triton.xla import modes, sharding
 
 
 def entry_for(
@@ -54,7 +54,7 @@ def _settings() -> Iterator[Any]:
         raise steps.Opaque("a transform, or other ranks")
     gpus = [(gpu.capability, gpu.multiprocessors) for gpu in backend.current().gpus[:1]]
     yield backend.current().name, gpus, torch_xla.runtime.is_spmd(), torch_xla.device()
-    yield modes.of_python(), symbolic.allowed.get()
+    yield modes.of_python(), symbolic.allowed.get(), sharding.are_shards()
     configs: Any = config, shapes_config
     yield [each.save_config_portable() for each in configs]
 

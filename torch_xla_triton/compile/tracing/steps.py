@@ -1,6 +1,7 @@
 """Describes the steps of Dynamo's graph in terms that mean the same in any process."""
 
 import inspect
+import sys
 import types
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -23,6 +24,7 @@ _CONSTANTS = (
     *(types.NoneType, types.EllipsisType, bool, int, float, complex, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -83,7 +85,18 @@ def _target(step: Any) -> str:
             autograd_cache.check_node_safe(step)
         except autograd_cache.BypassAOTAutogradCache as reason:
             raise Opaque(reason) from None
-    return f"{target.__module__}.{target.__qualname__}"
+    return _name(target)
+
+
+def _name(function: Any) -> str:
+    if isinstance(function, _METHODS):
+        return function.__qualname__
+    if "<locals>" not in function.__qualname__:
+        return f"{function.__module__}.{function.__qualname__}"
+    # The functions from one factory, such as all kinds of max pooling, share a qualified name.
+    if getattr(sys.modules.get(function.__module__), function.__name__, None) is not function:
+        raise Opaque(f"a closure, {function}")
+    return f"{function.__module__}.{function.__name__}"
 
 
 def _takes_graphs(target: Any) -> bool:
@@ -112,7 +125,7 @@ def _is_known(function: Any) -> bool:
         return is_ours or file.is_relative_to(_TORCH)
     if inspect.isbuiltin(function):
         return (function.__module__ or "").partition(".")[0] in _BUILT_IN
-    return inspect.ismethoddescriptor(function) or function is torch.Size
+    return isinstance(function, _METHODS) or function is torch.Size
 
 
 def expression(number: Any) -> Any:
