@@ -100,6 +100,20 @@ def test_an_index_that_is_one_of_several_results():
     check(function, torch.randn(5), torch.randn(5, 4))
 
 
+def test_indices_that_count_from_the_end():
+    def function(x, index):
+        return (
+            with_gradient(lambda x: x.index_fill(0, index, 3), x),
+            x.clone().index_fill_(-1, index, x[0, 0]),
+            x.index_fill(1, index[0], 3),
+            x[0, 0].index_fill(0, index[:1], 3),
+            x.take(index),
+            x.put(index, x[0, :3]),
+        )
+
+    check(function, torch.randn(5, 4), torch.tensor([-1, 1, -4]))
+
+
 def test_special_values_pass_through():
     def function(x):
         gradients = [

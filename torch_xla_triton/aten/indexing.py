@@ -67,7 +67,6 @@ def _on_its_own(index: torch.Tensor) -> torch.Tensor:
     return torch.view_copy(index, index.shape)
 
 
-@override("index_fill_.int_Scalar index_fill_.int_Tensor", Stage.REPAIR)
 def _with_index(
     kernel: Function,
     tensor: torch.Tensor,
@@ -78,6 +77,15 @@ def _with_index(
 ) -> torch.Tensor:
     """torch_xla ends the process if the index is one of several results, as that of `sort` is."""
     return kernel(tensor, dim, _on_its_own(index), *args, **options)
+
+
+@override("index_fill_.int_Scalar index_fill_.int_Tensor", Stage.REPAIR)
+def _index_fill(
+    kernel: Function, tensor: torch.Tensor, dim: int, index: torch.Tensor, value: Any
+) -> torch.Tensor:
+    """torch_xla skips an index that counts from the end."""
+    size = tensor.size(dim) if tensor.dim() else 1
+    return _with_index(kernel, tensor, dim, torch.where(index < 0, index + size, index), value)
 
 
 @override("index_add index_copy", Stage.REPAIR, with_name=True, scalars="self")
