@@ -1,6 +1,7 @@
 """Compiled functions whose sizes change, against the CPU, with poisoned padding."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -185,6 +186,23 @@ def test_an_index_beyond_the_true_size_does_not_read_padding():
     assert found[1].isnan().tolist() == [False, True, False]
 
 
+def test_a_tensor_that_is_looked_up_in_itself():
+    """The first call runs exactly, and finds that the look-up has to be a live step."""
+    compiled = torch.compile(lambda x: torch.searchsorted(x, x, right=True), dynamic=True)
+    for length in (9, 5, 12):
+        x = torch.randint(4, (length,)).sort().values
+        with mock.patch.object(steps, "is_poisoning", False):  # Poison would be in sorted order.
+            assert_close(compiled(x.to("xla")), torch.searchsorted(x, x, right=True))
+        torch_xla.sync()
+
+
+@pytest.mark.parametrize("changing", [0, 1])
+def test_filling_rows_that_count_from_the_end(changing):
+    x, rows = torch.randn(6, 5, requires_grad=True), torch.tensor([-1, 2, -6])
+    check_once(lambda x, i: x.index_fill(0, i, 2), x, rows, dims=lambda t: [changing % t.dim()])
+    assert_all_padded()
+
+
 def test_live_steps_and_written_inputs():
     def function(x, total, scale):
         x.mul_(scale)
@@ -229,6 +247,21 @@ def test_a_checkpoint_around_a_compiled_function():
         actual = with_gradients(lambda x: checkpoint(compiled, x, use_reentrant=False), on_xla(x))
         assert_close(actual, with_gradients(lambda x: x.softmax(0).sin(), x))
     assert_all_padded()
+
+
+def test_a_checkpoint_of_a_call_from_before_the_size_changed():
+    def step(function, *inputs):
+        return [checkpoint(function, x, use_reentrant=False) for x in inputs]
+
+    def function(x):
+        return x.softmax(0).sin()
+
+    compiled = torch.compile(function)
+    for lengths in ((3, 3), (3, 5), (3, 6)):
+        inputs = [torch.randn(length, requires_grad=True) for length in lengths]
+        actual = with_gradients(lambda *x: step(compiled, *x), *on_xla(inputs))
+        assert_close(actual, with_gradients(lambda *x: step(function, *x), *inputs))
+    assert count("TritonPaddedCalls")
 
 
 def run_steps(compiled, *all_lengths):

@@ -119,10 +119,14 @@ class Ladder:
             self._initial.remove(sizes)
             self._chosen.pop(sizes, None)
         if sizes not in self._chosen:
+            if _is_recomputing():
+                return None  # Its forward pass ran exactly, in a graph from before sizes changed.
             if len(self._chosen) >= _MAX_REMEMBERED:
-                self._chosen.clear()
+                del self._chosen[next(iter(self._chosen))]
             self._chosen[sizes] = self._for_new(sizes, given)
-        return self._chosen[sizes]
+        # The latest are forgotten last, since a checkpoint may ask for them again.
+        chosen = self._chosen[sizes] = self._chosen.pop(sizes, None)
+        return chosen
 
     def refuse(self, sizes: Sizes) -> None:
         """These run exactly from now on."""
@@ -204,3 +208,7 @@ class Ladder:
 def may_be_recomputed() -> bool:
     """A checkpoint calls the graph a second time, and needs saved tensors of the same shapes."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _is_recomputing() -> bool:
+    return may_be_recomputed() and torch._C._current_graph_task_id() != -1

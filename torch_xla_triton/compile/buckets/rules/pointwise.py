@@ -175,11 +175,11 @@ def _eye(op: Any, *sizes: Extent, **options: Any) -> torch.Tensor:
 def _look_up(op: Any, *args: Any, **kwargs: Any) -> Padded:
     """Each element is looked up in a table of a fixed size."""
     given = named(op, args, kwargs)
-    values = given["self" if "self" in given else "elements"]
-    tables = [x for x in given.values() if isinstance(x, Padded) and x is not values]
+    sought = "self" if "self" in given else "elements"
+    tables = [x for name, x in given.items() if isinstance(x, Padded) and name != sought]
     if any(table.rank > 1 or table.padded_axes() for table in tables):
         raise NoRule("a table whose size changes")
-    return values.like(op(**tree_map_only(Padded, lambda x: x.tensor, given)))
+    return given[sought].like(op(**tree_map_only(Padded, lambda x: x.tensor, given)))
 
 
 @rule("linalg_cross")
