@@ -52,6 +52,25 @@ def test_any_other_first_batch_runs_exactly(length, options):
     assert costs(pooled, [length] * 2, **options) == [EXACT, (0, 0, 0)]
 
 
+@pytest.mark.parametrize(
+    "forbidding",
+    [
+        lambda: torch.compiler.set_stance("fail_on_recompile"),
+        lambda: torch._dynamo.config.patch(error_on_recompile=True),
+    ],
+)
+def test_the_same_batch_runs_again_where_compiling_is_forbidden(forbidding):
+    mask = torch.arange(45) < torch.tensor([[45], [40]])
+    batch, table = {"ids": torch.randint(9, (2, 45)), "mask": mask.long()}, torch.randn(9, 5)
+    compiled, before = torch.compile(pooled), counter("TritonExpectedLengths")
+    on_xla = {name: value.to("xla") for name, value in batch.items()}
+    compiled(on_xla, table=table.to("xla"))
+    assert counter("TritonExpectedLengths") == before + 1
+    with forbidding():
+        result = compiled(on_xla, table=table.to("xla"))
+    assert_close(result, pooled(batch, table=table))
+
+
 def test_a_function_with_a_graph_break_runs_exactly():
     def breaking(batch, *, table):
         result = pooled(batch, table=table)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, eval_frame
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.compile.buckets import ladder, program
@@ -71,7 +71,7 @@ def _with_symbols(tensors: list[torch.Tensor]) -> Iterator[None]:
 
 
 class _Confirmation:
-    """A guard that fails until a call has another length than the first."""
+    """A guard that fails until a call has another length than the first, if it may fail."""
 
     def __init__(self, path: Path, length: int) -> None:
         self._path, self._length, self._has_changed = path, length, False
@@ -81,7 +81,13 @@ class _Confirmation:
             with contextlib.suppress(LookupError, TypeError, AttributeError):
                 mask = functools.reduce(lambda value, key: value[key], self._path, arguments)
                 self._has_changed = mask.shape[1] != self._length
-        return self._has_changed
+        return self._has_changed or not _may_compile_again()
+
+
+def _may_compile_again() -> bool:
+    """A program may forbid that after its first call."""
+    is_forbidden = eval_frame._stance.stance in ("fail_on_recompile", "eager_on_recompile")
+    return not (is_forbidden or torch._dynamo.config.error_on_recompile)
 
 
 @patch(convert_frame, "_compile", cause=__doc__)
