@@ -157,9 +157,8 @@ bool HasNextRoundBegun(const OpenStep& step) {
 
 void WatchForNextStep() {
   const OpenStep& step = *schedule.step;
-  if (!HasNextRoundBegun(step)) return;
+  if (!HasNextRoundBegun(step) || !boundary_options.may_run()) return;
   schedule.is_watching = false;
-  if (!boundary_options.may_run()) return;
   boundary_options.on_next_round();
   if (!step.is_updated && !step.weights.WereWritten()) return;
   RunPending(Occasion::kEndOfStep);

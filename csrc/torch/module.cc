@@ -282,6 +282,14 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("note_items", NoteItems);
   module.def("signature_of", SignatureOf);
   module.def("make_shortcut", MakeShortcut);
+  // A step may end as a node is added, and pybind11 would raise its error as a `RuntimeError`.
+  py::register_local_exception_translator([](std::exception_ptr failure) {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const c10::OutOfMemoryError&) {
+      torch::translate_exception_to_python(failure);
+    }
+  });
   py::class_<LazyGraph>(module, "LazyGraph")
       .def(py::init<py::kwargs>())
       .def("apply", Apply, py::call_guard<Exclusive>())

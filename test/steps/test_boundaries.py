@@ -270,3 +270,19 @@ def test_a_step_that_does_not_fit_is_undone_when_the_next_begins():
         reference.plain(x)
     training.plain(batch.to("xla"))
     torch.testing.assert_close(training.results(), reference.results(), rtol=1e-3, atol=1e-5)
+
+
+def test_a_step_does_not_run_while_the_next_is_traced(fresh_compiler):
+    def fit(model, x):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    layer, small = nn.Linear(6, 3).to("xla"), torch.randn(5, 6).to("xla")
+    optimizer, before = torch.optim.SGD(layer.parameters(), 0.1), layer.weight.detach().cpu()
+    steps = [(lambda x: (x @ x.t()).tanh() @ layer(x), torch.randn(1 << 20, 6).to("xla"))]
+    steps.append((torch.compile(layer), small))
+    with pytest.raises(torch.OutOfMemoryError):
+        for model, x in steps:
+            fit(model, x)
+    torch.testing.assert_close(layer.weight.detach().cpu(), before)

@@ -241,3 +241,16 @@ def test_a_row_that_is_written_by_an_operator_which_reads(clean_graph):
         for row in data.unbind()[:20]:
             row.igamma_(row.abs() + 1).nan_to_num_()  # It runs on the CPU.
     assert_close(actual, expected)
+
+
+def test_slices_in_a_while_loop_stay_fixed(fresh_compiler):
+    import torch_xla.experimental.fori_loop  # noqa: F401
+    from torch._higher_order_ops.while_loop import while_loop
+
+    def body(count, x):
+        return count - 1, x + x[1] * x[2]
+
+    start = torch.tensor(2).to("xla"), numbers("xla", 3, 4)
+    with positions.mode(positions.Mode.MOVING):
+        _, result = while_loop(lambda count, x: count > 0, body, start)
+    assert_close(result, body(*body(2, numbers("cpu", 3, 4)))[1])

@@ -24,8 +24,8 @@ import torch_xla
 from torch_xla_triton import _tensors
 from torch_xla_triton.patching import Function, at_init, leave_uncompiled, patch
 from torch_xla_triton.runtime import memory
+from torch_xla_triton.tensors import positions, storage
 from torch_xla_triton.xla import random_state, xlac
-from torch_xla_triton.xla.locking import exclusive
 
 
 @at_init()
@@ -36,6 +36,9 @@ def _install() -> None:
 
 def _prepare_to_run() -> bool:
     """Whether a graph may run now."""
+    # Dynamo would report the graph's error as its own, or suppress it and so lose a step.
+    if torch._guards.CompileContext.try_get() is not None:
+        return False
     # As at a sync, it must see other libraries' writes. See Note [Shared tensors].
     for device in {lender.device for lender in memory.lenders()}:
         memory.wait_for_stream(device)
@@ -55,7 +58,9 @@ def _watch_after_backward(run_backward: Function) -> Function:
     def wrapper(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         first: Any = outputs[0] if outputs else None
         is_nested = torch._C._current_graph_task_id() != -1
-        if is_nested or not getattr(first, "is_xla", False) or not xlac.may_execute():
+        # A compiler's pass over stand-ins must leave the pending step as it is.
+        is_real = isinstance(first, torch.Tensor) and storage.is_lazy(first)
+        if is_nested or not is_real or not xlac.may_execute():
             return run_backward(outputs, *args, **kwargs)
         _tensors.before_backward()
         gradients = run_backward(outputs, *args, **kwargs)
@@ -71,5 +76,8 @@ def _watch_after_backward(run_backward: Function) -> Function:
 @patch("torch_xla.experimental.scan", "_scan_impl_flat")
 @patch("torch_xla.stablehlo", "_exported_program_to_stablehlo_bundle")
 def _keep_whole(trace: Function) -> Function:
-    """These lower what a function leaves pending, so none of that may run by itself meanwhile."""
-    return exclusive(trace)
+    """These lower what a function leaves pending, so none of that may run by itself meanwhile.
+
+    Nor do they expect the input that a moving slice adds. Setting the mode also takes the lock.
+    """
+    return positions.mode(positions.Mode.FIXED)(trace)
