@@ -39,7 +39,7 @@ void KeepQuickCheck(const Computation& computation, QuickCheck check) {
 // Under SPMD, that thread still has to check the arguments' shards.
 Reservation AdmitAtOnce(const Executor::Async& async, const std::vector<int64_t>& kept) {
   auto found = quick_checks.find(async.cached_computation);
-  if (found == quick_checks.end() || async.device.type_->toString() == "SPMD:") return nullptr;
+  if (found == quick_checks.end() || IsSpmd(async.device)) return nullptr;
   return found->second(kept);
 }
 
@@ -203,6 +203,7 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
   ThisTracer()->runs_its_own = true;
   std::exception_ptr failure;
   try {
+    KeepingSizes same_sizes(attempt.states);
     start();
   } catch (const std::exception&) {
     failure = std::current_exception();

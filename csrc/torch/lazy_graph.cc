@@ -97,9 +97,14 @@ std::vector<Tensor> LazyGraph::Add(py::handle computation, py::handle type_names
                                    py::list operands) const {
   if (operands.size() != py::len(type_names)) throw py::value_error("wrong number of operands");
   tensors::BeforeOperator();
+  tensors::States without_node;
   for (size_t i = 0; i < operands.size(); ++i) {
     py::handle operand = PyList_GET_ITEM(operands.ptr(), i);
-    if (HasOwnType(ValueOf(operand))) continue;
+    if (const Tensor& value = ValueOf(operand); HasOwnType(value)) {
+      auto state = tensors::LazyStateOf(value);
+      if (state && !state->ir_value) without_node.push_back(std::move(state));
+      continue;
+    }
     if (py::handle name = Item(type_names, i); Call(element_type_, operand).equal(name)) {
       NoteOwnType(ValueOf(operand));
     } else {
@@ -109,10 +114,14 @@ std::vector<Tensor> LazyGraph::Add(py::handle computation, py::handle type_names
   // Never destroyed, since the method stays replaced.
   static const auto& catcher = *new ResultCatcher(ValueOf(operands[0]));
   c10::impl::ExcludeDispatchKeyGuard bare_results(c10::DispatchKey::Functionalize);
+  auto add_node = [&] {
+    tensors::KeepingSizes same_sizes(without_node);
+    return Call(add_node_, operation_, operands, computation);
+  };
   std::vector<Tensor> results =
       IsTrue(Call(in_eager_mode_))
           ? UnpackAll(Call(add_and_run_node_, operation_, operands, computation))
-          : catcher.ResultsOf([&] { return Call(add_node_, operation_, operands, computation); });
+          : catcher.ResultsOf(add_node);
   for (const Tensor& result : results) {
     // An integer may be unsigned, which torch_xla does not say.
     if (result.is_floating_point()) NoteOwnType(result);

@@ -4,6 +4,7 @@
 #include <torch/csrc/lazy/backend/backend_interface.h>
 #include <torch/csrc/lazy/core/lazy_graph_executor.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "csrc/torch/view.h"
@@ -43,6 +44,39 @@ struct XlaState : LazyState {
 };
 
 inline XlaState& WholeState(LazyState& state) { return static_cast<XlaState&>(state); }
+
+inline bool IsSpmd(const torch::lazy::BackendDevice& device) {
+  return device.type_->toString() == "SPMD:";
+}
+
+// Whether torch_xla has been allowed to give values sizes that depend on data.
+inline bool SizesMayBeDynamic() {
+  static const bool is_allowed = std::getenv("XLA_EXPERIMENTAL");
+  return is_allowed;
+}
+
+// torch_xla works out a value's sizes again whenever its generation has changed, which is also when
+// it only trades a node for a buffer or back. This spares that, around code that does no more.
+class KeepingSizes {
+ public:
+  explicit KeepingSizes(const States& states) : states_(states) {
+    generations_.reserve(states.size());
+    for (const auto& state : states) generations_.push_back(state->generation);
+  }
+  ~KeepingSizes() {
+    if (SizesMayBeDynamic()) return;
+    for (size_t i = 0; i < states_.size(); ++i) {
+      if (generations_[i] != kAfterWrite) states_[i]->generation = generations_[i];
+    }
+  }
+
+ private:
+  // Each of torch_xla's in-place operators leaves this generation, and the next must see a change.
+  static constexpr size_t kAfterWrite = 2;
+
+  const States& states_;
+  std::vector<size_t> generations_;
+};
 
 // Null unless `node` is an input of its graph.
 inline torch::lazy::BackendDataPtr BufferOf(const Node* node) {

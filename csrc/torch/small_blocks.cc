@@ -13,10 +13,33 @@
 namespace torch_xla_triton::tensors {
 namespace {
 
-// glibc's blocks have room for 24, 40, 56, ... bytes.
-constexpr size_t CapacityOf(size_t size_class) { return 16 * size_class + 8; }
-constexpr size_t kSizeClasses = 128, kLargestBlock = CapacityOf(kSizeClasses - 1);
-constexpr size_t kMaxFreeBytes = 32 << 20;
+// glibc's blocks have room for 24, 40, 56, ... bytes, and each such size up to 2 KiB is a class.
+// The lists of a step's tensors are larger. For those, each doubling has eight classes.
+constexpr size_t kExactClasses = 128, kSizeClasses = kExactClasses + 8 * 8;
+constexpr size_t CapacityOf(size_t size_class) {
+  if (size_class < kExactClasses) return 16 * size_class + 8;
+  return (8 + size_class % 8) << (8 + (size_class - kExactClasses) / 8);
+}
+// The last class whose capacity is at most `bytes`.
+constexpr size_t ClassWithin(size_t bytes) {
+  if (bytes < CapacityOf(kExactClasses)) return (bytes - 8) / 16;
+  size_t shift = 60 - __builtin_clzl(bytes);
+  return kExactClasses + 8 * (shift - 8) + (bytes >> shift) % 8;
+}
+// The first class whose capacity is at least `bytes`.
+constexpr size_t ClassFor(size_t bytes) {
+  return ClassWithin(std::max(bytes, CapacityOf(1)) - 1) + 1;
+}
+constexpr size_t kLargestBlock = CapacityOf(kSizeClasses - 1), kMaxFreeBytes = 32 << 20;
+
+constexpr bool AreClassesConsistent() {
+  for (size_t each = 1; each < kSizeClasses; ++each) {
+    size_t capacity = CapacityOf(each);
+    if (ClassWithin(capacity) != each || ClassWithin(capacity - 1) != each - 1) return false;
+  }
+  return true;
+}
+static_assert(AreClassesConsistent());
 
 // The free blocks of one size. It is no `std::vector`, which would call the `new` that it serves.
 // Nor is it a list through the blocks, which have mostly left the CPU's caches by the next step.
@@ -57,8 +80,7 @@ class FreeBlocks {
   ~FreeBlocks() { Clear(); }
 
   // Null if there is none.
-  void* Take(size_t size) {
-    size_t size_class = (std::max(size, CapacityOf(1)) + 7) / 16;
+  void* Take(size_t size_class) {
     void* block = stacks_[size_class].Pop();
     if (block) bytes_ -= CapacityOf(size_class);
     return block;
@@ -67,7 +89,7 @@ class FreeBlocks {
   void Keep(void* block, size_t capacity) {
     // Blocks pile up here when other threads or libraries allocate them.
     if (bytes_ > kMaxFreeBytes) Clear();
-    size_t size_class = (capacity - 8) / 16;
+    size_t size_class = ClassWithin(capacity);
     if (!stacks_[size_class].TryPush(block)) return std::free(block);
     bytes_ += CapacityOf(size_class);
   }
@@ -94,8 +116,11 @@ FreeBlocks* ThisThreadsBlocks() {
 }
 
 void* NewBlock(size_t size) {
-  FreeBlocks* blocks = size <= kLargestBlock ? ThisThreadsBlocks() : nullptr;
-  if (void* kept = blocks ? blocks->Take(size) : nullptr) return kept;
+  if (FreeBlocks* blocks = size <= kLargestBlock ? ThisThreadsBlocks() : nullptr) {
+    size_t size_class = ClassFor(size);
+    if (void* kept = blocks->Take(size_class)) return kept;
+    size = CapacityOf(size_class);
+  }
   if (void* fresh = std::malloc(size)) return fresh;
   throw std::bad_alloc();
 }

@@ -210,8 +210,8 @@ Wrapper* Followed(const Tensor& tensor) {
   Exclusive exclusive;
   auto* wrapper = static_cast<Wrapper*>(tensor.unsafeGetTensorImpl());
   if (!IsRealXla(wrapper->value_)) return nullptr;
-  static const bool may_be_dynamic = std::getenv("XLA_EXPERIMENTAL");
-  if (may_be_dynamic && !c10::asIntArrayRefSlowOpt(wrapper->value_.sym_sizes())) return nullptr;
+  if (SizesMayBeDynamic() && !c10::asIntArrayRefSlowOpt(wrapper->value_.sym_sizes()))
+    return nullptr;
   const auto& steps = wrapper->view_metas_;
   bool is_ours = steps.empty() || (steps.size() == 1 && typeid(*steps[0]) == typeid(View));
   return is_ours ? wrapper : nullptr;

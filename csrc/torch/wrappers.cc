@@ -339,6 +339,12 @@ const Tensor& CurrentBase(const Wrapper& wrapper) {
 
 void ReuseBuffer(const Tensor& before, const Tensor& after) {
   if (IsHollow(before) || before.is_same(after)) return;
+  // This is all that the operator does for a buffer with no sharding.
+  auto old = LazyStateOf(before), now = LazyStateOf(after);
+  if (old && now && old->handle && !WholeState(*old).sharding && !IsSpmd(old->device)) {
+    WholeState(*now).alias_id = old->unique_id;
+    return;
+  }
   Bare bare;
   at::_propagate_xla_data(before, after);
 }
