@@ -55,6 +55,9 @@ def known_value(tensor: Tensor) -> Tensor | None:
 def are_the_same_fill(first: Tensor, second: Tensor) -> bool:
     """Whether both are pending, and repeat the same constant in the same shape."""
 
+def are_alone_in_storages(values: Sequence[Any], positions: Sequence[int]) -> bool:
+    """Whether each XLA tensor at one of the positions shares its storage with no other value."""
+
 def write_all(tensors: Sequence[Tensor], values: Sequence[Tensor], in_place: bool) -> None: ...
 def drop_old_values(tensor: Tensor) -> None:
     """An alias keeps its old value until it is next used, and a sync would compute that too."""

@@ -110,6 +110,23 @@ void WriteAll(py::handle targets, py::handle values, bool in_place) {
   }
 }
 
+bool AreAloneInStorages(py::sequence values, const std::vector<size_t>& positions) {
+  std::vector<const c10::StorageImpl*> storages, chosen;
+  for (py::handle value : py::iter(values)) {
+    const Wrapper* wrapper = THPVariable_Check(value.ptr()) ? Followed(Unpack(value)) : nullptr;
+    storages.push_back(wrapper ? wrapper->storage_.unsafeGetStorageImpl() : nullptr);
+  }
+  for (size_t position : positions) {
+    if (position < storages.size() && storages[position]) chosen.push_back(storages[position]);
+  }
+  std::sort(chosen.begin(), chosen.end());
+  size_t distinct = std::unique(chosen.begin(), chosen.end()) - chosen.begin();
+  auto is_chosen = [&](const c10::StorageImpl* storage) {
+    return std::binary_search(chosen.begin(), chosen.begin() + distinct, storage);
+  };
+  return size_t(std::count_if(storages.begin(), storages.end(), is_chosen)) == distinct;
+}
+
 py::object ViewAt(py::handle tensor, py::handle type_of, std::vector<int64_t> sizes,
                   std::vector<int64_t> strides, int64_t offset) {
   const Wrapper& wrapper = UnpackWrapper(tensor);
@@ -148,6 +165,7 @@ void BindStorage(py::module_& module) {
   DefineLocked(module, "storage_address", [](uintptr_t storage) {
     return StartOf(*reinterpret_cast<c10::StorageImpl*>(storage));
   });
+  DefineLocked(module, "are_alone_in_storages", AreAloneInStorages);
   DefineLocked(module, "view_at", ViewAt);
   DefineLocked(module, "value_of", [](py::handle tensor) { return Wrap(ValueOf(tensor)); });
   DefineLocked(module, "write_all", WriteAll);

@@ -16,6 +16,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
+from torch_xla_triton import _tensors
 from torch_xla_triton.compile.kernels import traced
 from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import geometry, storage
@@ -71,17 +72,11 @@ class _Needs:
         return bool(self._written or self._whole or self._are_impossible)
 
     def are_met(self, args: Sequence[Any]) -> bool:
-        tensors = {
-            i: a for i, a in enumerate(args) if isinstance(a, torch.Tensor) and storage.is_lazy(a)
-        }
-        if self._are_impossible or not all(
-            geometry.is_all_of_memory(tensors[i]) for i in self._whole if i in tensors
-        ):
+        whole = (args[i] for i in self._whole if i < len(args))
+        tensors = (a for a in whole if isinstance(a, torch.Tensor) and storage.is_lazy(a))
+        if self._are_impossible or not all(map(geometry.is_all_of_memory, tensors)):
             return False
-        written = {tensors[i].untyped_storage() for i in self._written if i in tensors}
-        return not written or len(written) == sum(
-            tensor.untyped_storage() in written for tensor in tensors.values()
-        )
+        return not self._written or _tensors.are_alone_in_storages(args, self._written)
 
 
 def _tensors_of(nodes: Iterable[fx.Node]) -> list[torch.Tensor]:

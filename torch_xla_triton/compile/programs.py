@@ -19,11 +19,12 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 from torch_xla_triton.compile import moving_slices, partitioning, result_layouts, strided_steps
-from torch_xla_triton.nodes import Node
+from torch_xla_triton.nodes import Node, picker
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import graphs, modes
 
 Values = dict[fx.Node, Any]
+Traced = tuple[Node, Values, result_layouts.Strides]
 
 _aten = torch.ops.aten
 _MAX_NODES = 1024
@@ -87,11 +88,19 @@ class Program:
         self._live = _live_steps(module.graph) | self.views
         self.returned: list[Any] = list(self.outputs)[:returned]  # type: ignore[arg-type]
         self._parts = self.divide(self.steps)
+        # By the operators' modes.
+        self._single_nodes: dict[Hashable, _SingleNode] = {}
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
+        key = modes.of_operators()
+        if (single := self._single_nodes.get(key)) and len(inputs) == len(self.inputs):
+            return single.run(inputs)
         values = dict(zip(self.inputs, inputs, strict=True))
         inputs.clear()
-        return self.run(self._parts, values)
+        outputs = self.run(self._parts, values)
+        if single := _SingleNode.of(self, self._parts, key):
+            self._single_nodes[key] = single
+        return outputs
 
     def run(self, parts: list["fx.Node | Segment"], values: Values) -> list[Any]:
         """Gives the outputs. `values` has those of all steps before `parts`."""
@@ -229,7 +238,7 @@ class Segment:
             if step in returned
             or any(user.op != "output" for user in step.users if user not in inside)
         ]
-        self._traced: dict[Hashable, tuple[Node, Values, result_layouts.Strides]] = {}
+        self._traced: dict[Hashable, Traced] = {}
 
     def run(self, values: Values) -> None:
         if len(self.devices) != 1:
@@ -249,7 +258,11 @@ class Segment:
         for step, own in strides.items():
             values[step] = layouts.like(values[step], own)
 
-    def _trace(self, outer: Values) -> tuple[Node, Values, result_layouts.Strides]:
+    def of_fixed_sizes(self, modes_key: Hashable) -> Traced | None:
+        """What an earlier run has traced, if that depends on nothing but the modes."""
+        return None if self._symbolic else self._traced.get((modes_key,))
+
+    def _trace(self, outer: Values) -> Traced:
         """Returns the node, the outputs that are not XLA tensors, and the results' strides.
 
         All three depend only on sizes and settings, so later calls with the same ones reuse them.
@@ -270,6 +283,49 @@ class Segment:
         examples = [outer[step] for step in self.tensors]
         [device] = self.devices
         return Node("compiled", function, examples, device), constants, strides
+
+
+class _SingleNode:
+    """The usual program: one node, perhaps with writes to the inputs after it.
+
+    It has hundreds of values, so it keeps them in a list: inputs, results, then literal outputs.
+    """
+
+    @classmethod
+    def of(cls, program: Program, parts: list[Any], modes_key: Hashable) -> "_SingleNode | None":
+        if not (0 < len(parts) <= 2 and isinstance(parts[0], Segment)):
+            return None
+        segment, *writes = parts
+        if any(getattr(step, "target", None) is not storage.update_all for step in writes):
+            return None
+        traced = segment.of_fixed_sizes(modes_key)
+        has_only_tensors = traced is not None and not traced[1]
+        return cls(program, segment, writes, traced) if has_only_tensors else None
+
+    def __init__(self, program: Program, segment: Segment, writes: list[Any], traced: Any) -> None:
+        self._node, _, strides = traced
+        places = {step: i for i, step in enumerate(program.inputs + segment.outputs)}
+        self._literals = [each for each in program.outputs if not isinstance(each, fx.Node)]
+        later = itertools.count(len(places))
+        self._outputs = picker(
+            [places[each] if isinstance(each, fx.Node) else next(later) for each in program.outputs]
+        )
+        self._operands = picker([places[step] for step in segment.tensors])
+        self._strides = [(places[step], own) for step, own in strides.items()]
+        self._writes = [
+            [picker([places[step] for step in steps]) for steps in write.args] for write in writes
+        ]
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        values = inputs.copy()
+        inputs.clear()
+        values += self._node(self._operands(values))
+        values += self._literals
+        for place, own in self._strides:
+            values[place] = layouts.like(values[place], own)
+        for targets, news in self._writes:
+            storage.update_all(list(targets(values)), list(news(values)))
+        return list(self._outputs(values))
 
 
 def has_symbols(value: Any) -> bool:

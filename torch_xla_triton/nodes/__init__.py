@@ -14,6 +14,7 @@ numbers become constants, so a number that changes must come in a tensor.
 import contextlib
 import functools
 import gc
+import operator
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -33,6 +34,13 @@ Results = list[torch.Tensor | None]
 _MAX_NODES = 4096
 # The nodes of `as_node` and `as_update`, each with whether it gives one tensor and not a sequence.
 _nodes: dict[Hashable, tuple["Node", bool]] = {}
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`itemgetter`, which is quicker than a loop, but with a sequence for any number of items."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda items: [items[position] for position in positions]
 
 
 class Node:
@@ -64,6 +72,10 @@ class Node:
             types[source] if isinstance(source, int) else xlac.element_type(source)
             for source in self.sources
         )
+        # Tensors that the function has captured go after its inputs, so they count from the end.
+        self._captured = [source for source in self.sources if type(source) is not int]
+        places = iter(range(-len(self._captured), 0))
+        self._pick = picker([s if type(s) is int else next(places) for s in self.sources])
 
     def with_key(self, inputs: Sequence[torch.Tensor], calls: int = 1) -> list[torch.Tensor]:
         """The list that `sources` indexes: `inputs`, then any key of Note [Random numbers]."""
@@ -71,9 +83,10 @@ class Node:
             return list(inputs)
         return [*inputs, random_state.next_key(self._device, calls * self.draws)]
 
-    def _operands(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        inputs = self.with_key(inputs)
-        return [inputs[s] if type(s) is int else s for s in self.sources]
+    def _operands(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self.draws or self.needs_key or self._captured:
+            inputs = self.with_key(inputs) + self._captured
+        return self._pick(inputs)
 
     def update(self, inputs: Sequence[torch.Tensor], targets: list[torch.Tensor]) -> None:
         """Writes the results to `targets` in place, which spares making a tensor of each."""
@@ -84,7 +97,8 @@ class Node:
         results: Any = xlac.apply_computation(self.computation, self._type_names, operands)
         for position in self._absent:
             results.insert(position, None)
-        return results[: self._count]  # Drops the extra result that `_trace` may have added.
+        del results[self._count :]  # Drops the extra result that `_trace` may have added.
+        return results
 
 
 def _type_name(tensor: torch.Tensor) -> str:
