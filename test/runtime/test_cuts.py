@@ -215,3 +215,23 @@ def test_the_host_leaves_arithmetic_on_floats_to_the_device(function):
     module, _ = graphs.lower("inexact", [function(torch.randn(3).to("xla"))], [])
     with pytest.raises(evaluation.Inexact):
         evaluation.Program(proto.Module.FromString(module))
+
+
+def test_an_optimizer_counts_a_step_exactly_if_the_weights_took_it():
+    """The update runs in an early part, and a metric with a mask's count fails in a later one."""
+    weight = nn.Parameter(torch.randn(4, 4).to("xla"))
+    optimizer, total = torch.optim.Adam([weight], 0.1), torch.randn(()).to("xla")
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    before, huge = weight.detach().cpu(), torch.randn(1 << 20, 4).to("xla")
+    kept = huge[huge[:, 0] > 0]
+    torch_xla.sync()
+    kept = huge[huge[:, 0] > -1]
+    with pytest.raises(torch.OutOfMemoryError):
+        (weight @ weight @ weight).square().sum().backward()
+        optimizer.step()
+        schedule.step()
+        hidden = kept @ weight.detach()
+        total += ((hidden @ hidden.t()).tanh() @ hidden).sum()
+        torch_xla.sync()
+    steps = int(not torch.equal(weight.detach().cpu(), before))
+    assert optimizer.state[weight].get("step", 0) == schedule.last_epoch == steps

@@ -15,6 +15,7 @@ the program is taken back to a *point of failure*:
 """
 
 import bisect
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from torch_xla_triton.patching import at_init, leave_uncompiled
 from torch_xla_triton.runtime import cuts, execution
 from torch_xla_triton.steps import training_steps
 from torch_xla_triton.steps.recorder import live_objects
+from torch_xla_triton.steps.training_steps import HostState
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import graphs, xlac
 
@@ -95,7 +97,7 @@ def _go_back(newest_read: int) -> None:
             storage.overwrite(write.base, value)
         elif write.starts_plain and made > point:  # State that the step created, such as zeros.
             storage.overwrite(write.base, first)
-    for state in reversed(host_states):
+    for state in reversed(_not_yet_applied(host_states, writes)):
         if state.start >= point:
             state.restore()
     for leaf in leaves:
@@ -103,6 +105,19 @@ def _go_back(newest_read: int) -> None:
             leaf.grad = None
     _tensors.take_writes()
     _tensors.set_pending_aside()
+
+
+def _not_yet_applied(states: list[HostState], writes: list[_Written]) -> list[HostState]:
+    """An early part of the graph may have run an update. Its counts and schedulers then stay."""
+    times = [since for write in writes for since, _ in write.versions[1:]]
+    found, is_applied = [], False
+    for state in states:
+        if state.is_update:
+            is_pending = any(state.start <= time <= state.end for time in times)
+            is_applied = math.isfinite(state.end) and not is_pending
+        if not is_applied:
+            found.append(state)
+    return found
 
 
 def _point_of_failure(
