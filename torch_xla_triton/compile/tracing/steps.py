@@ -94,9 +94,10 @@ def _name(function: Any) -> str:
     if "<locals>" not in function.__qualname__:
         return f"{function.__module__}.{function.__qualname__}"
     # The functions from one factory, such as all kinds of max pooling, share a qualified name.
-    if getattr(sys.modules.get(function.__module__), function.__name__, None) is not function:
+    name = function.__name__
+    if getattr(sys.modules.get(function.__module__), name, None) is not function:
         raise Opaque(f"a closure, {function}")
-    return f"{function.__module__}.{function.__name__}"
+    return f"{function.__module__}.{name}"
 
 
 def _takes_graphs(target: Any) -> bool:
