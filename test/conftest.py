@@ -157,3 +157,17 @@ def lowered_calls(monkeypatch):
         CustomCall, "__call__", lambda call, inputs: calls.append(call) or lower(call, inputs)
     )
     return calls
+
+
+@pytest.fixture
+def compiled_products(monkeypatch):
+    """The number of matrix products in each graph that is compiled."""
+    from torch_xla_triton.passes import pipeline
+
+    counts = []
+
+    def count(module):
+        counts.append(sum(i.opcode == "dot" for c in module.computations for i in c.instructions))
+
+    monkeypatch.setattr(pipeline, "PASSES", [pipeline.Pass("count", count), *pipeline.PASSES])
+    return counts

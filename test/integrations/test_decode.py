@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 from kernels import assert_close, assert_equal, compilations
-from torch_xla.debug import metrics
 
 import torch_xla_triton
 from torch_xla_triton import decode
@@ -211,21 +210,21 @@ def test_a_model_that_reads_on_the_host_is_refused():
 
 
 @pytest.mark.parametrize("beams", [1, 2])
-def test_plain_generate_computes_each_token_once(beams):
+def test_plain_generate_computes_each_token_once(beams, compiled_products):
     pair, tokens = models(num_hidden_layers=1), prompts(4)["input_ids"]
-    largest_graphs = []
+    products = []
 
     def stop_at_the_fourth(text, scores):
-        *_, samples = metrics.metric_data("TensorsGraphSize") or [()]
-        largest_graphs.append(max((size for _, size in samples), default=0))
-        metrics.clear_metrics()
+        products.append(sum(compiled_products))
+        compiled_products.clear()
         return text.shape[1] == 8
 
     options = {"max_new_tokens": 9, "min_new_tokens": 9, "num_beams": beams}
     criteria = [stop_at_the_fourth]
     actual = pair[1].generate(tokens.to("xla"), stopping_criteria=criteria, **options)
     assert criteria == [stop_at_the_fourth]
-    assert 0 < largest_graphs[3] <= largest_graphs[2] * 1.1
+    # A graph that held the earlier tokens too would have their products as well.
+    assert max(products[2:]) <= products[1] > 0
     criteria = [lambda text, scores: text.shape[1] == 8]
     assert_equal(actual, pair[0].generate(tokens, stopping_criteria=criteria, **options))
 

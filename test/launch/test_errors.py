@@ -108,12 +108,13 @@ def test_too_many_parameters(x):
 
 @pytest.mark.host
 def test_an_error_in_the_interpreter(x):
+    x.cpu()  # A graph that fails while it runs loses all its results, and this would be one.
     out = torch.empty(4, device="xla")
     copy[(2,)](x, out, 8, BLOCK=4)
     with pytest.raises(RuntimeError, match=r"(?s)Triton kernel 'copy' failed.*bounds"):
         out.cpu()
     with pytest.raises(RuntimeError, match="Triton kernel 'copy' failed"):
-        x.cpu()  # torch_xla reports a failed graph once more, at the next execution.
+        (x + 1).cpu()  # torch_xla reports a failed graph once more, at the next execution.
 
 
 @pytest.mark.gpu

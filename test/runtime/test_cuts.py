@@ -14,20 +14,6 @@ from torch_xla_triton.xla import evaluation, graphs, proto
 pytestmark = pytest.mark.usefixtures("clean_graph")
 
 
-@pytest.fixture
-def compiled_products(monkeypatch):
-    """The number of matrix products in each graph that is compiled."""
-    from torch_xla_triton.passes import pipeline
-
-    counts = []
-
-    def count(module):
-        counts.append(sum(i.opcode == "dot" for c in module.computations for i in c.instructions))
-
-    monkeypatch.setattr(pipeline, "PASSES", [pipeline.Pass("count", count), *pipeline.PASSES])
-    return counts
-
-
 def layers(width):
     return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh())
 

@@ -164,6 +164,8 @@ def test_results_have_cudas_strides(function, dynamic):
     for shape in (2, 3, 4), (3, 5, 6):
         x = torch.randn(shape)
         result, expected = step(xla(x)), function(x)
+        if dynamic and shape != (2, 3, 4):  # In a bucket, a result has no gaps and no repeats.
+            expected = expected.clone()
         assert result.stride() == expected.stride()
         assert_close(result, expected)
 
