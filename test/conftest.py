@@ -78,6 +78,13 @@ def fixed_positions():
 reporting.watch = None
 
 
+@pytest.fixture(autouse=True)
+def settable_flags():
+    """PyTorch's samples of operators freeze `torch.backends` when they are imported."""
+    with torch.backends.__allow_nonbracketed_mutation():
+        yield
+
+
 @pytest.fixture
 def on_gpu():
     return bool(CAPABILITY)

@@ -15,7 +15,7 @@ namespace {
 
 PJRT_Api plugin;
 
-Changes Unchanged(std::string_view, int64_t) { return {}; }
+Changes Unchanged(std::string_view program, int64_t) { return {std::string(program), ""}; }
 
 const PJRT_Api& Adapt(const PJRT_Api& api = plugin, ExecutableStore store = {}) {
   AdaptPlugin(api, "gpu", "", std::move(store), Unchanged);
@@ -151,7 +151,7 @@ TEST(AddsItsOwnCompileOptions) {
   ExecutableStore store;
   store.key = [](auto, auto) { return std::nullopt; };
   AdaptPlugin(plugin, "gpu", " and ours", store,
-              [](auto, auto) { return Changes{std::nullopt, " and its own"}; });
+              [](auto, auto) { return Changes{"", " and its own"}; });
   PJRT_Program program{0, nullptr, nullptr, 0, "hlo", 3};
   PJRT_Client_Compile_Args args{0, nullptr, nullptr, &program, "theirs", 6, nullptr};
   CHECK_THROWS("theirs and ours and its own",
@@ -182,7 +182,7 @@ TEST(RewritesHloWhereItCan) {
   CHECK(CompiledProgram("hlo", Unchanged) == "original");
   CHECK(CompiledProgram("hlo", [](auto, auto) -> Changes {
           throw std::runtime_error("planned");
-        }) == "original");
+        }) == "torch_xla_triton could not rewrite a graph. planned");
 }
 
 TEST(OffersAProfilerOfTheSizeThatTorchXlaWants) {
