@@ -170,7 +170,8 @@ std::string CompiledProgram(std::string_view format, Rewrite rewrite) {
   char code[] = "original";
   PJRT_Program program{0, nullptr, code, 8, format.data(), format.size()};
   PJRT_Client_Compile_Args args{0, nullptr, nullptr, &program, "", 0, nullptr};
-  return testing::MessageOf([&] { CheckPjrt(plugin, GetPjrtApi()->PJRT_Client_Compile(&args)); });
+  const PJRT_Api& adapter = *GetPjrtApi();
+  return testing::MessageOf([&] { CheckPjrt(adapter, adapter.PJRT_Client_Compile(&args)); });
 }
 
 TEST(RewritesHloWhereItCan) {
