@@ -66,6 +66,8 @@ def test_leaving_with_work_pending(run_program, ending):
         import os, signal, torch, torch_xla, torch_xla_triton
         from kernels import affine, over
         torch_xla_triton.init()
+        # A shell makes its background jobs ignore this signal.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
         x = torch.ones(1 << 16, device="xla")
         for _ in range(2):

@@ -109,11 +109,12 @@ def _go_back(newest_read: int) -> None:
 
 def _not_yet_applied(states: list[HostState], writes: list[_Written]) -> list[HostState]:
     """An early part of the graph may have run an update. Its counts and schedulers then stay."""
-    times = [since for write in writes for since, _ in write.versions[1:]]
+    pending = {write.base.untyped_storage() for write in writes}
     found, is_applied = [], False
     for state in states:
-        if state.is_update:
-            is_pending = any(state.start <= time <= state.end for time in times)
+        if state.groups is not None:
+            weights = (each for group in state.groups for each in group["params"])
+            is_pending = any(each.untyped_storage() in pending for each in weights)
             is_applied = math.isfinite(state.end) and not is_pending
         if not is_applied:
             found.append(state)

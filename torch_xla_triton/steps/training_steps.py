@@ -27,8 +27,9 @@ _MAX_KEPT = 32
 class HostState:
     """Dictionaries as they are now, with the numbers that they keep in CPU tensors."""
 
-    def __init__(self, dictionaries: list[dict[Any, Any]], is_update: bool = False) -> None:
-        self.is_update = is_update
+    def __init__(self, dictionaries: list[dict[Any, Any]], groups: Any = None) -> None:
+        # The groups of parameters, if this is the state before an optimizer's step.
+        self.groups = groups
         self.start, self.end = _tensors.now() + 1, math.inf
         self._dictionaries, self._copies = dictionaries, list(map(dict, dictionaries))
         self._counts = _tensors.counts_among(self._copies)
@@ -109,7 +110,9 @@ def before_optimizer(optimizer: Optimizer, *_: Any) -> None:
         if _steps.updating:  # An earlier optimizer's step has raised, or is calling this one.
             _steps.updating.end = _tensors.now()
         entries = [entry for entry in optimizer.state.values() if isinstance(entry, dict)]
-        state = HostState([optimizer.state, *entries, *optimizer.param_groups], is_update=True)
+        state = HostState(
+            [optimizer.state, *entries, *optimizer.param_groups], optimizer.param_groups
+        )
         _steps.extend(state.start)
         _steps.host_states.append(state)
         _steps.updating = state
