@@ -99,7 +99,8 @@ def note_backward(run_backward: Function) -> Function:
 
 
 def _is_traced_for_xla(optimizer: Optimizer) -> bool:
-    if torch.compiler.is_compiling():
+    # `is_compiling` is one flag for all threads. Other tracers have no lazy tensors.
+    if torch.compiler.is_dynamo_compiling():
         return False
     first = next((p for group in optimizer.param_groups for p in group["params"]), None)
     return first is not None and storage.is_lazy(first)
