@@ -5,7 +5,6 @@ import torch
 import torch_xla
 from kernels import compilations, counter
 from library_check import FLOAT32, TF32, assert_all_near
-from liger_kernel.transformers import apply_liger_kernel_to_llama
 from liger_kernel.transformers import functional as liger
 from torch.nn.functional import cross_entropy
 from transformers.models.llama import modeling_llama
@@ -62,7 +61,7 @@ def test_the_fused_loss_follows_autocast_and_needs_no_gradient():
 
 
 @pytest.mark.sweep
-def test_llama_settles(monkeypatch):
+def test_llama_settles(use_liger_in_llama):
     config = modeling_llama.LlamaConfig(
         vocab_size=32,
         hidden_size=16,
@@ -81,15 +80,7 @@ def test_llama_settles(monkeypatch):
     reference = modeling_llama.LlamaForCausalLM(config)
     expected = [loss_and_gradients(reference, tokens) for tokens in batches]
 
-    # Liger replaces these for the whole process. Other tests get them back.
-    for owner, name in [
-        (modeling_llama, "apply_rotary_pos_emb"),
-        (modeling_llama, "LlamaMLP"),
-        (modeling_llama, "LlamaRMSNorm"),
-        (modeling_llama.LlamaForCausalLM, "forward"),
-    ]:
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    apply_liger_kernel_to_llama()
+    use_liger_in_llama()
     model = modeling_llama.LlamaForCausalLM(config)
     model.load_state_dict(reference.state_dict())
     model = torch.compile(model.to("xla"))

@@ -5,7 +5,6 @@ import torch
 import torch_xla
 import triton
 from library_check import TF32, assert_all_near
-from liger_kernel.transformers import apply_liger_kernel_to_llama
 from liger_kernel.transformers import functional as liger
 from transformers.models.llama import modeling_llama
 
@@ -39,7 +38,7 @@ def test_backward_takes_a_block_for_each_multiprocessor(grids, name):
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
-def test_llama_with_ligers_defaults(compiled, grids, monkeypatch, fresh_compiler):
+def test_llama_with_ligers_defaults(compiled, grids, use_liger_in_llama, fresh_compiler):
     config = modeling_llama.LlamaConfig(
         vocab_size=32,
         hidden_size=16,
@@ -58,15 +57,7 @@ def test_llama_with_ligers_defaults(compiled, grids, monkeypatch, fresh_compiler
     reference = modeling_llama.LlamaForCausalLM(config)
     expected = loss_and_gradients(reference, tokens)
 
-    # Liger replaces these for the whole process. Other tests get them back.
-    for owner, name in [
-        (modeling_llama, "apply_rotary_pos_emb"),
-        (modeling_llama, "LlamaMLP"),
-        (modeling_llama, "LlamaRMSNorm"),
-        (modeling_llama.LlamaForCausalLM, "forward"),
-    ]:
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    apply_liger_kernel_to_llama()
+    use_liger_in_llama()
     model = modeling_llama.LlamaForCausalLM(config)
     model.load_state_dict(reference.state_dict())
     model = torch.compile(model.to("xla"), disable=not compiled)

@@ -15,10 +15,6 @@ BINDINGS = torch_xla._XLAC
 
 # The binding with which `xm.save` reads a list of tensors.
 READ_ALL = "_xla_get_cpu_tensors"
-SWEEPS = ("_xla_step_marker", "_xla_sync_live_tensors", "_clear_pending_irs")
-REPLACE_VALUE = "_replace_xla_tensor"
-GET_PRECISION = "_xla_get_mat_mul_precision"
-SET_PRECISION = "_xla_set_mat_mul_precision"
 
 runtime_is_initialized = BINDINGS._xla_runtime_is_initialized
 increment_counter = BINDINGS._xla_increment_counter
