@@ -95,7 +95,9 @@ void KeepLabelsAcross(const std::function<void()>& sync) {
     auto state = label->state.lock();
     std::lock_guard lock(Label::mutex);
     if (state && state->handle) label->contents = Contents(*state);
-    if (state && IsPending(*state)) Label::recent.insert(label.get());
+    // A clone that still shares its source's buffer gets one of its own in a later sync.
+    if (state && (IsPending(*state) || WholeState(*state).is_cloned))
+      Label::recent.insert(label.get());
   }
 }
 

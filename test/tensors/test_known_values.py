@@ -61,15 +61,18 @@ def test_a_backward_pass_may_ask_whether_its_gradient_is_one():
     assert answers == [True, False]
 
 
-def test_values_stay_known_after_a_sync():
-    ids = torch.randint(8, (50,))
-    on_xla = xla(ids)
-    values = on_xla, on_xla.clone(), on_xla * 3, xla(1)
-    torch_xla.sync()
-    torch_xla.sync()
-    before = device_work()
-    assert [value.sum().item() for value in values] == [ids.sum(), ids.sum(), ids.sum() * 3, 1]
-    assert device_work() == before
+def test_values_stay_known_after_a_sync(limits):
+    # From the second length on, the graph is one that keeps changing, and runs on the host.
+    limits(compiled_sizes=1)
+    for length in (50, 51, 52):
+        ids = torch.randint(8, (length,))
+        on_xla = xla(ids)
+        values = on_xla, on_xla.clone(), on_xla * 3, xla(1)
+        torch_xla.sync()
+        torch_xla.sync()
+        before = device_work()
+        assert [value.sum().item() for value in values] == [ids.sum(), ids.sum(), ids.sum() * 3, 1]
+        assert device_work() == before
 
 
 def reduce_alone(x):
