@@ -183,3 +183,17 @@ def test_custom_operator(tracer):
     expected = torch.cat([x[:1], x[1:] + y])
     torch.testing.assert_close(TRACERS[tracer](add_to_a_slice, x)(x, y), 2 * expected)
     torch.testing.assert_close(x, expected)
+
+
+def test_an_optimizers_hooks_do_not_break_a_graph_on_the_cpu(fresh_compiler):
+    class Descent(torch.optim.Optimizer):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.sub_(weight.grad)
+
+    start, gradient = torch.randn(2, 5)
+    weight = start.clone()
+    weight.grad = gradient
+    optimizer = Descent([weight], {})
+    torch.compile(optimizer.step, backend="eager", fullgraph=True)()
+    torch.testing.assert_close(weight, start - gradient)

@@ -197,19 +197,20 @@ def test_writes_stay_up_to_the_one_that_does_not_fit():
         result.item()
 
 
-@pytest.mark.parametrize("wrapper", [torch.compile, torch_xla_triton.replay])
-def test_accelerate_finds_a_batch_that_fits(wrapper):
+@pytest.mark.parametrize("way", ["compiled model", "compiled step", "replayed step"])
+def test_accelerate_finds_a_batch_that_fits(way):
     on_cpu, x = Pairs(), torch.randn(TOO_MANY, 4)
     model = copy.deepcopy(on_cpu).to("xla")
     reference, optimizer = (OPTIMIZERS["AdamW"](each.parameters()) for each in (on_cpu, model))
-    forward = wrapper(model) if wrapper is torch.compile else model
+    forward = torch.compile(model) if way == "compiled model" else model
 
     def step(batch):
         forward(batch).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    run = step if wrapper is torch.compile else wrapper(step)
+    wrappers = {"compiled step": torch.compile, "replayed step": torch_xla_triton.replay}
+    run = wrappers[way](step) if way in wrappers else step
     sizes = iter([TOO_MANY // 2, 8])
 
     @find_executable_batch_size(starting_batch_size=TOO_MANY, reduce_batch_size_fn=sizes.__next__)
@@ -220,6 +221,36 @@ def test_accelerate_finds_a_batch_that_fits(wrapper):
 
     assert fit() == 8
     train(on_cpu, reference, x[:8])
+    torch.testing.assert_close(
+        state_of(model, optimizer), state_of(on_cpu, reference), rtol=1e-3, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("optimizer_name", ["AdamW", "NAdam"])
+def test_a_compiled_update_is_undone(optimizer_name, fresh_compiler):
+    on_cpu, x = Pairs(), torch.randn(8, 4)
+    model = copy.deepcopy(on_cpu).to("xla")
+    reference, optimizer = (OPTIMIZERS[optimizer_name](m.parameters()) for m in (on_cpu, model))
+    schedules = [torch.optim.lr_scheduler.StepLR(each, 2, 0.5) for each in (reference, optimizer)]
+
+    @torch.compile
+    def update():
+        optimizer.step()
+        schedules[1].step()
+
+    def step(batch):
+        model(batch.to("xla")).backward()
+        update()
+        torch_xla.sync()
+        optimizer.zero_grad()
+
+    for _ in range(2):
+        with pytest.raises(torch.OutOfMemoryError):
+            step(torch.randn(TOO_MANY, 4))
+        step(x)
+        train(on_cpu, reference, x)
+        schedules[0].step()
+    assert schedules[1].last_epoch == 2
     torch.testing.assert_close(
         state_of(model, optimizer), state_of(on_cpu, reference), rtol=1e-3, atol=1e-4
     )

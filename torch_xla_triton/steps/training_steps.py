@@ -99,11 +99,13 @@ def note_backward(run_backward: Function) -> Function:
 
 
 def _is_traced_for_xla(optimizer: Optimizer) -> bool:
-    # `is_compiling` is one flag for all threads. Other tracers have no lazy tensors.
-    if torch.compiler.is_dynamo_compiling():
+    firsts = [group["params"][0] for group in optimizer.param_groups if group["params"]]
+    if not firsts or firsts[0].device.type != "xla":
         return False
-    first = next((p for group in optimizer.param_groups for p in group["params"]), None)
-    return first is not None and storage.is_lazy(first)
+    # Dynamo inlines an optimizer's hooks. After a break, it calls them in every step instead.
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break()
+    return storage.is_lazy(firsts[0])
 
 
 def before_optimizer(optimizer: Optimizer, *_: Any) -> None:
@@ -127,19 +129,23 @@ def after_optimizer(optimizer: Optimizer, *_: Any) -> None:
         _tensors.note_update()  # See Note [Step boundaries].
 
 
+def before_scheduler(scheduler: Any) -> None:
+    # A scheduler's constructor also calls `step`, and that call is never undone.
+    if _is_traced_for_xla(scheduler.optimizer) and vars(scheduler).get("_step_count") != 0:
+        _steps.forget_computed()
+        if _steps.spans:
+            state = HostState([vars(scheduler), *scheduler.optimizer.param_groups])
+            state.end = _tensors.now()
+            _steps.host_states.append(state)
+
+
 def note_scheduler(step: Function) -> Function:
     """A scheduler's step is undone along with a training step whose graph cannot start."""
+    leave_uncompiled(before_scheduler)
 
     @functools.wraps(step)
     def wrapper(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        # A scheduler's constructor also calls `step`, and that call is never undone.
-        is_new = vars(scheduler).get("_step_count") == 0
-        if not is_new and _is_traced_for_xla(scheduler.optimizer):
-            _steps.forget_computed()
-            if _steps.spans:
-                state = HostState([vars(scheduler), *scheduler.optimizer.param_groups])
-                state.end = _tensors.now()
-                _steps.host_states.append(state)
+        before_scheduler(scheduler)
         return step(scheduler, *args, **kwargs)
 
     return wrapper
