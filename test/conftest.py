@@ -69,9 +69,10 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def fixed_positions():
-    """Slices of one shape in different tests would pass for one that moves."""
+def nothing_learned():
+    """Similar slices or graphs in different tests would pass for one that keeps changing."""
     _tensors.forget_positions()
+    _tensors.forget_variation()
 
 
 # The helpers that read results compile a graph for every test, which is no cause for a warning.

@@ -51,6 +51,7 @@ void BindCuts(py::module_& module) {
   DefineLocked(module, "mark_edge",
                [](py::handle value, bool is_result) { MarkEdge(ValueOf(value), is_result); });
   module.def("note_count", NoteCount);
+  DefineLocked(module, "forget_variation", ForgetVariation);
   py::class_<CutLimits>(module, "CutLimits")
       .def_readwrite("pending_nodes", &CutLimits::pending_nodes)
       .def_readwrite("pending_bytes", &CutLimits::pending_bytes)

@@ -92,13 +92,12 @@ uint64_t HashOfStructure(const Stretch& nodes) {
   return hash;
 }
 
+// Never destroyed, since a thread may sync while the process ends.
+auto& families = *new ska::flat_hash_map<uint64_t, Family>;
+size_t kept_nodes = 0;
+
 Family& FamilyOf(const Stretch& nodes) {
-  static auto& families = *new ska::flat_hash_map<uint64_t, Family>;
-  static size_t kept_nodes = 0;
-  if (kept_nodes > kMaxKeptNodes) {
-    families.clear();
-    kept_nodes = 0;
-  }
+  if (kept_nodes > kMaxKeptNodes) ForgetVariation();
   Family& family = families[HashOfStructure(nodes)];
   if (family.varying.size() != nodes.size()) {
     family = {{}, {}, Mask(nodes.size())};
@@ -280,6 +279,11 @@ void NoteCount(int64_t count) {
 }
 
 void ForgetCounts() { recent_counts.clear(); }
+
+void ForgetVariation() {
+  families.clear();
+  kept_nodes = 0;
+}
 
 void DivideByVariation(const Timeline& timeline, Timeline::Range range, const Edges& edges,
                        Parts& parts) {

@@ -18,6 +18,8 @@ struct Parts {
 void NoteCount(int64_t count);
 // At the end of a step.
 void ForgetCounts();
+// Forgets which nodes have been seen to change.
+void ForgetVariation();
 
 // Appends the parts of `range`, which starts where `parts` end. The range is remembered, for
 // comparing later ones with.
