@@ -264,6 +264,53 @@ def test_a_checkpoint_of_a_call_from_before_the_size_changed():
     assert count("TritonPaddedCalls")
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [[(3, 2), (5, 2), (3, 2), (7, 2)], [(3, 2), (5, 2), (7, 2), (6, 3), (5, 2)]],
+    ids=["exact and padded", "a newer graph"],
+)
+def test_each_recomputation_runs_as_its_first_pass_did(shapes):
+    def function(x):
+        return x.softmax(0).sin()
+
+    compiled, inputs = torch.compile(function), [torch.randn(s, requires_grad=True) for s in shapes]
+
+    def step(*inputs):
+        results = []
+        for x in inputs:
+            results.append(checkpoint(lambda x: compiled(compiled(x)), x, use_reentrant=False))
+            torch_xla.sync()
+        return results
+
+    expected = with_gradients(lambda *xs: [function(function(x)) for x in xs], *inputs)
+    assert_close(with_gradients(step, *on_xla(inputs)), expected)
+    assert count("TritonPaddedCalls")
+
+
+def test_a_checkpoint_of_a_first_batch_that_is_padded_at_once():
+    def function(x, mask):
+        return (x * mask).softmax(1).sin()
+
+    compiled, x = torch.compile(function), torch.randn(2, 45, requires_grad=True)
+    mask = (torch.arange(45) < torch.tensor([[45], [40]])).long()
+    actual = with_gradients(
+        lambda *args: checkpoint(compiled, *args, use_reentrant=False), *on_xla([x, mask])
+    )
+    assert_close(actual, with_gradients(function, x, mask))
+    assert_all_padded()
+
+
+def test_a_size_in_a_power():
+    def function(x):
+        return x ** x.shape[0], x.shape[0] ** x, (x * 1).pow_(x.shape[0] - 1), x**2
+
+    compiled = torch.compile(function, fullgraph=True)
+    for length in (3, 5, 4):
+        x = torch.randn(length, requires_grad=True)
+        assert_close(with_gradients(compiled, on_xla(x)), with_gradients(function, x))
+    assert_all_padded()
+
+
 def run_steps(compiled, *all_lengths):
     for lengths in all_lengths:
         sums = [compiled(torch.ones(n, 2, dtype=torch.int32).to("xla")) for n in lengths]

@@ -11,6 +11,7 @@ What lies beyond a true size is *padding*, and may hold anything, even NaN. So e
 its exact sizes.
 
 - ladder.py chooses the bucket, and steady_graphs.py leaves a steady shape on its exact graph.
+- checkpoints.py gives a recomputation the graph and the bucket of its first pass.
 - sizes.py and padded.py have the numbers and the tensors that rules work on.
 - steps.py applies the rules, which are in rules/.
 - edges.py pads the inputs, and gives results their true shapes.

@@ -18,7 +18,7 @@ import torch
 from torch._dynamo import convert_frame, eval_frame
 
 from torch_xla_triton import _tensors
-from torch_xla_triton.compile.buckets import ladder, program
+from torch_xla_triton.compile.buckets import checkpoints, ladder, program
 from torch_xla_triton.launch import symbolic
 from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
@@ -73,15 +73,20 @@ def _with_symbols(tensors: list[torch.Tensor]) -> Iterator[None]:
 class _Confirmation:
     """A guard that fails until a call has another length than the first, if it may fail."""
 
-    def __init__(self, path: Path, length: int) -> None:
+    def __init__(self, path: Path, length: int, function: int | None) -> None:
         self._path, self._length, self._has_changed = path, length, False
+        self._function = function
 
     def __call__(self, arguments: Any) -> bool:
         if not self._has_changed:
             with contextlib.suppress(LookupError, TypeError, AttributeError):
                 mask = functools.reduce(lambda value, key: value[key], self._path, arguments)
                 self._has_changed = mask.shape[1] != self._length
-        return self._has_changed or not _may_compile_again()
+        return self._has_changed or not _may_compile_again() or self._is_recomputed()
+
+    def _is_recomputed(self) -> bool:
+        first = checkpoints.first_pass(self._function)
+        return first is not None and first.plan is not None
 
 
 def _may_compile_again() -> bool:
@@ -116,7 +121,8 @@ def expect_other_lengths(compile_frame: Function) -> Function:
             if result.guarded_code is not None:
                 counters.add("TritonExpectedLengths")
                 guards = result.guarded_code.guard_manager.root
-                guards.add_lambda_guard(_Confirmation(path, shape[1]), ["False  # Same length."])
+                confirmation = _Confirmation(path, shape[1], options["compile_id"].frame_id)
+                guards.add_lambda_guard(confirmation, ["False  # Same length."])
             return result
         return compile_frame(code, scope, arguments, *rest, **options)
 

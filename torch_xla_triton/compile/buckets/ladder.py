@@ -115,23 +115,18 @@ class Ladder:
     def choose(self, sizes: Sizes, given: Capacities) -> Capacities | None:
         """None for the exact graph. `given` has the capacities of inputs that are padded."""
         self._count(sizes)
-        if sizes in self._initial and self._open and not may_be_recomputed():
+        if sizes in self._initial and self._open:
             self._initial.remove(sizes)
             self._chosen.pop(sizes, None)
         if sizes not in self._chosen:
-            if _is_recomputing():
-                return None  # Its forward pass ran exactly, in a graph from before sizes changed.
             if len(self._chosen) >= _MAX_REMEMBERED:
                 del self._chosen[next(iter(self._chosen))]
             self._chosen[sizes] = self._for_new(sizes, given)
-        # The latest are forgotten last, since a checkpoint may ask for them again.
-        chosen = self._chosen[sizes] = self._chosen.pop(sizes, None)
-        return chosen
+        return self._chosen[sizes]
 
     def refuse(self, sizes: Sizes) -> None:
         """These run exactly from now on."""
-        if not may_be_recomputed():
-            self._chosen[sizes] = None
+        self._chosen[sizes] = None
 
     def _count(self, sizes: Sizes) -> None:
         if (step := _current_step()) != self._step:
@@ -203,12 +198,3 @@ class Ladder:
             return math.prod(n if isinstance(n, int) else formula_of(n)(values) for n in shape)
 
         return sum(n * (abs(count(shape)) + _WORK_TO_START) for shape, n in self._shapes.items())
-
-
-def may_be_recomputed() -> bool:
-    """A checkpoint calls the graph a second time, and needs saved tensors of the same shapes."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def _is_recomputing() -> bool:
-    return may_be_recomputed() and torch._C._current_graph_task_id() != -1

@@ -12,18 +12,17 @@ from torch import fx
 from torch._dynamo.compiled_autograd import AutogradCompilerInstance
 
 from torch_xla_triton.compile import programs
-from torch_xla_triton.compile.buckets import edges, steps
+from torch_xla_triton.compile.buckets import checkpoints, edges, steps
 from torch_xla_triton.compile.buckets.calls import Call, Outline, Plan
 from torch_xla_triton.compile.buckets.ladder import (
     Capacities,
     Ladder,
     Origin,
-    may_be_recomputed,
     note_backward_pass,
 )
 from torch_xla_triton.compile.buckets.segments import Obstacle
 from torch_xla_triton.compile.buckets.sizes import Bucket, Symbols
-from torch_xla_triton.compile.buckets.steady_graphs import Counted
+from torch_xla_triton.compile.buckets.steady_graphs import Counted, current_function
 from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.runtime import options
 from torch_xla_triton.tensors import storage
@@ -90,7 +89,7 @@ class _Forward:
         self, program: programs.Program, symbols: dict[sympy.Symbol, Any], origin: Origin
     ) -> None:
         self._boxed_call = True
-        self._program = program
+        self._program, self._function = program, current_function()
         self._sources = _sources(program.inputs)
         # Of each symbol in a shape, the least and the greatest value that Dynamo's guards allow.
         self._ranges = {
@@ -116,14 +115,25 @@ class _Forward:
         )
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        call = self._prepare(inputs) if self._is_possible and may_pad() else None
-        if call is None:
+        true = {
+            name: inputs[position] if dim is None else inputs[position].shape[dim]
+            for name, [(position, dim), *_] in self._sources.items()
+        }
+        if checkpoints.is_recomputing():
+            plan = checkpoints.first_plan(self._function, self, true)
+        else:
+            plan = self._choose(inputs, true) if self._is_possible and may_pad() else None
+        if plan is None:
             _count_exact()
             return self._program(inputs)
+        if self._outline is None:
+            self._outline = Outline(self._program, self._sources.keys())
+        call = Call(self._outline, plan, true, dict(zip(self._program.inputs, inputs, strict=True)))
         inputs.clear()
         if not _run(call):
             self._ladder.refuse(tuple(call.true[name] for name in self._ranges))
             return call.finish_exactly()
+        checkpoints.note(self._function, checkpoints.Note(self, plan, true))
         results = call.results()
         if self._ticket_position is not None:
             ticket = results[self._ticket_position] = _Ticket(results[self._ticket_position])
@@ -131,18 +141,12 @@ class _Forward:
             call.plan.saved = self._saved
         return results
 
-    def _prepare(self, inputs: list[Any]) -> Call | None:
-        true = {
-            name: inputs[position] if dim is None else inputs[position].shape[dim]
-            for name, [(position, dim), *_] in self._sources.items()
-        }
+    def _choose(self, inputs: list[Any], true: Symbols) -> Plan | None:
         sizes = tuple(true[name] for name in self._ranges)
         given = tuple(self._capacity_in(inputs, name) for name in self._ranges)
         capacities = self._ladder.choose(sizes, given)
         if capacities is None:
             return None
-        if self._outline is None:
-            self._outline = Outline(self._program, self._sources.keys())
         fixed = tuple(size for size, own in zip(sizes, capacities, strict=True) if own is None)
         key = modes.of_operators(), steps.is_poisoning, capacities, fixed
         if (plan := self._plans.get(key)) is None:
@@ -150,9 +154,7 @@ class _Forward:
                 del self._plans[next(iter(self._plans))]
             plan = self._plans[key] = Plan(self._bucket(capacities, true))
         has_no_backward = any(later.is_refused for later in plan.following.values())
-        if plan.is_refused or (has_no_backward and not may_be_recomputed()):
-            return None
-        return Call(self._outline, plan, true, dict(zip(self._program.inputs, inputs, strict=True)))
+        return None if plan.is_refused or has_no_backward else plan
 
     def _capacity_in(self, inputs: list[Any], name: str) -> int | None:
         """That of an input which another graph has left padded."""
