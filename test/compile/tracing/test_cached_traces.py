@@ -110,6 +110,16 @@ def test_functions_from_one_factory_are_told_apart():
     assert [hits(pooling(pool), x) for pool in (adaptive, plain, adaptive)] == [0, 0, 1]
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("window", [2, 4])
+def test_max_pooling_is_cached(window, requires_grad):
+    def function(x):
+        return [torch.nn.functional.max_pool2d(x, window)]
+
+    x = torch.randn(2, 3, 8, 8, requires_grad=requires_grad)
+    assert [hits(function, x) for _ in range(2)] == [0, 1]
+
+
 def test_a_cached_trace_holds_only_for_sizes_that_pass_its_tests(monkeypatch):
     def asking_about_the_size(joint, inputs, **options):
         answers.append(bool(inputs[0][0] > 5))

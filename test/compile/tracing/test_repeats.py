@@ -86,6 +86,26 @@ def counting(self, x, y, shared):
     return x + y
 
 
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+class Apart(Layer):
+    def forward(self, x, shared):
+        return super().forward(x, 1), shared.sin()
+
+
+def using_the_first(index, layer, x, shared):
+    x, unused = layer(x, Doubling.apply(shared))
+    return x + unused.detach()
+
+
 # Each with whether any call is copied.
 STACKS = {
     "plain": (lambda: Stack(four()), True),
@@ -97,6 +117,10 @@ STACKS = {
     "one tensor twice": (
         lambda: Stack(four(), lambda i, layer, x, s: layer(x, x.contiguous() if i == 1 else x + s)),
         True,
+    ),
+    "an input that gets no gradient": (
+        lambda: Stack([Apart() for _ in range(3)], using_the_first),
+        False,
     ),
     "writes to a buffer": (lambda: Stack(four(counting)), False),
     "writes to its input": (lambda: Stack([Writing() for _ in range(3)], keeping_input), False),

@@ -115,6 +115,16 @@ class _Trace:
         ]
 
 
+def _leaves_of(result: torch.Tensor) -> set[int]:
+    """The ids of the tensors that its backward pass reaches."""
+    seen, waiting = set(), [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
 class _Template:
     """A block's forward trace for one kind of call, and its backward trace for each of tangents."""
 
@@ -125,6 +135,17 @@ class _Template:
         if any(from_fun(arg) is not old for arg, old in zip(self._args, before, strict=True)):
             raise steps.Opaque("a write to an input")
         self._backward: dict[Hashable, _Trace] = {}
+        results: Any = self.forward.results
+        reached = [_leaves_of(result) for result in results if result.requires_grad]
+        self._always_reached = [all(id(arg) in each for each in reached) for arg in self._args]
+
+    def suits(self, args: Sequence[Any]) -> bool:
+        """A copy ties every result to every input, so the backward pass goes on through them all.
+
+        An `autograd.Function` that it should not have reached would turn its None into zeros.
+        """
+        pairs = zip(args, self._always_reached, strict=True)
+        return all(is_reached or getattr(arg, "grad_fn", None) is None for arg, is_reached in pairs)
 
     @staticmethod
     def _leaf(tensor: torch.Tensor) -> torch.Tensor:
@@ -176,18 +197,19 @@ class Block:
         are_plain = all(type(arg) in (FunctionalTensor, torch.SymInt, int) for arg in args)
         if not (self.is_copied and are_plain) or library.is_under_torch_func():
             return self._run(*args)
-        if (key := _key(args)) in self._templates:
-            if _tracer() is not None:
-                counters.add("TritonCopiedTraces")
-        else:
-            try:
+        try:
+            if (key := _key(args)) not in self._templates:
                 self._templates[key] = _Template(self._run, args)
-            except Exception:
-                if _tracer() is not None:
-                    raise  # Its nodes are in the graph already.
-                # It writes to an input, for one. The template had inputs of its own.
-                self.is_copied = False
-                return self._run(*args)
+            elif _tracer() is not None:
+                counters.add("TritonCopiedTraces")
+            if not self._templates[key].suits(args):
+                raise steps.Opaque("a result that does not follow from all inputs")
+        except Exception:
+            if _tracer() is not None:
+                raise  # Its nodes are in the graph already.
+            # It writes to an input, for one. The template had inputs of its own.
+            self.is_copied = False
+            return self._run(*args)
         return _Repeated.apply(self._templates[key], *args)
 
     def forget(self) -> None:

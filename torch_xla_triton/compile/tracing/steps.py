@@ -111,7 +111,7 @@ def is_known_operator(target: Any) -> bool:
     if isinstance(target, torch._ops.OpOverload):
         target = target.overloadpacket
     name = target._qualified_op_name if isinstance(target, torch._ops.OpOverloadPacket) else ""
-    return name.startswith(("aten::", "prims::")) or library.defines(name)
+    return name.startswith(("aten::", "prims::", "xla::max_pool")) or library.defines(name)
 
 
 def _file_of(function: Any) -> Path:
