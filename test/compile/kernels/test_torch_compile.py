@@ -28,6 +28,8 @@ from torch._dynamo.utils import counters
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton import triton_call
+from torch_xla_triton.launch import autotune as autotuning
+from torch_xla_triton.launch import trials
 
 pytestmark = [
     pytest.mark.usefixtures("fresh_compiler"),
@@ -188,6 +190,25 @@ def test_tuned_kernels_at_changing_sizes(name):
         assert used.item() % 2 == (n % 2 == 0 or name != "heuristics_inside")
     expected = {"heuristics_inside": 2, "pruned": 3, "config_hook": 1}[name]
     assert counters["stats"]["unique_graphs"] - traced == expected
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_config_is_timed_on_the_grid_that_its_function_gives(dynamic, monkeypatch):
+    grids = []
+
+    def take_longer_for_larger_blocks(trial, launch):
+        grids.append(launch.grid[0])
+        trial.milliseconds = 1 / launch.grid[0]
+
+    # The host back end would stop at the first config that is valid.
+    never = property(lambda _: False, lambda *_: None)
+    monkeypatch.setattr(autotuning._Tuning, "has_valid_config", never, raising=False)
+    monkeypatch.setattr(trials.Trial, "run", take_longer_for_larger_blocks)
+    x = torch.randint(1, 9, [100]).float()
+    total, used = compiled(TUNED["autotune"](), dynamic=dynamic)(xla(x))
+    assert grids == [2, 7]
+    assert_equal(total, [x.sum()])
+    assert_equal(used, [17])
 
 
 def test_config_tuned_beforehand_is_used():

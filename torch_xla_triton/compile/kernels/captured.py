@@ -12,7 +12,8 @@ import torch
 
 from torch_xla_triton.compile.kernels import changing_scalars, formulas, traced, tuning
 from torch_xla_triton.kernel import arguments, jit
-from torch_xla_triton.launch import symbolic
+from torch_xla_triton.launch import symbolic, trials
+from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 
 Sizes = dict[sympy.Symbol, Any]
@@ -52,27 +53,35 @@ class CapturedCall:
         _latest.append(self)
         return number
 
-    def tune_once(self, tensors: Sequence[torch.Tensor], sizes: Sizes) -> None:
+    def tune_once(self, tensors: Sequence[torch.Tensor], sizes: Sizes, grid_of: Function) -> None:
         """Lets the sizes of this call choose the config for all calls."""
         value_of = formulas.evaluator({s: symbolic.current(size) for s, size in sizes.items()})
-        grid = (0,) if self.grid is None else tuple(map(value_of, self.grid))
-        self._launch(grid, tensors, value_of)
+        if self.grid is None:
+            self._launch(functools.partial(self._only_for_trials, grid_of), tensors, value_of)
+        else:
+            self._launch(tuple(map(value_of, self.grid)), tensors, value_of)
         self._kernel = tuning.with_last_configs(self._kernel)
 
-    def choose_config(self, tensors: Sequence[torch.Tensor], sizes: Sizes) -> dict[str, Any]:
-        """The arguments that a grid function sees, apart from those of the launch itself."""
-        names = self._kernel.arg_names[len(self._values) - len(self._keywords) :]
+    def choose_config(
+        self, tensors: Sequence[torch.Tensor], sizes: Sizes, grid_of: Function
+    ) -> dict[str, Any]:
+        """The arguments that a grid function sees, apart from those of the launch itself.
 
-        def empty_grid(meta: dict[str, Any]) -> tuple[int]:
-            self._chosen = {
-                name: arguments.map_leaves(symbolic.fixed, meta[name])
-                for name in names
-                if name not in self._keywords
-            }
-            return (0,)
-
-        self._launch(empty_grid, tensors, formulas.evaluator(sizes))
+        `grid_of` gives the grid of this call for such arguments.
+        """
+        grid = functools.partial(self._only_for_trials, grid_of)
+        self._launch(grid, tensors, formulas.evaluator(sizes))
         return self._chosen
+
+    def _only_for_trials(self, grid_of: Function, meta: dict[str, Any]) -> Any:
+        """An empty grid launches nothing. But an autotuner has to time each config on its own."""
+        names = self._kernel.arg_names[len(self._values) - len(self._keywords) :]
+        self._chosen = {
+            name: arguments.map_leaves(symbolic.fixed, meta[name])
+            for name in names
+            if name not in self._keywords
+        }
+        return (0,) if trials.this_thread.trial is None else grid_of(self._chosen)
 
     def __call__(self, tensors: Sequence[torch.Tensor], sizes: Sizes) -> None:
         value_of = formulas.evaluator(sizes)

@@ -225,19 +225,22 @@ def _record(
         {name: argument(name, value) for name, value in kwargs.items()},
         [tuple(map(numbers.of, example.stride())) for example in examples],
     )
+
+    def grid_of(chosen: dict[str, Any], keep: Function = symbolic.current) -> Any:
+        meta = {name: VariableTracker.build(tx, value) for name, value in chosen.items()}
+        meta = dict(zip(kernel.arg_names, args, strict=False)) | kwargs | meta
+        names = {variables.ConstantVariable.create(name): meta[name] for name in meta}
+        return _value_of(tx, grid.call_function(tx, [variables.ConstDictVariable(names)], {}), keep)
+
     if isinstance(grid.realize(), variables.BaseListVariable):
         launch.grid = _value_of(tx, grid, numbers.of_grid_size)
     if numbers.inputs and isinstance(kernel, Autotuner):
         with tx.fake_mode:
-            launch.tune_once(examples, numbers.examples())
+            launch.tune_once(examples, numbers.examples(), grid_of)
     if launch.grid is None:
         with tx.fake_mode:
-            chosen = launch.choose_config(examples, numbers.examples())
-        meta = {name: VariableTracker.build(tx, value) for name, value in chosen.items()}
-        meta = dict(zip(kernel.arg_names, args, strict=False)) | kwargs | meta
-        names = {variables.ConstantVariable.create(name): meta[name] for name in meta}
-        grid = grid.call_function(tx, [variables.ConstDictVariable(names)], {})
-        launch.grid = _value_of(tx, grid, numbers.of_grid_size)
+            chosen = launch.choose_config(examples, numbers.examples(), grid_of)
+        launch.grid = grid_of(chosen, numbers.of_grid_size)
     launch.symbols = list(numbers.inputs)
 
     with tx.fake_mode:
