@@ -96,6 +96,14 @@ def test_a_version_of_a_library_that_lacks_the_attribute(library):
         assert not hasattr(importlib.import_module(library), "call")
 
 
+def test_a_version_of_a_library_that_lacks_the_module(library):
+    fresh = unapplied()
+    declare(fresh, f"{library}.moved:Thing", "a", cause="It would be wrong.")
+    fresh.apply_all()
+    with pytest.warns(UserWarning, match=r"cannot patch some_library.moved.*It would be wrong"):
+        importlib.import_module(library)
+
+
 def test_a_declaration_after_init(owner):
     with pytest.raises(RuntimeError, match="after init"):
         declare(patching, owner, "a")

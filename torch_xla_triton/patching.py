@@ -22,6 +22,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import wrapt
@@ -136,6 +137,40 @@ def provide_as(name: str, module_name: str) -> None:
     _add(package, [attribute], Patch(_REPLACING, Origin.of_caller(None, module.__doc__), enter))
 
 
+def after_import(module: str, change: Callable[[Any], None], cause: str | None) -> None:
+    """Calls `change` with a module once the program has imported it.
+
+    If the library's release lacks the module, or an attribute that `change` reads, that warns. An
+    error would also break the library's import for programs that never need the change.
+    """
+    library, *path = module.split(".")
+
+    def warn(missing: str) -> None:
+        warnings.warn(
+            f"torch_xla_triton cannot patch {missing}, which this version lacks. It is needed on"
+            f" XLA tensors: {' '.join((cause or '').split())}",
+            stacklevel=1,
+        )
+
+    def look_for_module(package: Any) -> None:
+        places = [Path(folder, *path) for folder in getattr(package, "__path__", ())]
+        is_there = any(place.is_dir() or place.with_suffix(".py").exists() for place in places)
+        if not is_there and module not in sys.modules:
+            warn(module)
+
+    def apply(imported: Any) -> None:
+        try:
+            change(imported)
+        except AttributeError as error:
+            if library in _REQUIRED:
+                raise
+            warn(f"{getattr(error.obj, '__name__', module)}.{error.name}")
+
+    if library not in _REQUIRED:
+        wrapt.register_post_import_hook(look_for_module, library)
+    wrapt.register_post_import_hook(apply, module)
+
+
 def leave_uncompiled(function: Any) -> Any:
     """After a graph break, Dynamo would try to compile `function` and all that it calls."""
     if hasattr(function, "__code__"):
@@ -160,8 +195,8 @@ def apply_all() -> None:
         if owner in _owners:
             _apply(owner, name)
         else:
-            hook = functools.partial(_apply, owner, name)
-            wrapt.register_post_import_hook(hook, owner.partition(":")[0])
+            cause = min(_patches[owner, name], key=_order).origin.cause
+            after_import(owner.partition(":")[0], functools.partial(_apply, owner, name), cause)
     for action in actions:
         if action.rank != _INNERMOST:
             action.change()
@@ -200,19 +235,8 @@ def _add(owner: Any, names: Sequence[str], patch: Patch) -> None:
 
 def _apply(owner_name: str, name: str, _module: Any = None) -> None:
     patches = sorted(_patches[owner_name, name], key=_order)
-    try:
-        owner = _owners.get(owner_name) or pkgutil.resolve_name(owner_name)
-        value = None if patches[0].rank == _REPLACING else getattr(owner, name)
-    except AttributeError:
-        if owner_name.partition(":")[0].partition(".")[0] in _REQUIRED:
-            raise
-        # An error would also break the library's import for programs that never need the patch.
-        warnings.warn(
-            f"torch_xla_triton cannot patch {owner_name}.{name}, which this version lacks. It is"
-            f" needed on XLA tensors: {patches[0].origin.cause}",
-            stacklevel=1,
-        )
-        return
+    owner = _owners.get(owner_name) or pkgutil.resolve_name(owner_name)
+    value = None if patches[0].rank == _REPLACING else getattr(owner, name)
     for each in patches:
         value = each.change(value)
     setattr(owner, name, value)

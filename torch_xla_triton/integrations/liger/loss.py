@@ -10,14 +10,13 @@ import json
 from typing import Any
 
 import torch
-import wrapt
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from torch_xla_triton.compile.buckets.padded import Padded
 from torch_xla_triton.compile.buckets.sizes import NoRule
 from torch_xla_triton.compile.buckets.steps import rule
 from torch_xla_triton.launch import sites, symbolic
-from torch_xla_triton.patching import Function, at_init
+from torch_xla_triton.patching import Function, after_import, at_init
 
 Tensor = torch.Tensor
 
@@ -33,7 +32,7 @@ _ligers: Function
 def take_padded_rows() -> None:
     """Liger's loss would compile its loop over chunks again for each number of rows."""
     # Not with `patch`, after which Dynamo would compile none of the function at fixed sizes.
-    wrapt.register_post_import_hook(_wrap, "liger_kernel.transformers.functional")
+    after_import("liger_kernel.transformers.functional", _wrap, take_padded_rows.__doc__)
 
 
 def _wrap(module: Any) -> None:

@@ -4,9 +4,8 @@ import functools
 from typing import Any
 
 import torch
-import wrapt
 
-from torch_xla_triton.patching import at_init, leave_uncompiled
+from torch_xla_triton.patching import after_import, at_init, leave_uncompiled
 
 
 @at_init()
@@ -14,7 +13,7 @@ def trace_rotary_embedding() -> None:
     """Liger 0.8 hides its choice of a kernel from Dynamo, which cuts every layer in two there. The
     launch between the halves has true sizes, so each length would compile the whole model again.
     """
-    wrapt.register_post_import_hook(_choose_triton, "liger_kernel.transformers.rope")
+    after_import("liger_kernel.transformers.rope", _choose_triton, trace_rotary_embedding.__doc__)
 
 
 def _choose_triton(module: Any) -> None:
