@@ -1,7 +1,9 @@
-"""Lets accelerate prepare a model that it also compiles."""
+"""Repairs of accelerate's code for XLA, which was written for TPUs."""
 
 import functools
 from typing import Any
+
+import wrapt
 
 from torch_xla_triton.patching import Function, patch
 
@@ -18,5 +20,27 @@ def also_without_prefix(named_parameters: Function) -> Function:
         if accelerator.device.type != "xla":
             return found
         return {name.replace("_orig_mod.", ""): value for name, value in found.items()} | found
+
+    return wrapper
+
+
+class _NotDistributed(wrapt.ObjectProxy):
+    @property
+    def distributed_type(self) -> Any:
+        return type(self.__wrapped__.distributed_type).NO
+
+
+@patch("accelerate.utils.operations", "PartialState")
+def exchange_nothing_in_one_process(partial_state: Function) -> Function:
+    """On XLA, accelerate takes even one process for a distributed run. So `gather_object` would
+    raise, `broadcast_object_list` would refuse most objects, and `gather` would sync.
+
+    The functions themselves are not patched, as a program may have imported them already.
+    """
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        state = partial_state(*args, **kwargs)
+        is_alone = state.distributed_type == "XLA" and state.num_processes == 1
+        return _NotDistributed(state) if is_alone else state
 
     return wrapper
