@@ -5,16 +5,18 @@ PYTHON_VERSION ?= >=3.11,<3.14
 CUDA_EXTRA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda12)
 # A Triton release to run in place of the one that torch pins.
 TRITON ?=
+# A release of transformers to run in place of the one that pyproject.toml pins.
+TRANSFORMERS ?=
 PYTEST_ARGS ?= --numprocesses=2
 BENCHMARK_ARGS ?=
 CONFORMANCE_ARGS ?=
 
 UV := build/uv/bin/uv
 VENV := .venv/installed
-OTHER_TRITON := $(if $(TRITON),build/triton-$(TRITON))
+OTHER_RELEASES := $(TRITON:%=build/triton-%) $(TRANSFORMERS:%=build/transformers-%)
 # torch_xla links libpython, which the Pythons of conda and uv keep off the loader's path.
 RUN := LD_LIBRARY_PATH=$(abspath .venv/lib)$(LD_LIBRARY_PATH:%=:%) \
-  $(if $(TRITON),PYTHONPATH=$(abspath $(OTHER_TRITON))) .venv/bin/python
+  $(if $(TRITON)$(TRANSFORMERS),PYTHONPATH=$(subst $() ,:,$(abspath $(OTHER_RELEASES)))) .venv/bin/python
 CONDA_INSTALL = micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge
 CSRC := $(wildcard csrc/*.cc csrc/*/*.cc csrc/*/*.h)
 CPP_FILES := $(CSRC) $(wildcard test/cpp/*.cc test/cpp/*.h examples/*/*.cu)
@@ -25,7 +27,7 @@ CPP_FILES := $(CSRC) $(wildcard test/cpp/*.cc test/cpp/*.h examples/*/*.cu)
 demo: install
 	$(RUN) examples/vector_add.py
 
-install: $(VENV) $(OTHER_TRITON)
+install: $(VENV) $(OTHER_RELEASES)
 
 test: test-cpp test-python
 
@@ -80,6 +82,10 @@ $(VENV): pyproject.toml setup.py $(CSRC) | $(UV)
 
 build/triton-%: | $(VENV)
 	$(UV) pip install --quiet --python .venv --compile-bytecode --no-deps --target $@ triton==$*
+
+# With its dependencies, which change from release to release. Tests import few of its many files.
+build/transformers-%: | $(VENV)
+	$(UV) pip install --quiet --python .venv --target $@ transformers==$*
 
 # Two of them would otherwise compile CUDA C++, which their Triton modules do not need.
 build/libraries: pyproject.toml | $(VENV)

@@ -10,6 +10,7 @@ import torch_xla.debug.metrics as metrics
 from attention_reference import relative_error
 from kernels import counter, pending_hlo
 
+from torch_xla_triton.integrations.transformers import releases
 from torch_xla_triton.ops import use_flash_attention
 
 transformers = pytest.importorskip("transformers")
@@ -95,6 +96,17 @@ def test_packed_sequences():
     assert_same_output(*build(), position_ids=PACKED_POSITIONS, use_cache=False)
 
 
+def test_packed_sequences_in_an_encoder():
+    assert_same_output(*build("Bert"), position_ids=PACKED_POSITIONS)
+
+
+def test_packed_sequences_in_chunks():
+    sizes = {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "moe_layers": []}
+    assert_same_output(
+        *build("Llama4Text", **sizes), position_ids=PACKED_POSITIONS, use_cache=False
+    )
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_packed_sequences_through_a_view_of_the_mask_or_dynamo(fresh_compiler, family, is_compiled):
@@ -116,6 +128,7 @@ def test_packed_sequences_with_a_cache_are_refused():
 
 
 @torch.no_grad()
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("static", [False, True])
 def test_queries_follow_the_cache(static):
     reference, model = build()
@@ -123,7 +136,9 @@ def test_queries_follow_the_cache(static):
         cache = transformers.StaticCache(model.config, max_cache_len=LENGTH + 6)
     else:
         cache = transformers.DynamicCache(config=model.config)
-    steps = [run(model, tokens, past_key_values=cache) for tokens in TOKENS.split([15, 8, 1], 1)]
+    names = "past_key_values", releases.cache_argument(model.forward), "past_key_values"
+    parts = zip(TOKENS.split([15, 8, 1], 1), names, strict=True)
+    steps = [run(model, tokens, **{name: cache}) for tokens, name in parts]
     assert relative_error(torch.cat(steps, 1), run(reference)) < TOLERANCE
 
 
@@ -191,6 +206,32 @@ def test_model_with_its_own_attention_is_refused():
     config = transformers.BloomConfig(vocab_size=32, hidden_size=128, n_layer=1, n_head=2)
     with pytest.raises(NotImplementedError, match="BloomModel cannot use"):
         use_flash_attention(transformers.BloomModel(config))
+
+
+def test_a_decoder_with_unknown_arguments_warns():
+    reference, _ = build()
+
+    def forward(input_ids, attention_mask=None, position_ids=None, memory=None, use_cache=None):
+        raise NotImplementedError
+
+    reference.forward = forward
+    with pytest.warns(UserWarning, match="cannot find the tokens and the cache.*LlamaModel"):
+        use_flash_attention(reference)
+
+
+def test_a_model_that_keeps_its_attention_is_refused():
+    reference, _ = build()
+    reference.set_attn_implementation = lambda name: None
+    with pytest.raises(NotImplementedError, match="has kept 'sdpa'"):
+        use_flash_attention(reference)
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.9.0"])
+def test_an_old_release_is_refused(monkeypatch, version):
+    reference, _ = build()
+    monkeypatch.setattr("transformers.__version__", version)
+    with pytest.raises(RuntimeError, match=f"needs transformers 5.17 or later, but {version}"):
+        use_flash_attention(reference)
 
 
 def test_other_modules_are_refused():

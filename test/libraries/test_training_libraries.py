@@ -1,5 +1,6 @@
 """Trainer, accelerate, peft and Lightning, as their own documentation uses them."""
 
+import argparse
 import copy
 
 import architectures
@@ -125,6 +126,13 @@ def test_saving_and_loading_a_model_with_tied_weights(tmp_path):
     torch.testing.assert_close(loaded(TOKENS.to("xla")).logits.cpu(), llama()(TOKENS).logits)
 
 
+def test_training_a_pretrained_model(tmp_path):
+    llama().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = plain_losses(llama(), 3, clip=1, decay_over=3)
+    assert trainer_losses(model, tmp_path) == pytest.approx(expected, rel=2e-4)
+
+
 def test_accelerate():
     accelerator, model = accelerate.Accelerator(), llama()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0)
@@ -140,6 +148,19 @@ def test_accelerate():
         losses.append(loss.item())
     assert loss.is_xla
     assert losses == pytest.approx(plain_losses(llama(), 6, clip=1), rel=2e-4)
+
+
+def test_accelerate_exchanges_as_in_one_cuda_process():
+    accelerator, utils = accelerate.Accelerator(), accelerate.utils
+    objects = [{"prompt": "text"}, argparse.Namespace(rate=0.1)]
+    assert utils.gather_object(objects) == accelerator.gather_for_metrics(objects) == objects
+    assert utils.broadcast_object_list(list(objects)) == objects
+    for values in TOKENS, TOKENS[0, 0]:
+        exchanges = accelerator.gather, accelerator.pad_across_processes, utils.broadcast
+        for exchange in (*exchanges, accelerator.reduce):
+            result = exchange(values.to("xla") + 1)
+            assert result.is_xla and torch.equal(result.cpu(), values + 1)
+    accelerator.wait_for_everyone()
 
 
 @pytest.mark.parametrize(

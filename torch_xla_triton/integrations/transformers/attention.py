@@ -11,10 +11,12 @@ transformers builds a mask once a step and hands it to each layer. Ours is the s
 
 import inspect
 import threading
+import warnings
 from typing import Any, TypeVar
 
 import torch
 
+from torch_xla_triton.integrations.transformers import releases
 from torch_xla_triton.ops.attention.function import attend
 
 # transformers takes any name with "flash" in it for the flash-attn package.
@@ -23,6 +25,7 @@ _UNSUPPORTED_OPTIONS = {
     "indices": "sparse attention",
     "block_indices": "sparse attention",
     "cache": "a paged cache",
+    "sinks": "a sink for each query",
 }
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -46,6 +49,7 @@ def use_flash_attention(model: Model) -> Model:
             model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
             torch_xla_triton.ops.use_flash_attention(model).to("xla")
     """
+    releases.require("use_flash_attention")
     from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
     parts: list[Any] = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
@@ -65,6 +69,11 @@ def use_flash_attention(model: Model) -> Model:
     AttentionMaskInterface.register(_IMPLEMENTATION, _build_mask)
     for part in parts:
         part.set_attn_implementation(_IMPLEMENTATION)
+        if part.config._attn_implementation != _IMPLEMENTATION:
+            raise NotImplementedError(
+                f"{type(part).__name__} cannot use flash_attention: its set_attn_implementation "
+                f"has kept {part.config._attn_implementation!r}"
+            )
         if _is_decoder_stack(part) and _prepare_inputs not in part._forward_pre_hooks.values():
             part.register_forward_pre_hook(_prepare_inputs, with_kwargs=True)
             part.register_forward_hook(_forget_inputs, always_call=True)
@@ -73,8 +82,21 @@ def use_flash_attention(model: Model) -> Model:
 
 def _is_decoder_stack(part: Any) -> bool:
     first, *rest = inspect.signature(part.forward).parameters
-    has_masking = {"attention_mask", "position_ids", "past_key_values"} <= set(rest)
-    return part.get_decoder() is part and first == "input_ids" and has_masking
+    if part.get_decoder() is not part or not {"attention_mask", "position_ids"} <= set(rest):
+        return False
+    causalities = [module.is_causal for module in part.modules() if hasattr(module, "is_causal")]
+    if causalities and not any(causalities):
+        return False  # An encoder. Whether it takes packed sequences depends on the release.
+    if first == "input_ids" and releases.cache_argument(part.forward):
+        return True
+    if "use_cache" in rest:
+        warnings.warn(
+            f"use_flash_attention cannot find the tokens and the cache among the arguments of "
+            f"{type(part).__name__}.forward. Given no attention_mask, the model may read its "
+            "positions on the host, and build a whole mask for packed sequences.",
+            stacklevel=3,
+        )
+    return False
 
 
 def _prepare_inputs(
@@ -91,7 +113,7 @@ def _prepare_inputs(
     if len(args) > 1:
         names = inspect.signature(decoder.forward).parameters
         args, kwargs = (), {**dict(zip(names, args, strict=False)), **kwargs}
-    if kwargs.get("attention_mask") is not None or kwargs.get("past_key_values") is not None:
+    if any(kwargs.get(name) is not None for name in ("attention_mask", *releases.CACHE_NAMES)):
         return None
     tokens = args[0] if args else kwargs.get("input_ids")
     if tokens is None:
@@ -105,6 +127,8 @@ def _prepare_inputs(
         if _makes_a_cache(decoder, kwargs.get("use_cache")):
             _refuse_packing(positions)
             return None
+        if _is_chunked(decoder.config):
+            return None  # From 5.23, transformers starts new chunks with each sequence.
         is_start = torch.diff(positions, prepend=positions[:, :1]) != 1
         ids = is_start.cumsum(1).int().expand(tokens.shape[:2])
     mask = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
@@ -119,7 +143,11 @@ def _forget_inputs(*_: Any) -> None:
 def _makes_a_cache(decoder: Any, use_cache: bool | None) -> bool:
     if use_cache is None:
         use_cache = getattr(decoder.config, "use_cache", False)
-    return bool(use_cache) and not (decoder.training and decoder.is_gradient_checkpointing)
+    # Checkpointing switches the cache off, but from 5.24 only while there are gradients.
+    checkpoints = decoder.training and getattr(decoder, "gradient_checkpointing", False)
+    if checkpoints and not torch.is_grad_enabled():
+        checkpoints = not releases.is_at_least("5.24")
+    return bool(use_cache) and not checkpoints
 
 
 def _refuse_packing(position_ids: torch.Tensor) -> None:
@@ -175,8 +203,11 @@ def _build_mask(
 
 def _window(config: Any) -> int | None:
     """None if the model also has chunked layers, whose masks look like those of a window."""
-    is_chunked = getattr(config, "attention_chunk_size", None) is not None
-    return None if is_chunked else getattr(config, "sliding_window", None)
+    return None if _is_chunked(config) else getattr(config, "sliding_window", None)
+
+
+def _is_chunked(config: Any) -> bool:
+    return getattr(config, "attention_chunk_size", None) is not None
 
 
 def _ids_from_lengths(query: torch.Tensor, key: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
