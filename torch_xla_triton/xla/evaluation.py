@@ -159,8 +159,8 @@ def _movement(instruction: Any, result: Array) -> Step | None:
     dimensions, sizes = tuple(instruction.dimensions), result.shape
     match instruction.opcode:
         case "constant":
-            constant = _constant(instruction.literal, result)
-            return lambda: constant
+            value = constant(instruction.literal, result)
+            return lambda: value
         case "reshape":
             return lambda value: value.reshape(sizes)
         case "broadcast":
@@ -187,7 +187,7 @@ def _movement(instruction: Any, result: Array) -> Step | None:
     return None
 
 
-def _constant(literal: Any, array: Array) -> np.ndarray:
+def constant(literal: Any, array: Array) -> np.ndarray:
     order = tuple(literal.shape.layout.minor_to_major)[::-1]
     if array.dtype not in _LITERALS or order != tuple(range(len(array.shape))):
         raise Inexact
