@@ -22,7 +22,7 @@ _TRAINING_GIB = {
     "vit": (10, 8),
     "resnet": (9, 8),
 }
-_JOB_GIB = {"classify": 8, "sft": 20, "embed": 2}
+_JOB_GIB = {"classify": 8, "sft": 20, "embed": 2, "requests": 2}
 
 
 def _training(workload: str, way: str) -> Contestant:
@@ -61,9 +61,9 @@ CONTESTANTS = {
     "uncompiled/llama/xla": _training("llama", "xla+eager"),
     "uncompiled/llama/eager": _training("llama", "eager"),
     **{
-        name: contestant
-        for size in report.DECODING_BATCHES
-        for name, contestant in _on_both("decode", "decoding:run", 4, f"/{size}").items()
+        f"decode/{name}/{way}": Contestant("decoding:run", f"{name}/{way}", way != "xla", 4)
+        for name, (_, peer) in report.DECODING.items()
+        for way in ("xla", peer)
     },
     **_on_both("attention", "attention:run", 12),
     **{

@@ -171,4 +171,7 @@ def failures(figures: Figures) -> dict[str, str]:
     for name, error in job_errors(figures).items():
         if error > 1:
             found[name] = f"its losses differ from eager's by {error:.2f} times their bound"
+    for name in _having(figures, "token_error"):
+        if not (error := figures[f"{name}:token_error"]) <= 1:
+            found[name] = f"its tokens fall short of the best by {error:.2f} times their bound"
     return found

@@ -1,4 +1,4 @@
-"""`generate`: with `decode` on XLA, and with a static cache and CUDA graphs on CUDA."""
+"""Plain `generate` on both sides. One peer on CUDA also has a static cache, and so CUDA graphs."""
 
 import statistics
 import time
@@ -8,42 +8,70 @@ from typing import Any
 
 import torch
 
-from benchmarks.devices import check, open_device, seconds
-from benchmarks.workloads import DECODING
+from benchmarks.devices import open_device, relative_error, seconds
+from benchmarks.workloads import DECODING, Batch, Workload
 
 NEW_TOKENS = 64
+# How far the chosen tokens' logits may be from the best ones, as a share of those.
+_TOLERANCE = 2e-2
+
+
+class Writer:
+    """Greedily writes `count` tokens after each prompt."""
+
+    def __init__(self, workload: Workload, device: str, count: int, is_static: bool) -> None:
+        model = workload.build().eval()
+        if model.config.is_encoder_decoder:
+            # With tied random weights it would repeat its first token, whatever its cache held.
+            head = model.get_output_embeddings()
+            head.weight = torch.nn.Parameter(torch.randn_like(head.weight) * head.weight.std())
+        self.model, self._device, self._count = model.to(device), device, count
+        self._options: dict[str, Any] = {"max_new_tokens": count, "min_new_tokens": count}
+        if is_static:
+            # transformers then compiles the step.
+            self._options["cache_implementation"] = "static"
+
+    def write(self, prompt: Batch) -> torch.Tensor:
+        inputs = {name: tensor.to(self._device) for name, tensor in prompt.items()}
+        tokens = self.model.generate(**inputs, pad_token_id=0, **self._options)
+        return tokens.cpu()[:, -self._count :]
+
+    @torch.no_grad()
+    def error(self, prompt: Batch, tokens: torch.Tensor) -> float:
+        """That of the last row's tokens, as a share of its bound. This moves the model to the CPU.
+
+        Random weights have near ties, so tokens differ by rounding. So the model reads the text in
+        float32, with no cache, and each token must be about as good as the best.
+        """
+        model, tokens = self.model.cpu().float(), tokens[-1:]
+        prompt = {
+            name: t[-1:].float() if t.is_floating_point() else t[-1:] for name, t in prompt.items()
+        }
+        if model.config.is_encoder_decoder:
+            start = torch.tensor([[model.generation_config.decoder_start_token_id]])
+            output = model(**prompt, decoder_input_ids=torch.cat([start, tokens], 1))
+        else:
+            output = model(torch.cat([prompt["input_ids"], tokens], 1))
+        logits = output.logits[0, -self._count - 1 : -1]
+        logits[:, model.generation_config.eos_token_id] = -torch.inf  # As `min_new_tokens` does.
+        return relative_error(logits.gather(1, tokens.T), logits.amax(1, keepdim=True)) / _TOLERANCE
 
 
 def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
-    device_name, batch_size = variant.split("/")
-    device = open_device(device_name)
-    model = DECODING.build().eval().to(device_name)
-    [batch] = DECODING._replace(batch_size=int(batch_size)).batches(model.config, 1)
-    prompt = batch["input_ids"].to(device_name)
-    options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
-    if device_name == "xla":
-        import torch_xla_triton
-
-        options["custom_generate"] = torch_xla_triton.decode
-    else:
-        # transformers then compiles the step, with CUDA graphs.
-        options["cache_implementation"] = "static"
-
-    def generate() -> torch.Tensor:
-        mask = torch.ones_like(prompt)
-        return model.generate(prompt, attention_mask=mask, pad_token_id=0, **options).cpu()
-
+    name, way = variant.split("/")
+    device = open_device("xla" if way == "xla" else "cuda")
+    writer = Writer(DECODING[name], device.name, NEW_TOKENS, is_static=way == "static")
+    [prompt] = DECODING[name].batches(writer.model.config, 1)
     start = time.time()
-    generate()
+    writer.write(prompt)
     first_call = start, time.time()
-    generate()
-    # Random weights have near ties, so tokens differ by rounding. Each must be as good as the best.
-    tokens = generate()[:1].to(device_name)
-    with torch.no_grad():
-        logits = model(tokens).logits[0, -NEW_TOKENS - 1 : -1].float().cpu()
-    chosen = logits.gather(1, tokens.cpu()[0, -NEW_TOKENS:, None])
-    check("the generated text", chosen, logits.amax(1, keepdim=True), 2e-2)
+    writer.write(prompt)
+    tokens = writer.write(prompt)
     device.finish()
     yield {}
-    median = statistics.median(seconds(generate) for _ in range(5))
-    yield {"token_ms": median / NEW_TOKENS * 1e3, "first_call_span": first_call}
+    median = statistics.median(seconds(lambda: writer.write(prompt)) for _ in range(5))
+    yield {
+        "token_ms": median / NEW_TOKENS * 1e3,
+        "first_call_span": first_call,
+        "token_error": writer.error(prompt, tokens),
+    }

@@ -1,6 +1,6 @@
 """Whole jobs on batches whose lengths change, in a loop that is written for CUDA.
 
-Our side adds `init()` and `torch.compile(model)`, and nothing else.
+Our side adds `init()` and `torch.compile(model)`, and nothing else. To generate, it adds `init()`.
 """
 
 import contextlib
@@ -13,10 +13,12 @@ from typing import Any
 import torch
 
 from benchmarks import training
+from benchmarks.decoding import Writer
 from benchmarks.devices import seconds
 from benchmarks.workloads import JOBS, Batch, Workload
 
 BATCHES = 200
+REQUESTS, TOKENS_PER_REQUEST = 20, 32
 # The warm pass takes one in so many batches, in order of length.
 _WARM_STRIDE = 4
 # For `torch.compile` on CUDA, which can take far longer than the job.
@@ -48,6 +50,21 @@ class Job:
         self._optimizer.zero_grad()
         return loss.item()
 
+    def evidence(self, losses: list[float]) -> dict[str, Any]:
+        return {"job_losses": losses, "has_dropout": self._workload.has_dropout}
+
+
+class Requests:
+    """A job whose steps are calls of `generate`."""
+
+    def __init__(self, workload: Workload, device: str, is_static: bool) -> None:
+        self._writer = Writer(workload, device, TOKENS_PER_REQUEST, is_static)
+        self.batches = workload.batches(self._writer.model.config, REQUESTS)
+        self.step = self._writer.write
+
+    def evidence(self, texts: list[torch.Tensor]) -> dict[str, Any]:
+        return {"token_error": max(map(self._writer.error, self.batches, texts), default=0.0)}
+
 
 class _OutOfTime(BaseException):
     """No Exception, which a compiler would catch."""
@@ -74,21 +91,25 @@ def _large_graphs(cache: Path) -> int:
 def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
     name, way = variant.split("/")
     device = training.open_with_caches(f"job-{name}", way, scratch)
-    job = Job(JOBS[name], device.name, is_compiled=way != "eager")
-    losses, start = [], time.time()
+    job: Job | Requests
+    if name == "requests":
+        job = Requests(JOBS[name], device.name, is_static=way == "compile")
+    else:
+        job = Job(JOBS[name], device.name, is_compiled=way != "eager")
+    outputs: list[Any] = []
+    start = time.time()
     with _for_at_most(LIMIT_SECONDS) if way == "compile" else contextlib.nullcontext():
         for batch in job.batches:
-            losses.append(job.step(batch))
+            outputs.append(job.step(batch))
     results = {
         "job_span": (start, time.time()),
-        "job_losses": losses,
-        "has_dropout": JOBS[name].has_dropout,
+        "job_batches": len(outputs),
         "peak_gib": device.peak_bytes() / 2**30,
         "large_graphs": _large_graphs(training.caches_of(f"job-{name}", way, scratch)),
     }
     yield {}
-    if len(losses) == BATCHES and way != "xla+cached":
+    if len(outputs) == len(job.batches) and way != "xla+cached":
         ordered = sorted(job.batches, key=lambda batch: batch["input_ids"].shape[1])
         spread = ordered[_WARM_STRIDE // 2 :: _WARM_STRIDE]
         results["step_ms"] = seconds(lambda: list(map(job.step, spread))) / len(spread) * 1e3
-    yield results
+    yield results | job.evidence(outputs)

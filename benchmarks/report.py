@@ -21,9 +21,16 @@ JOBS = {
     "classify": "fine-tuning BERT",
     "sft": "fine-tuning a small Llama",
     "embed": "embedding text",
+    "requests": "generating for 20 prompts",
 }
 JOB_WAYS = ("xla", "xla+cached", "eager", "compile")
-DECODING_BATCHES = (1, 16)
+# Each decoding workload's title and peer.
+DECODING = {
+    "single": ("decoding, batch 1", "static"),
+    "batched": ("decoding, batch 16", "static"),
+    "t5": ("decoding with T5", "eager"),
+    "whisper": ("decoding with Whisper", "eager"),
+}
 LIBRARY_CASES = {
     "torch_rms_norm": "F.rms_norm",
     "rms_norm": "Liger's RMSNorm",
@@ -43,6 +50,7 @@ _PEER_TITLES = {
     "eager": "eager PyTorch",
     "compile": "`torch.compile`",
     "compile+graphs": "`torch.compile` with CUDA graphs",
+    "static": "static cache, CUDA graphs",
     "liger": "Liger",
     "liger+compile": "Liger with `torch.compile`",
 }
@@ -70,12 +78,12 @@ _UNCOMPILED = _beside(
 )
 _DECODING = [
     Row(
-        f"decoding, batch {size} (ms a token)",
-        f"decode/xla/{size}:token_ms",
-        "static cache, CUDA graphs",
-        f"decode/cuda/{size}:token_ms",
+        f"{title} (ms a token)",
+        f"decode/{name}/xla:token_ms",
+        _PEER_TITLES[peer],
+        f"decode/{name}/{peer}:token_ms",
     )
-    for size in DECODING_BATCHES
+    for name, (title, peer) in DECODING.items()
 ]
 _LAUNCHES = [
     Row("trace a launch (µs)", "launch/xla:trace_us", "eager launch", "launch/cuda:eager_us"),
@@ -267,18 +275,19 @@ def _job_ratios(figures: Figures) -> Table:
 
 
 def _jobs(figures: Figures) -> Table:
-    numbers = "whole job (s)", "batches", "warm step (ms)", "peak (GiB)", "large graphs", "losses"
+    numbers = "whole job (s)", "batches", "warm step (ms)", "peak (GiB)", "large graphs", "error"
     table, errors = Table(figures, ("job", "way"), numbers), correctness.job_errors(figures)
     titles = {"xla": "ours, empty cache", "xla+cached": "ours, second process", **_PEER_TITLES}
     for name, way in itertools.product(JOBS, JOB_WAYS):
         own = f"jobs/{name}/{way}"
-        keys = [f"{own}:{key}" for key in ("job_s", "job_losses", "peak_gib", "large_graphs")]
+        keys = [f"{own}:{key}" for key in ("job_s", "job_batches", "peak_gib", "large_graphs")]
         found: Any = table.read(*keys)
         if found:
-            time, losses, peak, graphs = found
+            time, batches, peak, graphs = found
             step = figures.get(f"{own}:step_ms")
-            cells = f"{time:.1f}", str(len(losses)), f"{step:.1f}" if step else "", f"{peak:.1f}"
-            error = _text(None if way == "eager" else errors.get(own))
+            cells = f"{time:.1f}", str(batches), f"{step:.1f}" if step else "", f"{peak:.1f}"
+            of_losses = None if way == "eager" else errors.get(own)
+            error = _text(figures.get(f"{own}:token_error", of_losses))
             table.rows.append((name, titles[way], *cells, str(graphs) * (way == "xla"), error))
     return table
 
@@ -292,7 +301,7 @@ def _headlines(figures: Figures) -> Table:
             table.rows.append((f"training {title}", steps[name].peer_name, _text(time), peak))
     by_figure = {row.ours: row for rows in _PAIRS.values() for row in rows}
     for what, peer, key in (
-        ("decoding, batch 1", "a static cache with CUDA graphs", "decode/xla/1:token_ms"),
+        ("decoding, batch 1", "a static cache with CUDA graphs", "decode/single/xla:token_ms"),
         ("a large Triton softmax", "the same kernel on CUDA tensors", "large/xla:softmax.us"),
         ("200 tiny launches, compiled", "a CUDA graph", "launch/compiled:us"),
     ):

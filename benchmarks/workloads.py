@@ -84,6 +84,15 @@ def _continued_text(config: Any, batch_size: int, median: int) -> Batch:
     return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
 
+def _prompt(config: Any, batch_size: int, length: int) -> Batch:
+    tokens = _text(config, batch_size, length)["input_ids"]
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+
+def _speech(config: Any, batch_size: int, frames: int) -> Batch:
+    return {"input_features": torch.randn(batch_size, config.num_mel_bins, frames).bfloat16()}
+
+
 def _decoder(layers: int, hidden: int, mlp: int, heads: int, key_heads: int) -> dict[str, Any]:
     return {
         "num_hidden_layers": layers,
@@ -125,12 +134,21 @@ SHALLOW = {
 }
 _SMALL_LLAMA = _decoder(30, 576, 1536, 9, 3) | {"vocab_size": 49152, "tie_word_embeddings": True}
 _SMALL_BERT = {"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536}
-# Their lengths are medians. "embed" only runs forward, in fp16.
+_CACHED = {"use_cache": True}
+# Their lengths are medians. "embed" only runs forward, in fp16, and "requests" generates.
 JOBS = {
     "classify": Workload("BertForSequenceClassification", {}, _classified_text, 32, 64, True, True),
     "sft": Workload("LlamaForCausalLM", _SMALL_LLAMA, _continued_text, 8, 300, False),
     "embed": Workload("BertModel", _SMALL_BERT, _ragged_text, 32, 48, False),
+    "requests": Workload("LlamaForCausalLM", _SMALL_LLAMA | _CACHED, _ragged_text, 1, 100, False),
 }
-DECODING = Workload(
-    "LlamaForCausalLM", _decoder(16, 2048, 8192, 32, 8) | {"use_cache": True}, _text, 1, 128, False
+_LLAMA = Workload(
+    "LlamaForCausalLM", _decoder(16, 2048, 8192, 32, 8) | _CACHED, _prompt, 1, 128, False
 )
+_T5 = {"decoder_start_token_id": 0}
+DECODING = {
+    "single": _LLAMA,
+    "batched": _LLAMA.but(16),
+    "t5": Workload("T5ForConditionalGeneration", _T5, _prompt, 1, 128, False),
+    "whisper": Workload("WhisperForConditionalGeneration", {}, _speech, 1, 3000, False),
+}

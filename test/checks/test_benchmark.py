@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import correctness, gradients, jobs, publish, report, training
+from benchmarks import correctness, decoding, gradients, jobs, publish, report, training
 from benchmarks.__main__ import CONTESTANTS, conclude
 from benchmarks.devices import Xla
-from benchmarks.workloads import JOBS, SHALLOW, TRAINING
+from benchmarks.workloads import DECODING, JOBS, SHALLOW, TRAINING
 
 TINY = {"n_layer": 2, "n_embd": 64, "n_head": 1, "vocab_size": 128, "n_positions": 64}
 WITHOUT_DROPOUT = SHALLOW["gpt2"].but(4, **TINY)._replace(length=64)
@@ -141,6 +141,31 @@ def test_a_job_on_xla_gives_the_losses_of_the_cpu(name, fresh_compiler):
     assert len({batch["input_ids"].shape for batch in ours.batches[:3]}) > 1
     losses = [[job.step(batch) for batch in job.batches[:3]] for job in (ours, theirs)]
     assert correctness.job_error(*losses, has_dropout=False) < 1
+
+
+TINY_WRITERS = {
+    "single": {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 16},
+    "t5": {"num_layers": 1, "d_model": 16, "d_kv": 4, "d_ff": 16},
+    "whisper": {"encoder_layers": 1, "decoder_layers": 1, "d_model": 24, "max_source_positions": 5},
+}
+
+
+@pytest.mark.parametrize("name", TINY_WRITERS)
+def test_one_wrong_token_fails(name):
+    workload = DECODING[name].but(2, **TINY_WRITERS[name])._replace(length=10)
+    writer = decoding.Writer(workload, "cpu", 16, is_static=False)
+    [prompt] = workload.batches(writer.model.config, 1)
+    right = writer.write(prompt)
+    wrong = right.index_fill(1, torch.tensor(15), 77)
+    errors = [writer.error(prompt, tokens) for tokens in (right, wrong)]
+    assert [conclude({f"decode/{name}/xla:token_error": error}) for error in errors] == [0, 1]
+
+
+@pytest.mark.sweep
+def test_requests_on_xla_pass():
+    workload = JOBS["requests"].but(1, num_hidden_layers=1, vocab_size=64)._replace(length=10)
+    job = jobs.Requests(workload, "xla", is_static=False)
+    assert job.evidence([job.step(batch) for batch in job.batches[:3]])["token_error"] < 1
 
 
 @pytest.mark.parametrize(
