@@ -47,7 +47,8 @@ def test_every_patch_has_a_cause_and_a_target():
     assert len(declared) > 100
     assert [target for target, origin in declared if not origin.cause.endswith(".")] == []
     for target, _ in declared:
-        if not target.endswith("()"):
+        is_installed = not target.startswith("trl.") or importlib.util.find_spec("trl")
+        if is_installed and not target.endswith("()"):
             assert pkgutil.resolve_name(target) is not None, target
 
 
