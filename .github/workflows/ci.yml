@@ -37,6 +37,8 @@ jobs:
       - run: make --jobs=4 --output-sync lint test-cpp
       - run: make test-python
       - if: matrix.triton == '3.5.1'
+        run: make test-python TRANSFORMERS=5.27.1 PYTEST_ARGS="--numprocesses=2 test/integrations test/libraries/test_training_libraries.py"
+      - if: matrix.triton == '3.5.1'
         run: make check-packages
       - if: matrix.triton == '3.5.1'
         uses: actions/upload-artifact@v4
