@@ -51,7 +51,7 @@ def scan(
     """`state, outputs = function(state, rows, constants)` for each row of the `sequences`.
 
     Gives the last state, and the outputs stacked in the order of the rows. `function` is pure, as
-    in Note [Nodes], and draws no random numbers. Call this inside a node, since each call traces it.
+    in Note [Nodes], and draws no random numbers. Each call traces it, so call this in a node.
     """
     count, carried, read = len(sequences[0]), len(state), len(state) + len(sequences)
     outputs: list[tuple[torch.Size, torch.dtype]] = []

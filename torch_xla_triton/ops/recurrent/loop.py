@@ -3,7 +3,7 @@
 Only the hidden state's product is inside the loop. The input's product comes before it and the
 weights' gradients after it, each as one product over all steps.
 
-`sequence` is [steps, batch, features]. `weights` are in the order of `nn.LSTM`'s: the input's and the
+`sequence` is [steps, batch, features]. `weights` are in `nn.LSTM`'s order: the input's and the
 hidden state's, any two biases, any projection. `active` is None or [steps, batch]. Where it is
 false, a step leaves the state as it is and gives zeros, so either direction can pass over padding.
 """

@@ -81,7 +81,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 @override("_pack_padded_sequence", Stage.ROUTE)
 def _pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> Any:
-    """PyTorch's graph, and above all its gradient's, grows with the lengths and changes with them."""
+    """PyTorch's graph and its gradient's grow with the lengths, and change with them."""
     if not _is_plain(padded) or padded.dim() < 2 or not lengths.is_cpu:
         return NotImplemented
     padded = padded.transpose(0, 1) if batch_first else padded

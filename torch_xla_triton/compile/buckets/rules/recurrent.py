@@ -1,4 +1,4 @@
-"""Recurrent layers on padded tensors. Their loops pass over the padding as over a packed batch's."""
+"""Recurrent layers on padded tensors. Their loops pass over padding, as for a packed batch."""
 
 from collections.abc import Sequence
 from typing import Any
