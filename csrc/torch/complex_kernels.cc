@@ -2,8 +2,14 @@
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real_copy.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include "csrc/torch/kernels.h"
+
+// Its header would add a third to the time of the build.
+namespace torch::jit {
+pybind11::object toPyObject(c10::IValue value);
+}
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -11,6 +17,7 @@ namespace {
 struct Arguments {
   bool is_complex = false;
   bool is_wide = false;
+  bool has_complex_number = false;
   c10::Device place = at::kCPU;
 
   void Add(at::ScalarType type) {
@@ -24,13 +31,13 @@ struct Arguments {
       Add(value.toTensor().scalar_type());
     } else if (value.isTensor()) {
       // It stands for a number, whose precision does not count.
-      is_complex |= value.toTensor().defined() && value.toTensor().is_complex();
+      has_complex_number |= value.toTensor().defined() && value.toTensor().is_complex();
     } else if (value.isDevice()) {
       place = value.toDevice();
     } else if (value.isList() && !value.isIntList()) {
       for (const c10::IValue& item : value.toListRef()) Add(item);
     } else {
-      is_complex |= value.isComplexDouble();
+      has_complex_number |= value.isComplexDouble();
     }
   }
 };
@@ -47,6 +54,24 @@ Tensor ReadAsPairs(const Tensor& tensor) {
 void CopyToHost(const OperatorCall& call, size_t source, size_t destination) {
   Tensor from = call[source].toTensor(), to = call[destination].toTensor();
   to.is_cpu() && IsWideComplex(from) ? call.Return(to.copy_(ReadAsPairs(from))) : call.PassOn();
+}
+
+// False if the formula gives NotImplemented.
+bool ComputeBy(pybind11::handle formula, const OperatorCall& call, std::optional<int> dtype) {
+  namespace py = pybind11;
+  py::gil_scoped_acquire gil;
+  py::dict arguments;
+  int position = 0;
+  for (const c10::Argument& argument : call.op.schema().arguments()) {
+    const c10::IValue& value = call[position];
+    arguments[argument.name().c_str()] = position++ == dtype && value.isInt()
+                                             ? py::cast(value.toScalarType())
+                                             : torch::jit::toPyObject(value);
+  }
+  py::object result = formula(arguments);
+  if (!THPVariable_Check(result.ptr())) return false;
+  call.Return(THPVariable_Unpack(result.ptr()));
+  return true;
 }
 
 }  // namespace
@@ -81,13 +106,17 @@ void RepairComplexCopies() {
   });
 }
 
-void LeaveComplexToCpu(const std::string& name, bool only_if_wide) {
+void DivertComplex(const std::string& name, bool takes_single_precision, pybind11::object function) {
   std::optional<int> dtype = FindOperator(name).schema().argumentIndexWithName("dtype");
-  Override(name, c10::DispatchKey::XLA, [only_if_wide, dtype](const OperatorCall& call) {
+  // The kernel outlives the interpreter, so it never lets go of the function.
+  pybind11::handle formula = function.release();
+  Override(name, c10::DispatchKey::XLA, [=](const OperatorCall& call) {
     Arguments arguments;
     for (size_t i = 0; i < call.size(); ++i) arguments.Add(call[i]);
     if (dtype && call[*dtype].isInt()) arguments.Add(call[*dtype].toScalarType());
-    if (!arguments.is_complex || (only_if_wide && !arguments.is_wide)) return call.PassOn();
+    bool is_right = !arguments.is_complex || (takes_single_precision && !arguments.is_wide);
+    if (is_right && !arguments.has_complex_number) return call.PassOn();
+    if (!formula.is_none() && ComputeBy(formula, call, dtype)) return;
     at::native::cpu_fallback(call.op, &call.stack);
     // It takes the results' device from the first tensor, which may have been a number.
     for (size_t i = 0; i < call.size(); ++i) {

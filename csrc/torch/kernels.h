@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <pybind11/pybind11.h>
 
 #include <functional>
 
@@ -62,9 +63,10 @@ void ClampToInfinities(const std::string& name);
 // Floats reach uint8 through int64, as on CUDA, and so wrap around where XLA would clamp them.
 void WrapCastsToBytes();
 
-// Runs an operator on the CPU if it is given a complex number or dtype. With `only_if_wide`, one of
-// its tensors or dtypes must also have double precision.
-void LeaveComplexToCpu(const std::string& name, bool only_if_wide);
+// Gives a call with a complex tensor, number or dtype to `formula`, as a dict of its arguments. If
+// that is None or gives NotImplemented, the operator runs on the CPU. `takes_single_precision`
+// exempts calls that have neither a complex Python number nor double precision.
+void DivertComplex(const std::string& name, bool takes_single_precision, pybind11::object formula);
 // Keeps the imaginary part in reads of complex128, and in casts to bool.
 void RepairComplexCopies();
 

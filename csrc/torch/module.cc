@@ -267,7 +267,7 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("take_overrides", TakeOverrides);
   module.def("install_view_kernels", InstallViewKernels);
   module.def("install_empty_kernels", InstallEmptyKernels);
-  module.def("leave_complex_to_cpu", LeaveComplexToCpu, py::arg("name"), py::arg("only_if_wide"));
+  module.def("divert_complex", DivertComplex);
   module.def("repair_complex_copies", RepairComplexCopies);
   module.def("salt_node_hashes", SaltNodeHashes);
   module.def("allow_salted_nodes", AllowSaltedNodes);

@@ -1,30 +1,61 @@
 """Complex numbers, for which many of torch_xla 2.9's operators give wrong results.
 
 A quotient loses its imaginary part, `abs` stays complex, and gradients lack their conjugations. So
-only views, and operators that are declared to be right, take complex numbers on XLA.
+only views, and operators that are declared to be right, give complex numbers to torch_xla. Other
+operators have a *formula* for them, in aten/complex_numbers, or else run on the CPU.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.dispatch import kernels, registry
 from torch_xla_triton.dispatch.stages import Stage
-from torch_xla_triton.patching import patch
+from torch_xla_triton.patching import Function, leave_uncompiled, patch
+from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
+
+T = TypeVar("T")
+
+_formulas: dict[str, Function] = {}
+
+
+def formula(names: str, with_name: bool = False) -> Callable[[T], T]:
+    """The decorated function computes the operators when they are given complex numbers.
+
+    It gets all the arguments by position, and gives one tensor, or NotImplemented for the CPU. For
+    an operator that works in place, that tensor is the first argument's new value.
+    """
+
+    def declare(function: Any) -> Any:
+        for name in names.split():
+            _formulas[name] = functools.partial(function, name) if with_name else function
+        return function
+
+    return declare
+
+
+@leave_uncompiled
+def _compute(function: Function, is_in_place: bool, arguments: dict[str, Any]) -> Any:
+    result = storage.on_wrappers(function, *arguments.values())
+    is_written = is_in_place and result is not NotImplemented
+    return arguments["self"].copy_(result) if is_written else result
 
 
 @registry.sweep(Stage.COMPLEX)
-def _leave_to_the_cpu() -> None:
-    """Complex numbers go to the CPU, since torch_xla's kernel is not known to be right for them."""
-    for name, _ in kernels.basic_operators():
+def _divert() -> None:
+    """torch_xla's kernel is not known to be right for complex numbers."""
+    for name, schema in kernels.basic_operators():
         declaration = registry.inherited(name, Stage.COMPLEX)
-        if kernels.has_kernel(name, "XLA") or (declaration and declaration.value == "never"):
+        function = _formulas.get(name)
+        if function or kernels.has_kernel(name, "XLA") or (declaration and declaration.value == "never"):
             when = declaration.value if declaration else _by_default(name)
+            compute = function and functools.partial(_compute, function, schema.is_mutable)
             if when != "always":
-                _tensors.leave_complex_to_cpu(name, when == "single_precision")
+                _tensors.divert_complex(name, when == "single_precision", compute)
 
 
 def _by_default(name: str) -> str:
