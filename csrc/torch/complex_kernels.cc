@@ -106,7 +106,8 @@ void RepairComplexCopies() {
   });
 }
 
-void DivertComplex(const std::string& name, bool takes_single_precision, pybind11::object function) {
+void DivertComplex(const std::string& name, bool takes_single_precision,
+                   pybind11::object function) {
   std::optional<int> dtype = FindOperator(name).schema().argumentIndexWithName("dtype");
   // The kernel outlives the interpreter, so it never lets go of the function.
   pybind11::handle formula = function.release();

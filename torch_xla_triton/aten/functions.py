@@ -44,15 +44,3 @@ def _sign(x: torch.Tensor) -> torch.Tensor:
 def _exp2(tensor: torch.Tensor) -> torch.Tensor:
     """torch_xla would run it on the CPU."""
     return 2.0 ** (tensor if tensor.is_floating_point() or tensor.is_complex() else tensor * 1.0)
-
-
-@override("complex", Stage.IMPLEMENT, layout="pointwise", complex="single_precision")
-def _complex(real: torch.Tensor, imaginary: torch.Tensor) -> torch.Tensor:
-    """PyTorch's kernel for all devices calls a variant that would run on the CPU."""
-    return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
-
-
-@override("polar", Stage.IMPLEMENT, layout="pointwise", complex="single_precision")
-def _polar(size: torch.Tensor, angle: torch.Tensor) -> torch.Tensor:
-    """PyTorch's kernel for all devices calls a variant that would run on the CPU."""
-    return _complex(size * angle.cos(), size * angle.sin())

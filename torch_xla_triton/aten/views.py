@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Stage, declare, override
+from torch_xla_triton.nodes import as_node
 from torch_xla_triton.tensors import addresses, storage
 from torch_xla_triton.xla import instructions
 
@@ -123,6 +125,24 @@ def _unfold(tensor: torch.Tensor, dim: int, size: int, step: int) -> torch.Tenso
     index = starts[:, None] + torch.arange(size, device=tensor.device)
     windows = tensor.index_select(dim, index.flatten()).unflatten(dim, index.shape)
     return windows.movedim(dim + 1, -1)
+
+
+@override("unfold_backward", Stage.IMPLEMENT, complex="always")
+@as_node
+def _overlap_and_add(
+    frames: torch.Tensor, shape: list[int], dim: int, size: int, step: int
+) -> torch.Tensor:
+    """PyTorch's definition scatters, which on a GPU adds in no fixed order."""
+    if not shape or not frames.numel():
+        return frames.view(shape).clone() if frames.numel() else frames.new_zeros(shape)
+    dim, step = dim % len(shape), min(step, shape[dim])
+    # Piece j of frame i lands at i + j steps. So each row is moved one piece further than the last.
+    pieces = pad(frames.movedim(dim, -2), (0, -size % step)).unflatten(-1, (-1, step))
+    rows, columns = sorted(pieces.shape[-3:-1])
+    pieces = pieces if pieces.shape[-3] == rows else pieces.transpose(-3, -2)
+    flat = pad(pieces, (0, 0, 0, rows)).flatten(-3)[..., : -rows * step]
+    total = flat.unflatten(-1, (rows, (rows + columns - 1) * step)).sum(-2, dtype=frames.dtype)
+    return pad(total, (0, shape[dim] - total.shape[-1])).movedim(-1, dim)
 
 
 @override(

@@ -21,6 +21,7 @@ from torch_xla_triton.xla import xlac
 T = TypeVar("T")
 
 _formulas: dict[str, Function] = {}
+_needing_none: set[str] = set()
 
 
 def formula(names: str, with_name: bool = False) -> Callable[[T], T]:
@@ -38,6 +39,11 @@ def formula(names: str, with_name: bool = False) -> Callable[[T], T]:
     return declare
 
 
+def needs_no_formula(names: str) -> None:
+    """For kernels that only call other operators. A name covers all its overloads."""
+    _needing_none.update(names.split())
+
+
 @leave_uncompiled
 def _compute(function: Function, is_in_place: bool, arguments: dict[str, Any]) -> Any:
     result = storage.on_wrappers(function, *arguments.values())
@@ -50,8 +56,8 @@ def _divert() -> None:
     """torch_xla's kernel is not known to be right for complex numbers."""
     for name, schema in kernels.basic_operators():
         declaration = registry.inherited(name, Stage.COMPLEX)
-        function = _formulas.get(name)
-        if function or kernels.has_kernel(name, "XLA") or (declaration and declaration.value == "never"):
+        function, is_refused = _formulas.get(name), declaration and declaration.value == "never"
+        if function or is_refused or kernels.has_kernel(name, "XLA"):
             when = declaration.value if declaration else _by_default(name)
             compute = function and functools.partial(_compute, function, schema.is_mutable)
             if when != "always":
@@ -61,7 +67,8 @@ def _divert() -> None:
 def _by_default(name: str) -> str:
     family = name.partition(".")[0]
     is_copy_of_view = family.endswith("_copy") and family != "index_copy"
-    return "always" if is_copy_of_view or kernels.find(name).is_view else "never"
+    is_right = family in _needing_none or is_copy_of_view or kernels.find(name).is_view
+    return "always" if is_right else "never"
 
 
 @registry.sweep(Stage.COMPLEX)

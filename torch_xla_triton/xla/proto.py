@@ -64,7 +64,12 @@ _MESSAGES = {
     },
     "PaddedSide": {"low": (1, "int"), "high": (2, "int"), "interior": (3, "int")},
     "Padding": {"sides": (1, "PaddedSide*")},
-    "Triangle": {"is_left": (1, "bool"), "is_lower": (2, "bool"), "is_unit": (3, "bool"), "transposition": (4, "int")},
+    "Triangle": {
+        "is_left": (1, "bool"),
+        "is_lower": (2, "bool"),
+        "is_unit": (3, "bool"),
+        "transposition": (4, "int"),
+    },
     "Precision": {"operands": (1, "int*")},
     "Instruction": {
         "name": (1, "string"),

@@ -94,9 +94,8 @@ def samples(operator, dtype, count, seed):
         return []
     has_gradient = operator.supports_autograd and dtype in operator.backward_dtypes
     torch.manual_seed(seed)
-    found = operator.sample_inputs(
-        "cpu", dtype, requires_grad=has_gradient and dtype.is_floating_point, set_seed=False
-    )
+    has_gradient = has_gradient and (dtype.is_floating_point or dtype.is_complex)
+    found = operator.sample_inputs("cpu", dtype, requires_grad=has_gradient, set_seed=False)
     calls = [_call_of(operator, sample) for sample in itertools.islice(found, 400)]
     calls = [call for call in calls if all(map(_is_small_and_dense, call.tensors()))]
     random.Random(f"{seed} {dtype}").shuffle(calls)

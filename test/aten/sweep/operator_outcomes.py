@@ -20,6 +20,7 @@ def _tensors_in(results):
 
 def _weights(like):
     weights = (torch.arange(like.numel()) * 5 % 13 - 4.5) / 4
+    weights = weights + 1j * weights.flip(0).square() if like.is_complex() else weights
     return weights.view(like.shape).to(like.dtype).to(like.device)
 
 

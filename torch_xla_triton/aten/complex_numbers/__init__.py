@@ -1,0 +1,1 @@
+"""Formulas for the operators that are given complex numbers. See dispatch/complex_numbers.py."""

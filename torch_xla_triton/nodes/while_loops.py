@@ -1,0 +1,56 @@
+"""A loop of XLA's whose end depends on its values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch_xla.core import xla_builder
+from torch_xla.core.xla_builder import Op
+
+from torch_xla_triton.nodes import Function, Node
+from torch_xla_triton.xla import xlac
+from torch_xla_triton.xla.arrays import ELEMENT_TYPES
+
+
+def repeat_while(
+    condition: Function, function: Function, tensors: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """`while condition(*tensors): tensors = function(*tensors)`, with no read on the host.
+
+    Both are pure, as in Note [Nodes]. They may read other tensors, but draw no random numbers.
+    """
+    device = tensors[0].device
+    test = Node("condition", lambda *state: [condition(*state).reshape(())], tensors, device)
+    body = Node("repeated", function, tensors, device)
+    if test.needs_key or body.needs_key:
+        raise NotImplementedError("On XLA, a while loop cannot draw random numbers.")
+    # The loop's state is `tensors`, and then the others that the two functions read.
+    operands, positions = list(tensors), {test: list[int](), body: list[int]()}
+    for node, found in positions.items():
+        for source in node.sources:
+            found.append(source if isinstance(source, int) else len(operands))
+            if not isinstance(source, int):
+                operands.append(source)
+
+    def call(node: Node, state: Op) -> Op:
+        return Op.call(node.computation, list(map(state.get_tuple_element, positions[node])))
+
+    def is_unfinished(state: Op) -> Op:
+        return call(test, state).get_tuple_element(0)
+
+    def advance(state: Op) -> Op:
+        owners = [call(body, state)] * len(tensors) + [state] * (len(operands) - len(tensors))
+        return Op.tuple([owner.get_tuple_element(i) for i, owner in enumerate(owners)])
+
+    def loop(*inputs: Op) -> Op:
+        start = Op.tuple(inputs)
+        parts = (
+            xla_builder.create_computation(part.__name__, part, [start.shape()])
+            for part in (is_unfinished, advance)
+        )
+        end = start.while_loop(*parts)
+        return Op.tuple([end.get_tuple_element(i) for i in range(len(tensors))])
+
+    types = tuple(ELEMENT_TYPES[operand.dtype].name for operand in operands)
+    shapes = list(map(xla_builder.mkshape, types, (operand.shape for operand in operands)))
+    computation = xla_builder.create_computation("repeat_while", loop, shapes)
+    return xlac.apply_computation(computation, types, operands)
