@@ -133,6 +133,25 @@ def test_training_a_pretrained_model(tmp_path):
     assert trainer_losses(model, tmp_path) == pytest.approx(expected, rel=2e-4)
 
 
+@pytest.mark.sweep
+def test_trainer_on_a_stream(tmp_path):
+    """accelerate broadcasts its batches, from the loader's thread."""
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(DATA[:14])
+
+    sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "max_steps": 3}
+    settings = transformers.TrainingArguments(
+        tmp_path, learning_rate=0.01, save_strategy="no", **sizes
+    )
+    trainer, reference = transformers.Trainer(llama(), settings, train_dataset=Stream()), llama()
+    expected = plain_losses(reference, 3, clip=1, decay_over=3)
+    assert trainer.train().training_loss == pytest.approx(sum(expected) / 3, rel=2e-4)
+    logits = torch.from_numpy(trainer.predict(Stream()).predictions)
+    torch.testing.assert_close(logits, reference(TOKENS[:14]).logits, atol=2e-3, rtol=0)
+
+
 def test_accelerate():
     accelerator, model = accelerate.Accelerator(), llama()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0)
