@@ -3,6 +3,7 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
+#include "csrc/torch/cpu_trips.h"
 #include "csrc/torch/cut_limits.h"
 #include "csrc/torch/edges.h"
 #include "csrc/torch/exclusive.h"
@@ -123,6 +124,7 @@ void BindExecution(py::module_& module) {
   });
 
   BindCuts(module);
+  module.def("watch_cpu_trips", WatchCpuTrips);
 
   module.def("acquire_lock", Exclusive::Acquire);
   module.def("release_lock", Exclusive::Release);

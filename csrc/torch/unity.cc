@@ -5,6 +5,7 @@
 #include "csrc/torch/autocast_kernels.cc"
 #include "csrc/torch/boundaries.cc"
 #include "csrc/torch/complex_kernels.cc"
+#include "csrc/torch/cpu_trips.cc"
 #include "csrc/torch/cuts.cc"
 #include "csrc/torch/edges.cc"
 #include "csrc/torch/empty_kernels.cc"

@@ -36,7 +36,7 @@ import torch
 
 from torch_xla_triton import _C, _tensors
 from torch_xla_triton.patching import Function, at_init, patch
-from torch_xla_triton.xla import xlac
+from torch_xla_triton.xla import graphs, xlac
 
 # Each computes its first argument, a tensor or a list of them.
 _READS = ("_xla_sync_multi", xlac.READ_ALL, "_unsafe_buffer_pointer", "_get_local_shards")
@@ -50,11 +50,21 @@ def install(recover: Callable[[int], str], run_on_host: Function) -> None:
         xlac.BINDINGS.__file__,
         _library("torch_cpu"),
         _C.SET_EXECUTION_REQUEST,
-        _sync,
+        _sync_if_allowed,
         _forget_collectives,
         recover,
         run_on_host,
     )
+
+
+def _sync_if_allowed(wait: bool) -> None:
+    """torch_xla refuses too, but first prints an analysis, even for an error that we then catch."""
+    if not xlac.may_execute():
+        raise RuntimeError(
+            f"{graphs.REFUSED_EXECUTION}: a tensor is read, or an operator runs on the CPU, in a"
+            " function that has to be one graph."
+        )
+    _sync(wait)
 
 
 @at_init()

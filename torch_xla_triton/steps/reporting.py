@@ -1,8 +1,10 @@
-"""Tells the user about compilations: their progress, and once, that there are too many.
+"""Tells the user about compilations: their progress, and once, that there are too many. Also
+about an operator that keeps going to the CPU.
 
-All of it runs only when something is compiled.
+All of it runs only when something is compiled, or goes there.
 """
 
+import collections
 import contextlib
 import functools
 import os
@@ -16,12 +18,20 @@ from typing import Any
 from torch._dynamo.callback import CompilationCallbackHandler
 
 from torch_xla_triton import _C
+from torch_xla_triton.dispatch import cpu_trips
 from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.steps import progress, recompiling, sources
 from torch_xla_triton.xla import proto
 
 # None once the warning has been given.
 watch: recompiling.Watch | None = recompiling.Watch()
+
+# From this many trips to the CPU on, a line is taken to make one in each step.
+_RECURRING_TRIPS = 5
+_MAX_COUNTED = 1024
+_trips: collections.Counter[Any] = collections.Counter()
+# The operators, and the lines, that a warning has named.
+warned_of_trips: set[Any] = set()
 
 
 def _users_line(frame: FrameType | None) -> tuple[str, int] | None:
@@ -73,3 +83,30 @@ def show_tracing(install_callbacks: Function) -> Function:
             yield
 
     return wrapper
+
+
+@at_init()
+def _watch_trips() -> None:
+    """An operator that runs on the CPU slows every step in silence."""
+    cpu_trips.listeners.append(_note_trip)
+
+
+def _note_trip(name: str) -> None:
+    if name in warned_of_trips:
+        return
+    where = _users_line(sys._getframe())
+    if where is None or where in warned_of_trips:
+        return
+    if len(_trips) >= _MAX_COUNTED:
+        _trips.clear()
+    _trips[name, where] += 1
+    if _trips[name, where] >= _RECURRING_TRIPS:
+        del _trips[name, where]
+        warned_of_trips.update((name, where))
+        warnings.warn_explicit(
+            f"This line keeps running {name} on the CPU. Each such fallback cuts the step's graph"
+            " and waits for the device. docs/limits.md lists these operators, and what to use"
+            " instead.",
+            UserWarning,
+            *where,
+        )
