@@ -171,7 +171,7 @@ FUNCTIONS = {
     "only constants": lambda x, y: torch.zeros(3, device=x.device),
     "writes to inputs": mutate,
     "as_strided of a transposed result": lambda x, y: (y.t() * 2).as_strided((2, 2), (1, 2), 1),
-    "an operator that needs the CPU": lambda x, y: (x.exp().lgamma() * 2, y.sin()),
+    "an operator that needs the CPU": lambda x, y: (torch.special.airy_ai(x.exp()) * 2, y.sin()),
     "a result on the CPU": lambda x, y: ((x * 2).cpu() + 1, y + torch.ones(())),
     "a value read on the host": lambda x, y: x * 2 if y.sum() > 0 else x * 3,
     "cond": lambda x, y: torch.cond(y.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,

@@ -107,13 +107,13 @@ def test_every_kind_of_draw_follows_xlas_state_and_not_the_cpus():
     def values():
         torch.cuda.manual_seed(1)
         x = torch.full((40,), 0.5, device="xla")
-        on_the_cpu = (
+        by_rejection = (
             torch.poisson(x),
             torch.distributions.Beta(x, x).sample(),
             torch.binomial(x * 8, x),
         )
         complex_ones = torch.randn(9, dtype=torch.complex64, device="xla")
-        return [value.tolist() for value in (*of_every_kind(x), *on_the_cpu, complex_ones)]
+        return [value.tolist() for value in (*of_every_kind(x), *by_rejection, complex_ones)]
 
     before = torch.get_rng_state()
     first = values()
@@ -197,7 +197,7 @@ def test_a_captured_step_draws_what_the_plain_one_draws(wrap, fresh_compiler):
     torch.testing.assert_close(run(wrap(of_every_kind)), run(of_every_kind))
 
 
-def test_a_compiled_draw_that_runs_on_the_cpu(fresh_compiler):
+def test_a_compiled_draw_by_rejection(fresh_compiler):
     def step(x):
         return torch.rand_like(x), torch.poisson(x), torch.rand_like(x)
 

@@ -43,7 +43,7 @@ READS = {
     "of a result": lambda x: (x * 2).cpu() // 2,
     "of a view": lambda x: x.view(1, -1)[0].cpu(),
     "into a CPU tensor": lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x),
-    "by a fallback": lambda x: (x.median().item(), x.cpu())[1],
+    "by a fallback": lambda x: (x.unique(), x.cpu())[1],
     "item": lambda x: (x.sum().item(), x.cpu())[1],
     "saved": reloaded,
     "by torch_xla": lambda x: torch_xla._XLAC._xla_get_cpu_tensors([x])[0],

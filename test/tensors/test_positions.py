@@ -239,7 +239,7 @@ def test_a_row_that_is_written_by_an_operator_which_reads(clean_graph):
     actual = expected.to("xla")
     for data in (expected, actual):
         for row in data.unbind()[:20]:
-            row.igamma_(row.abs() + 1).nan_to_num_()  # It runs on the CPU.
+            torch.special.airy_ai(row, out=row)  # It runs on the CPU.
     assert_close(actual, expected)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from torch_xla_triton import dispatch
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import Stage, declare, override
+from torch_xla_triton.dispatch import Stage, declare, decompose, override
 from torch_xla_triton.patching import Function
 
 declare("empty_like new_empty new_empty_strided new_full new_ones new_zeros", layout="row_major")
@@ -16,6 +16,7 @@ declare("fill full_like ones_like zeros_like", layout="like_input")
 declare("empty empty_strided zero_", complex="always")
 declare("zero_", known="move")
 declare("arange.start_out", known="arithmetic")
+decompose("tril_indices triu_indices", cause="torch_xla would run it on the CPU.")
 
 
 @override("full", Stage.REPAIR, known="move")
@@ -87,6 +88,18 @@ def _linspace(start: float, end: float, steps: int, **options: Any) -> torch.Ten
 
 def _rounded(number: float, dtype: torch.dtype) -> float:
     return torch.scalar_tensor(number, dtype=dtype, device="cpu").item()
+
+
+@override("logspace", Stage.REPAIR)
+def _logspace(
+    kernel: Function, start: Any, end: Any, steps: int, base: float = 10.0, **options: Any
+) -> torch.Tensor:
+    """torch_xla would run it on the CPU. Integers stay there, since a last bit can change them."""
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    if not dtype.is_floating_point or complex in (type(start), type(end)):
+        return kernel(start, end, steps, base, **options)
+    exponents = torch.linspace(start, end, steps, dtype=torch.float64, device=options["device"])
+    return (base**exponents).to(dtype)
 
 
 @override("fft_fftfreq", Stage.IMPLEMENT, bare=True)

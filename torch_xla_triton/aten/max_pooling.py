@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Stage, declare, override, shape_checks
 from torch_xla_triton.nodes import as_node
+from torch_xla_triton.ops.library import wide
 from torch_xla_triton.patching import at_init
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import instructions, xlac
@@ -72,6 +73,13 @@ def _sliding_maxima(
     return values.to(image.dtype), torch.where(values.isnan(), places, _MAX_INT32 - places)
 
 
+def _winner(values: torch.Tensor, places: torch.Tensor, dim: int, end: int) -> torch.Tensor:
+    """The place of the last NaN, or else of the first of the largest. All are below `end`."""
+    is_largest = values == values.amax(dim, keepdim=True)
+    rank = torch.where(values.isnan(), ~places, places.where(is_largest, end)).amin(dim)
+    return torch.where(rank < 0, ~rank, rank)
+
+
 def _listed_maxima(image: torch.Tensor, tables: Sequence[torch.Tensor]) -> Pair:
     """Pools windows of any shape, along one side of the image after the other.
 
@@ -86,10 +94,8 @@ def _listed_maxima(image: torch.Tensor, tables: Sequence[torch.Tensor]) -> Pair:
             values, places = values.index_select(dim, covered), places.index_select(dim, covered)
         places = places + covered.view(-1, *[1] * (-dim - 1)) * stride
         values, places = (each.unflatten(dim, table.shape) for each in (values, places))
-        is_largest = values == values.amax(dim, keepdim=True)
-        ranks = torch.where(values.isnan(), ~places, places.where(is_largest, math.prod(sides)))
-        values, winner = values.amax(dim), ranks.amin(dim)
-        places, stride = torch.where(winner < 0, ~winner, winner), stride * sides[dim]
+        values, places = values.amax(dim), _winner(values, places, dim, math.prod(sides))
+        stride *= sides[dim]
     return values, places.long()
 
 
@@ -157,6 +163,9 @@ def _adaptive_pool(image: torch.Tensor, counts: Sizes) -> Pair:
     with_name=True,
     check=True,
 )
+@override(
+    "fractional_max_pool2d_backward fractional_max_pool3d_backward", Stage.IMPLEMENT, with_name=True
+)
 @as_node
 def _pool_backward(name: str, grad: torch.Tensor, image: torch.Tensor, *rest: Any) -> torch.Tensor:
     """torch_xla ignores the dilation and the positions, which are the last argument."""
@@ -200,3 +209,31 @@ def describe_plain_pooling() -> None:
     """torch_xla's operator has no kernel for fake tensors, so sizes that change break the graph."""
     with_positions = torch.ops.aten.max_pool2d_with_indices
     torch.library.register_fake("xla::max_pool2d_forward", lambda *args: with_positions(*args)[0])
+
+
+@override(
+    "fractional_max_pool2d fractional_max_pool3d", Stage.IMPLEMENT, with_name=True, check=True
+)
+@as_node
+def _fractional_pool(
+    name: str, image: torch.Tensor, window: Sizes, counts: Sizes, samples: torch.Tensor
+) -> Pair:
+    """torch_xla would run it on the CPU."""
+    rank = _rank(name)
+    planes = image.reshape(-1, *image.shape[-rank - 1 : -rank], math.prod(image.shape[-rank:]))
+    samples = wide(samples[: len(planes)]).to(image.device)
+    # By image, channel, window and element of the window.
+    places = image.new_zeros(*planes.shape[:2], 1, 1, dtype=torch.int64)
+    sides = zip(image.shape[-rank:], window, counts, strict=True)
+    for side, (size, width, count) in enumerate(sides):
+        # In two dimensions, the first sample is for the width.
+        sample = samples[..., 1 - side if rank == 2 else side, None]
+        numbers, step = xlac.iota([count], image), (size - width) / max(count - 1, 1)
+        starts = ((numbers + sample) * step).long() - (sample * step).long()
+        covered = starts.masked_fill(numbers == count - 1, size - width)[..., None]
+        covered = covered + xlac.iota([width], image)
+        places = places[:, :, :, None, :, None] * size + covered[:, :, None, :, None, :]
+        places = places.flatten(4).flatten(2, 3)
+    values = planes.gather(2, places.flatten(2)).view(places.shape)
+    shape = *image.shape[:-rank], *counts
+    return values.amax(3).view(shape), _winner(values, places, 3, planes.shape[2]).view(shape)

@@ -47,6 +47,15 @@ def _scale_and_add(
     return torch.add(product, bias, alpha=beta) if beta else product
 
 
+@override("addbmm", Stage.IMPLEMENT, check=True)
+def _add_products(
+    bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **scales: float
+) -> torch.Tensor:
+    """torch_xla would run it on the CPU."""
+    bias = bias.expand(left.shape[1], right.shape[2])
+    return torch.addmm(bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **scales)
+
+
 @install_with("mm bmm addmm baddbmm", Stage.PRECISION)
 def _follow_settings(name: str) -> None:
     """torch_xla ignores PyTorch's settings of the precision."""

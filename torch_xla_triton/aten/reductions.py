@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.dispatch import Stage, declare, decompose, override
+from torch_xla_triton.nodes import as_node
 from torch_xla_triton.patching import Function
 
 declare(
@@ -138,3 +139,22 @@ def _distances(
     if order == 0:
         return distances.masked_fill(differences.isnan().any(-1), torch.nan)
     return differences.abs().masked_fill(differences.isnan(), 0).amax(-1)
+
+
+@override("_cdist_backward", Stage.IMPLEMENT)
+@as_node
+def _distances_backward(
+    grad: torch.Tensor, first: torch.Tensor, second: torch.Tensor, order: float, norms: torch.Tensor
+) -> torch.Tensor:
+    """torch_xla would run it on the CPU."""
+    gaps, norms = first.unsqueeze(-2) - second.unsqueeze(-3), norms[..., None]
+    if order == 0:
+        slopes = torch.zeros_like(gaps)
+    elif order == 1:
+        slopes = gaps.sign()
+    elif order == torch.inf:
+        slopes = gaps.sign() * (gaps.abs() == norms)
+    else:
+        slopes = gaps / norms if order == 2 else gaps.sign() * (gaps.abs() / norms) ** (order - 1)
+        slopes = slopes.masked_fill((norms == 0) | (gaps == 0), 0)
+    return (slopes * grad[..., None]).sum(-2)

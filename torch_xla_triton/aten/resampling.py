@@ -11,8 +11,11 @@ import torch
 
 from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Stage, declare, decompose, override
+from torch_xla_triton.ops.library import wide
 
-_ZEROS = 0  # Of the kinds of padding that `grid_sample` has.
+# The modes and the kinds of padding that `grid_sample` has.
+_BILINEAR, _NEAREST = 0, 1
+_ZEROS, _REFLECTION = 0, 2
 _LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 
 declare(
@@ -129,3 +132,51 @@ def _sample(
     finite = decomposed(image.masked_fill(is_first & ~first.isfinite(), 0))
     weights = decomposed(is_first.to(image.dtype).expand(image.shape[0], 1, -1, -1)).detach()
     return finite + torch.where((weights == 0) | first.isfinite(), 0, weights * first)
+
+
+def _pixel_coordinates(
+    points: torch.Tensor, size: int, padding: int, align_corners: bool
+) -> torch.Tensor:
+    low, span = (0, size - 1) if align_corners else (-0.5, size)
+    points = (points + 1) / 2 * span if align_corners else ((points + 1) * size - 1) / 2
+    if padding == _REFLECTION and span:
+        distance = (points - low).abs()
+        is_mirrored, rest = (distance / span).floor() % 2 == 1, distance.fmod(span)
+        points = torch.where(is_mirrored, span - rest, rest) + low
+    if padding == _ZEROS:
+        return points
+    # Unlike `clamp`, this has no gradient on the border.
+    return torch.where(points > 0, torch.where(points < size - 1, points, size - 1), 0)
+
+
+@override("grid_sampler_3d", Stage.REWRITE)
+def _sample_volume(
+    volume: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, align_corners: bool
+) -> Any:
+    """torch_xla would run it on the CPU."""
+    fits = volume.dim() == grid.dim() == 5 and (grid.shape[0], grid.shape[4]) == (
+        volume.shape[0],
+        3,
+    )
+    is_plain = mode in (_BILINEAR, _NEAREST) and volume.dtype == grid.dtype and grid.is_xla
+    if not (fits and is_plain and volume.is_floating_point() and all(volume.shape[2:])):
+        return NotImplemented  # The CPU has the errors.
+    indices, weights, is_inside = [], 1, True
+    for side, size in enumerate(volume.shape[2:]):
+        points = _pixel_coordinates(wide(grid[..., 2 - side]), size, padding, align_corners)
+        if mode == _NEAREST:
+            corners = points.round()[..., None]
+            shares = corners.clamp(1, 1)  # So that the grid has a gradient, of zeros.
+        else:
+            before = points.detach().floor()
+            corners = torch.stack([before, before + 1], -1)
+            shares = torch.stack([before + 1 - points, points - before], -1)
+        # Each side's corners get a dimension of their own.
+        own = (..., *[None] * side, slice(None), *[None] * (2 - side))
+        is_within = ((corners >= 0) & (corners < size))[own]
+        indices.append(torch.where(is_within, corners.detach()[own], 0).long())
+        weights, is_inside = weights * torch.where(is_within, shares[own], 0), is_within & is_inside
+    batch = torch.arange(volume.shape[0], device=volume.device)[(..., *[None] * 6)]
+    values = torch.ops.aten._unsafe_index(wide(volume).movedim(1, -1), [batch, *indices])
+    values = torch.where(is_inside[..., None], values, 0) * weights[..., None]  # type: ignore[index]
+    return values.sum((4, 5, 6)).movedim(-1, 1).contiguous().to(volume.dtype)

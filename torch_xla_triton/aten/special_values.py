@@ -15,3 +15,8 @@ def is_float8(dtype: torch.dtype | None) -> bool:
     operators work in float32, which holds every float8 value, and round their result.
     """
     return dtype is not None and dtype.is_floating_point and dtype.itemsize == 1
+
+
+def require_floats(name: str, tensor: torch.Tensor) -> None:
+    if not tensor.is_floating_point():
+        raise NotImplementedError(f"{name} is not implemented for {tensor.dtype}.")

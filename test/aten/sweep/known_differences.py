@@ -101,6 +101,12 @@ KNOWN = [
         "special extreme round",
     ),
     Known(
+        "At an infinity or a pole, the CPU's formula gives NaN or a huge number, not the limit.",
+        "*polygamma* digamma special.zeta *ctc_loss",
+        "special extreme round",
+    ),
+    Known("The CPU's `mode` sorts NaNs in no defined order.", "mode", "special"),
+    Known(
         "The CPU's kernel skips a NaN.",
         "*.multi_margin_loss *.multilabel_margin_loss",
         "special",

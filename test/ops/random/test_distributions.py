@@ -184,7 +184,7 @@ def test_multinomial_follows_its_weights(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_distributions_that_run_on_the_cpu(dtype):
+def test_distributions_by_rejection(dtype):
     count, values = 1 << 16, torch.arange(12.0, dtype=torch.float64)
     three = torch.full((count,), 3.0, dtype=dtype, device="xla")
     for samples, exact in (
@@ -196,6 +196,38 @@ def test_distributions_that_run_on_the_cpu(dtype):
             (samples.cpu()[:, None] == values).sum(0), exact.log_prob(values).exp(), count
         )
     assert_follows(torch._standard_gamma(three / 3), exactly(D.Exponential, 1))
+
+
+def test_each_way_of_rejection():
+    """Each row has its own parameters."""
+    count = 1 << 13
+
+    def rows(*values):
+        return torch.tensor(values)[:, None].repeat(1, count).to("xla")
+
+    def assert_below(samples, edges, shares):
+        assert_counts((samples[:, None] <= edges).sum(0), shares.clamp(max=1), count)
+
+    def assert_discrete(samples, exact):
+        values = torch.arange(int(exact.mean + 8 * exact.stddev) + 1.0).double()
+        chosen = values.long()[:: len(values) // 40 + 1]
+        assert_below(samples, chosen, exact.log_prob(values).exp().cumsum(0)[chosen])
+
+    rates = 0.01, 9.9, 10, 700
+    for rate, samples in zip(rates, torch.poisson(rows(*rates, 0)).cpu(), strict=False):
+        assert_discrete(samples, exactly(D.Poisson, rate))
+    trials, chances = (20, 40, 900, 1e6, 7, 7, 0), (0.5, 0.9, 0.7, 3e-6, 1, 0, 0.5)
+    drawn = torch.binomial(rows(*trials), rows(*chances)).cpu()
+    for *parameters, samples in zip(trials[:4], chances, drawn, strict=False):
+        assert_discrete(samples, exactly(D.Binomial, *parameters))
+    assert (drawn[4:] == torch.tensor([[7], [0], [0]])).all()
+    shapes = 0.05, 0.9, 1, 500
+    for shape, samples in zip(shapes, torch._standard_gamma(rows(*shapes)).cpu(), strict=True):
+        edges = torch._standard_gamma(torch.full((40,), float(shape))).double().clamp(min=1e-30)
+        assert_below(samples, edges, exactly(D.Gamma, shape, 1).cdf(edges))
+    # The first of two shares has the distribution function x ** 0.3.
+    shares, edges = torch._sample_dirichlet(rows(0.3, 1).T).cpu(), torch.rand(20)
+    assert_below(shares[:, 0], edges, edges**0.3)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -30,7 +30,7 @@ def _standard_exponential(key: Tensor, shape: Shape, dtype: torch.dtype) -> Tens
     return -torch.where(bits & 1 == 0, distance.log(), (-distance).log1p())
 
 
-def _standard_normal(key: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+def standard_normal(key: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
     """By Box and Muller's method. In float32, 40 bits for the radius reach 7.5 deviations."""
     if dtype == torch.float64:
         size, turn = (fraction(bits, dtype) for bits in words(key, shape, 2))
@@ -62,14 +62,14 @@ def uniform(
 @as_node
 def normal(key: Tensor, shape: Shape, dtype: torch.dtype, mean: Tensor, spread: Tensor) -> Tensor:
     mean, spread = wide(mean), wide(spread)
-    return (_standard_normal(key, shape, mean.dtype) * spread + mean).to(dtype)
+    return (standard_normal(key, shape, mean.dtype) * spread + mean).to(dtype)
 
 
 @as_node
 def log_normal(
     key: Tensor, shape: Shape, dtype: torch.dtype, mean: Tensor, spread: Tensor
 ) -> Tensor:
-    return (_standard_normal(key, shape, mean.dtype) * spread + mean).exp().to(dtype)
+    return (standard_normal(key, shape, mean.dtype) * spread + mean).exp().to(dtype)
 
 
 @as_node

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Stage, declare, override
-from torch_xla_triton.ops.random import distributions
+from torch_xla_triton.dispatch import Stage, cpu_trips, declare, override
+from torch_xla_triton.ops.random import distributions, rejection
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import random_state, xlac
@@ -154,21 +154,12 @@ def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tens
     return node(random_state.next_key(weights.device), weights, count)
 
 
-def _by_rejection(name: str, *tensors: Tensor) -> Tensor:
-    """The number of tries depends on the values, so these run on the CPU."""
-    first = tensors[0]
-    if not first.is_floating_point():
-        raise RuntimeError(f"{name} cannot draw {first.dtype}.")
-    values = [tensor.double() for tensor in _on_the_cpu(tensors)]
-    samples = dispatch.find(name)(*values, random_state.cpu_generator(first.device))
-    if name == "_standard_gamma":  # As on CUDA, its logarithm is finite.
-        samples = samples.clamp(min=torch.finfo(first.dtype).tiny)
-    return samples.to(first.dtype).to(first.device)
-
-
-def _on_the_cpu(args: Any) -> list[Any]:
-    copies = iter(torch.ops.aten._to_cpu([arg for arg in args if isinstance(arg, Tensor)]))
-    return [next(copies) if isinstance(arg, Tensor) else arg for arg in args]
+def _by_rejection(name: str, node: Function, *parameters: Tensor) -> Tensor:
+    first = parameters[0]
+    if not first.is_floating_point() or any(each.dtype != first.dtype for each in parameters):
+        raise RuntimeError(f"{name} cannot draw {[each.dtype for each in parameters]}.")
+    device = next(each.device for each in parameters if storage.is_on_xla(each))
+    return node(random_state.next_key(device), *(each.to(device) for each in parameters))
 
 
 def _checked(name: str, draw: Function) -> Function:
@@ -185,8 +176,8 @@ def _checked(name: str, draw: Function) -> Function:
 
 def _kernel(name: str, draw: Function) -> Function:
     """With a generator of its own, the operator runs on the CPU, since that generator is there."""
-    operator = dispatch.find(name)
-    names = [argument.name for argument in operator._schema.arguments if not argument.kwarg_only]
+    arguments = dispatch.find(name)._schema.arguments
+    names = [argument.name for argument in arguments if not argument.kwarg_only]
     position = names.index("generator") if "generator" in names else len(names)
 
     def kernel(*args: Any, generator: torch.Generator | None = None) -> Tensor:
@@ -194,10 +185,7 @@ def _kernel(name: str, draw: Function) -> Function:
             args, generator = args[:position], args[position]
         if generator is None:
             return storage.unwrap(draw(*args))
-        device = next(
-            arg.device for arg in args if isinstance(arg, Tensor) and storage.is_on_xla(arg)
-        )
-        return storage.unwrap(operator(*_on_the_cpu(args), generator=generator).to(device))
+        return storage.unwrap(cpu_trips.run(name, *args, generator=generator))
 
     return kernel
 
@@ -262,8 +250,13 @@ _declare("bernoulli.Tensor", _bernoulli_of, "bernoulli_.Tensor")
 _declare("multinomial", _multinomial)
 for _name in ("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor"):
     _declare(_name, _normal_of)
-for _name in ("_sample_dirichlet", "_standard_gamma", "binomial", "poisson"):
-    _declare(_name, functools.partial(_by_rejection, _name))
+for _name, _node in {
+    "_sample_dirichlet": rejection.dirichlet,
+    "_standard_gamma": rejection.gamma,
+    "binomial": rejection.binomial,
+    "poisson": rejection.poisson,
+}.items():
+    _declare(_name, functools.partial(_by_rejection, _name, _node))
 
 declare("bernoulli multinomial normal", layout="row_major")
 declare("bernoulli.p rand_like randint_like randn_like", layout="like_input")
