@@ -1,9 +1,9 @@
 // Complex numbers, which torch_xla often gets wrong. dispatch/complex_numbers.py says how.
-#include <ATen/native/CPUFallback.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real_copy.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "csrc/torch/cpu_trips.h"
 #include "csrc/torch/kernels.h"
 
 // Its header would add a third to the time of the build.
@@ -118,7 +118,7 @@ void DivertComplex(const std::string& name, bool takes_single_precision,
     bool is_right = !arguments.is_complex || (takes_single_precision && !arguments.is_wide);
     if (is_right && !arguments.has_complex_number) return call.PassOn();
     if (!formula.is_none() && ComputeBy(formula, call, dtype)) return;
-    at::native::cpu_fallback(call.op, &call.stack);
+    RunOnCpu(call.op, &call.stack);
     // It takes the results' device from the first tensor, which may have been a number.
     for (size_t i = 0; i < call.size(); ++i) {
       if (call[i].isTensor() && call[i].toTensor().defined() && call[i].toTensor().is_cpu())
