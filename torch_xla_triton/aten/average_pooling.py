@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from torch_xla_triton import dispatch
+from torch_xla_triton.aten import filters
 from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
@@ -80,3 +81,33 @@ def _average_into(name: str, kernel: Function, *args: Any) -> torch.Tensor:
     """A call with `out=` skips the rewrite, and would reach torch_xla's kernel."""
     result = storage.on_wrappers(_average, name, *args)
     return kernel(*args) if result is NotImplemented else result
+
+
+def _divide(counts: Sequence[int], image: torch.Tensor) -> bool:
+    sides = image.shape[-len(counts) :]
+    return all(size % count == 0 for size, count in zip(sides, counts, strict=True))
+
+
+@override("_adaptive_avg_pool3d", Stage.REPAIR)
+def _adaptive_average_3d(
+    kernel: Function, image: torch.Tensor, counts: Sequence[int]
+) -> torch.Tensor:
+    """torch_xla turns to the CPU for a size that does not divide the image's."""
+    if _divide(counts, image) or not image.is_floating_point():
+        return kernel(image, counts)
+    return storage.on_wrappers(filters.resampled, image, counts, False)
+
+
+@override(
+    "_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward",
+    Stage.REPAIR,
+    with_name=True,
+)
+def _adaptive_average_backward(
+    name: str, kernel: Function, grad: torch.Tensor, image: torch.Tensor
+) -> torch.Tensor:
+    """torch_xla turns to the CPU for a size that does not divide the image's."""
+    rank = 2 if "2d" in name else 3
+    if _divide(grad.shape[-rank:], image):
+        return kernel(grad, image)
+    return storage.on_wrappers(filters.resampled, grad, tuple(image.shape[-rank:]), True)

@@ -14,7 +14,7 @@ declare(
 )
 declare("logical_and logical_not logical_or masked_fill.Scalar", known="arithmetic")
 declare("where", complex="single_precision")
-declare("masked_fill isin", layout="row_major")
+declare("masked_fill", layout="row_major")
 declare("heaviside", layout="pointwise")
 declare("nan_to_num", layout="like_input")
 declare("isnan", promote="float")

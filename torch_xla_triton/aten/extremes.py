@@ -10,7 +10,7 @@ from torch_xla_triton.xla import instructions
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
-declare("amax amin aminmax _aminmax argmax argmin cummax cummin max min", layout="row_major")
+declare("amax amin aminmax _aminmax argmax argmin cummax max min", layout="row_major")
 declare("max.other min.other", layout="pointwise")
 
 

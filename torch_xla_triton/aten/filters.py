@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_xla_triton.dispatch import Stage, cpu_trips, override
+from torch_xla_triton.dispatch import Stage, cpu_trips, declare, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops.library import wide
-from torch_xla_triton.patching import Function
-from torch_xla_triton.tensors import storage
 
 Tensor = torch.Tensor
 Sizes = Sequence[int]
+
+declare("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", layout="input_format", autocast="float32")
 
 
 class _Taps(NamedTuple):
@@ -66,7 +66,7 @@ def _filtered(x: Tensor, dim: int, taps: _Taps, backward_to: int | None) -> Tens
 
 
 @as_node
-def _resampled(
+def resampled(
     x: Tensor, sides: Sizes, is_backward: bool, is_cubic: bool = False, steps: Any = None
 ) -> Tensor:
     """To the given last dimensions. With no `steps`, it averages."""
@@ -97,7 +97,7 @@ def _resize(name: str, image: Tensor, counts: Sizes, *options: Any) -> Tensor:
         # The CPU has the errors, and a kernel for uint8, which CUDA lacks.
         return cpu_trips.run(name, image, counts, *options)
     steps = _steps(image.shape[2:], counts, *options)
-    return _resampled(image, counts, False, "cubic" in name, steps)
+    return resampled(image, counts, False, "cubic" in name, steps)
 
 
 @override(
@@ -107,29 +107,4 @@ def _resize(name: str, image: Tensor, counts: Sizes, *options: Any) -> Tensor:
     with_name=True,
 )
 def _resize_backward(name: str, grad: Tensor, counts: Sizes, shape: Sizes, *options: Any) -> Tensor:
-    return _resampled(grad, shape[2:], True, "cubic" in name, _steps(shape[2:], counts, *options))
-
-
-def _divide(counts: Sizes, image: Tensor) -> bool:
-    sides = image.shape[-len(counts) :]
-    return all(size % count == 0 for size, count in zip(sides, counts, strict=True))
-
-
-@override("_adaptive_avg_pool3d", Stage.REPAIR, cause=__doc__)
-def _pool(kernel: Function, image: Tensor, counts: Sizes) -> Tensor:
-    if _divide(counts, image) or not image.is_floating_point():
-        return kernel(image, counts)
-    return storage.on_wrappers(_resampled, image, counts, False)
-
-
-@override(
-    "_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward",
-    Stage.REPAIR,
-    cause=__doc__,
-    with_name=True,
-)
-def _pool_backward(name: str, kernel: Function, grad: Tensor, image: Tensor) -> Tensor:
-    rank = 2 if "2d" in name else 3
-    if _divide(grad.shape[-rank:], image):
-        return kernel(grad, image)
-    return storage.on_wrappers(_resampled, grad, tuple(image.shape[-rank:]), True)
+    return resampled(grad, shape[2:], True, "cubic" in name, _steps(shape[2:], counts, *options))

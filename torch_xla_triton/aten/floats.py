@@ -5,7 +5,7 @@ import math
 import torch
 
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import Stage, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.nodes import as_node, loops
 from torch_xla_triton.xla import instructions
 
@@ -13,6 +13,8 @@ Tensor = torch.Tensor
 
 _CAUSE = "torch_xla would run it on the CPU."
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+declare("frexp", layout="like_input")
 
 
 def _bits(x: Tensor) -> Tensor:

@@ -19,7 +19,6 @@ declare(
 declare("acos log2 log10", promote="float", autocast="float32", widen=True)
 declare("atan2", promote="float", autocast="widest")
 declare("exp", complex="single_precision")
-declare("frexp", layout="like_input")
 declare("mvlgamma", layout="row_major")
 decompose("logit", cause="torch_xla clamps the input too late.", promote="float")
 decompose("round.decimals", cause="torch_xla would run it on the CPU.")

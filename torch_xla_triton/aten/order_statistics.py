@@ -2,11 +2,13 @@
 
 import torch
 
-from torch_xla_triton.dispatch import Stage, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.xla import xlac
 
 Tensor = torch.Tensor
+
+declare("median mode nanmedian", layout="row_major")
 
 
 def _middle(ordered: Tensor, skips_nan: bool) -> Tensor:

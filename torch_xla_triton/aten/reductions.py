@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
+from torch_xla_triton.aten import scans
 from torch_xla_triton.dispatch import Stage, declare, decompose, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.patching import Function
+from torch_xla_triton.tensors import storage
 
 declare(
     """all any count_nonzero cumprod cumsum dist _euclidean_dist _cdist_backward _cdist_forward
-    linalg_vector_norm logcumsumexp logsumexp mean nansum norm pdist _pdist_forward prod renorm std
+    linalg_vector_norm logsumexp mean nansum norm pdist _pdist_forward prod renorm std
     std_mean sum trace var var_mean""",
     layout="row_major",
 )
@@ -63,6 +65,14 @@ def _accumulate(
     if tensor.dim() and not tensor.size(dim):  # XLA refuses an empty window.
         return tensor.to(dtype, copy=True)
     return kernel(tensor.to(dtype), dim, dtype=dtype)
+
+
+@override("cumprod", Stage.ACCELERATE)
+def _cumprod(kernel: Function, tensor: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    """torch_xla would run it on the CPU for int64, which is the dtype for a mask."""
+    if dtype is not torch.int64:
+        return kernel(tensor, dim, dtype=dtype)
+    return storage.on_wrappers(scans.scan, tensor, dim, torch.mul)
 
 
 @override("trace", Stage.IMPLEMENT, autocast="nothing")

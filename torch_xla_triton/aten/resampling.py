@@ -24,12 +24,10 @@ declare(
     layout="row_major",
 )
 declare(
-    """upsample_bicubic2d _upsample_bicubic2d_aa upsample_bilinear2d _upsample_bilinear2d_aa
-    upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    upsample_trilinear3d""",
+    """upsample_bicubic2d upsample_bilinear2d upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_trilinear3d""",
     layout="input_format",
 )
-declare("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", autocast="float32")
 declare("grid_sampler", autocast="widest")
 decompose(
     "pixel_shuffle pixel_unshuffle",

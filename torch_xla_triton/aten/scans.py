@@ -1,21 +1,21 @@
-"""Running minima, products of int64 and `logcumsumexp`. reductions.py has running sums."""
+"""Running minima and `logcumsumexp`. reductions.py has running sums and products."""
 
 from collections.abc import Callable
 
 import torch
 
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import Stage, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.nodes import as_node
-from torch_xla_triton.patching import Function
-from torch_xla_triton.tensors import storage
 
 Tensor = torch.Tensor
 Combine = Callable[[Tensor, Tensor], Tensor]
 
+declare("cummin logcumsumexp", layout="row_major")
+
 
 @as_node
-def _scan(tensor: Tensor, dim: int, combine: Combine) -> Tensor:
+def scan(tensor: Tensor, dim: int, combine: Combine) -> Tensor:
     """Scans the pairs, and then fills in between. That takes linear work, in few rounds."""
 
     def along_last(x: Tensor) -> Tensor:
@@ -40,15 +40,7 @@ def _add_logs(first: Tensor, second: Tensor) -> Tensor:
 def _logcumsumexp(tensor: Tensor, dim: int) -> Tensor:
     """torch_xla would run it on the CPU."""
     special_values.require_floats("logcumsumexp", tensor)
-    return _scan(tensor, dim, _add_logs)
-
-
-@override("cumprod", Stage.ACCELERATE)
-def _cumprod(kernel: Function, tensor: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    """torch_xla would run it on the CPU for int64, which is the dtype for a mask."""
-    if dtype is not torch.int64:
-        return kernel(tensor, dim, dtype=dtype)
-    return storage.on_wrappers(_scan, tensor, dim, torch.mul)
+    return scan(tensor, dim, _add_logs)
 
 
 @override("cummin", Stage.IMPLEMENT, scalars="self")

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.dispatch import Stage, override
+from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 
 Tensor = torch.Tensor
+
+declare("bucketize isin searchsorted", layout="row_major")
 
 
 @as_node

@@ -1,4 +1,4 @@
-"""Sorting, order statistics, searching and counting."""
+"""Sorting and counting. order_statistics.py has medians, and searching.py searches."""
 
 from typing import Any
 
@@ -9,8 +9,7 @@ from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.patching import Function
 
 declare(
-    """bincount bucketize histc kthvalue median mode nanmedian searchsorted topk _unique _unique2
-    unique_consecutive unique_dim""",
+    "bincount histc kthvalue topk _unique _unique2 unique_consecutive unique_dim",
     layout="row_major",
 )
 declare("sort", layout="like_input")
