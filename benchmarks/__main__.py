@@ -66,6 +66,7 @@ CONTESTANTS = {
         for way in ("xla", peer)
     },
     **_on_both("attention", "attention:run", 12),
+    **_on_both("lstm", "recurrent:run", 3),
     **{
         name: contestant
         for case in report.LIBRARY_CASES

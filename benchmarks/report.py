@@ -157,6 +157,7 @@ _PAIRS = {
         for ours, how, peer in (("ours", "", "cudnn"), ("triton", ", in Triton", "flash"))
         for key, title in (("forward_us", "forward"), ("both_us", "forward and backward"))
     ],
+    "recurrent layers": _beside("lstm/xla", "cuDNN", "lstm/cuda", {"step_ms": "LSTM step (ms)"}),
     "large kernels": _beside(
         "large/xla",
         "Triton on CUDA",
