@@ -17,6 +17,7 @@
 #include "csrc/ffi/kernel_call.h"
 #include "csrc/ffi/legacy_handler.h"
 #include "csrc/pjrt/adapter.h"
+#include "csrc/pjrt/failures.h"
 #include "csrc/pjrt/nccl.h"
 #include "csrc/pjrt/peak_memory.h"
 #include "csrc/pjrt/plugin.h"
@@ -106,12 +107,23 @@ Rewrite WrapRewrite(Callback rewrite) {
     std::shared_ptr<void> report = ReportCompilation(program);
     return rewrite.WithoutSignals([&](py::handle function) {
       using Results = std::vector<std::pair<int64_t, int64_t>>;
-      auto [rewritten, options, results] =
-          function(py::bytes(program), room).cast<std::tuple<std::string, std::string, Results>>();
+      auto [rewritten, options, results, report_length] =
+          function(py::bytes(program), room)
+              .cast<std::tuple<std::string, std::string, Results, size_t>>();
       Changes changes{std::move(rewritten), std::move(options)};
       for (auto [bytes, donor] : results) changes.results.push_back({bytes, donor});
+      changes.report_length = report_length;
       changes.report = report;
       return changes;
+    });
+  };
+}
+
+Explain WrapExplain(Callback explain) {
+  return [explain](const std::string& program, const auto& report, const auto& spoiled) {
+    return explain.WithoutSignals([&](py::handle function) {
+      py::object causes = function(py::bytes(program), report, spoiled);
+      return causes.cast<Explain::result_type>();
     });
   };
 }
@@ -219,6 +231,9 @@ void BindPlugin(py::module_& module) {
              AddLegacyFunction(name, FromCapsule<std::remove_pointer_t<LegacyFunction>>(function));
            });
   module.def("watch_compilations", [](py::function start) { compilation_watcher.emplace(start); });
+  module.def("explain_failures_with",
+             [](py::function explain) { ExplainFailuresWith(WrapExplain(Callback(explain))); });
+  module.def("take_failure", TakeFailure, ReleaseGil());
   module.def("refuse_to_start", RefuseToStart);
   module.def("leave_plugin_to_parent", LeavePluginToParent);
   module.attr("SET_EXECUTION_REQUEST") = reinterpret_cast<uintptr_t>(RequestOfThisThread);

@@ -263,6 +263,12 @@ def compute(tensors: Sequence[Tensor]) -> None: ...
 def run_recorded(
     inputs: Sequence[Tensor], given_up: Sequence[int], start: Callable[[], list[Tensor]]
 ) -> list[Tensor]: ...
+def report_for(results: Sequence[Tensor]) -> Tensor | None:
+    """The last result of their graph, if that may have checks. See Note [Checks]."""
+
+def before_next_read(function: Callable[[list[Tensor]], None]) -> None:
+    """This thread's next read calls it, with what it reads. The caller keeps it alive."""
+
 def now() -> int:
     """The id of the newest value. These serve as times."""
 

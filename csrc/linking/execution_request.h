@@ -2,9 +2,11 @@
 // threads. torch_xla passes nothing between the two.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <thread>
 #include <vector>
 
 namespace torch_xla_triton {
@@ -15,7 +17,14 @@ using Reservation = std::shared_ptr<void>;
 // waits. It gives null if only the full check can tell.
 using QuickCheck = std::function<Reservation(const std::vector<int64_t>& kept)>;
 
+// Who has asked for an execution, and when.
+struct Starter {
+  std::thread::id thread = std::this_thread::get_id();
+  std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
+};
+
 struct ExecutionRequest {
+  Starter starter;
   // The positions of the arguments that must outlive the execution, in ascending order.
   std::vector<int64_t> kept;
   // Called once the program is known to fit, before any argument is donated.

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "csrc/pjrt/failures.h"
 #include "csrc/pjrt/peak_memory.h"
 #include "csrc/pjrt/profiler.h"
 #include "csrc/pjrt/shared_memory.h"
@@ -79,13 +80,45 @@ PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args* args) {
   args->options = &padded.options;
   PJRT_Error* error = ExecuteKeepingViews(*adapter.plugin, args);
   args->options = original;
-  if (error || !args->device_complete_events) return error;
+  if (error) return error;
+  NoteExecution(*adapter.plugin, *args, request ? request->starter : Starter());
+  if (!args->device_complete_events) return nullptr;
   return CountUntilDone(*adapter.plugin, args->device_complete_events[0]);
 }
 
 PJRT_Error* Upload(PJRT_Client_BufferFromHostBuffer_Args* args) {
   if (auto refusal = RefusalOf(*adapter.plugin, *args)) return OutOfMemory(*refusal);
   return BufferFromHostBuffer(*adapter.plugin, args);
+}
+
+// Fails if the buffer is spoiled. Every value leaves the device through one of the next two.
+PJRT_Error* RefuseIfSpoiled(PJRT_Buffer* buffer) {
+  try {
+    auto failure = FailureOf(*adapter.plugin, buffer);
+    return failure ? Fail(PJRT_Error_Code_INVALID_ARGUMENT, *failure) : nullptr;
+  } catch (const std::exception& bug) {
+    return Fail(PJRT_Error_Code_INTERNAL,
+                std::string("A check on the device failed. ") + bug.what());
+  }
+}
+
+PJRT_Error* Download(PJRT_Buffer_ToHostBuffer_Args* args) {
+  const PJRT_Api& plugin = *adapter.plugin;
+  // It starts first, so that it does not wait for the copy of the report.
+  if (PJRT_Error* error = plugin.PJRT_Buffer_ToHostBuffer(args); error || !args->dst) return error;
+  PJRT_Error* refusal = RefuseIfSpoiled(args->src);
+  if (!refusal) return nullptr;
+  // The caller is about to free the destination.
+  PJRT_Event_Await_Args await{PJRT_Event_Await_Args_STRUCT_SIZE, nullptr, args->event};
+  PJRT_Error* error = plugin.PJRT_Event_Await(&await);
+  PJRT_Event_Destroy_Args destroy{PJRT_Event_Destroy_Args_STRUCT_SIZE, nullptr, args->event};
+  plugin.PJRT_Event_Destroy(&destroy);
+  return error ? error : refusal;
+}
+
+PJRT_Error* GiveAddress(PJRT_Buffer_UnsafePointer_Args* args) {
+  PJRT_Error* error = UnsafePointer(*adapter.plugin, args);
+  return error ? error : RefuseIfSpoiled(args->buffer);
 }
 
 PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
@@ -112,8 +145,13 @@ PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
   adapted.compile_options_size = options.size();
   PJRT_Error* error = CompileThroughStore(*adapter.plugin, adapter.store, &adapted);
   args->executable = adapted.executable;
-  if (!error) NoteResults(args->executable, std::move(changes.results));
-  return error;
+  if (error) return error;
+  if (!changes.results.empty()) {
+    NoteProgram(args->executable, std::string(args->program->code, args->program->code_size),
+                changes.results.size(), changes.report_length);
+  }
+  NoteResults(args->executable, std::move(changes.results));
+  return nullptr;
 }
 
 // A fault on the device surfaces in whatever XLA does next, with no word of the kernel.
@@ -187,14 +225,18 @@ void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string 
   };
   api->PJRT_LoadedExecutable_Destroy = [](auto* args) {
     ForgetExecutable(args->executable);
+    ForgetProgram(args->executable);
     return adapter.plugin->PJRT_LoadedExecutable_Destroy(args);
   };
   api->PJRT_Client_BufferFromHostBuffer = Upload;
   api->PJRT_Device_MemoryStats = [](auto* args) { return MemoryStats(*adapter.plugin, args); };
-  api->PJRT_Buffer_Destroy = [](auto* args) {
-    return adapter.is_forked ? nullptr : DestroyBuffer(*adapter.plugin, args);
+  api->PJRT_Buffer_Destroy = [](auto* args) -> PJRT_Error* {
+    if (adapter.is_forked) return nullptr;
+    ForgetBuffer(*adapter.plugin, args->buffer);
+    return DestroyBuffer(*adapter.plugin, args);
   };
-  api->PJRT_Buffer_UnsafePointer = [](auto* args) { return UnsafePointer(*adapter.plugin, args); };
+  api->PJRT_Buffer_UnsafePointer = GiveAddress;
+  api->PJRT_Buffer_ToHostBuffer = Download;
 }
 
 void RequestOfThisThread(ExecutionRequest* given) { request = given; }

@@ -20,6 +20,8 @@ struct Changes {
   // A serialized CompileOptionsProto, for this program alone.
   std::string compile_options;
   std::vector<ProgramResult> results = {};
+  // How many numbers its last result has, if that is the report of Note [Checks].
+  size_t report_length = 0;
   // Kept until the compilation has ended.
   std::shared_ptr<void> report = {};
 };

@@ -1,6 +1,8 @@
 #include "csrc/torch/executor.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/lazy/core/ir_builder.h>
 
 #include <future>
 #include <map>
@@ -9,6 +11,7 @@
 #include "csrc/torch/cuts.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/graph_hash.h"
+#include "csrc/torch/node_facts.h"
 #include "csrc/torch/ownership.h"
 #include "csrc/torch/pending.h"
 #include "csrc/torch/value_labels.h"
@@ -43,6 +46,25 @@ Reservation AdmitAtOnce(const Executor::Async& async, const std::vector<int64_t>
   return found->second(kept);
 }
 
+// The states are pending.
+bool MayHaveChecks(const States& states) {
+  constexpr size_t kMaxKnown = 1 << 14;
+  static auto& known = *new ska::flat_hash_map<uint64_t, bool>;
+  if (known.size() == kMaxKnown) known.clear();
+  auto [entry, is_new] = known.emplace(KeyOf(states), true);
+  if (!is_new) return entry->second;
+  PostOrder order;
+  for (const auto& state : states) order.Add(state->ir_value.node);
+  return entry->second = std::any_of(order.nodes.begin(), order.nodes.end(), [](const Node* node) {
+           return CostOf(*node).may_have_checks;
+         });
+}
+
+// passes/reports.py knows this number, and puts the graph's report in its place.
+torch::lazy::Value BlankReport() {
+  return torch::lazy::getIrBuilder()->MakeScalar(0x5EC7C4EC, at::kInt);
+}
+
 // One graph that this thread is about to start.
 struct Attempt {
   Attempt(States chosen, std::optional<EndingHolders> of_part)
@@ -51,6 +73,9 @@ struct Attempt {
         outer(std::exchange(current, this)) {
     before.reserve(states.size());
     for (const auto& state : states) before.push_back({state->ir_value, nullptr, 0});
+    for (const auto& [device, pending] : PendingByDevice(states)) {
+      if (MayHaveChecks(pending)) reports.Add(BlankReport(), device);
+    }
   }
   ~Attempt() { current = outer; }
 
@@ -68,6 +93,7 @@ struct Attempt {
   // Only for a part of a graph.
   const std::optional<EndingHolders> of_part;
   std::vector<Version> before;
+  Spares reports;
   Attempt* const outer;
   bool has_traded_nodes = false;
   // Has no state until the graph is queued. Holds the error if it then did not start.
@@ -90,6 +116,11 @@ void ForAllDeviceContexts(Arena* arena, const std::function<void(Arena::DeviceCo
     // The graph's results are in the order of these keys.
     int64_t key = Attempt::current->of_part ? shown.tensors_data.size() : state->unique_id;
     if (!device || state->device == *device) shown.tensors_data.emplace(key, state);
+  }
+  int64_t last = INT64_MAX;
+  for (const Tensor& report : Attempt::current->reports.values) {
+    auto state = LazyStateOf(report);
+    if (!device || state->device == *device) shown.tensors_data.emplace(last--, state);
   }
   visit(&shown);
   // A sync waits for the last execution to be queued, but torch_xla takes the device from a value.
@@ -291,6 +322,20 @@ void InstallExecutor(ExecutorOptions options) {
   replace(path, "_ZN5torch4lazy9MultiWait9CompleterESt8functionIFvvEE", Completer);
   replace(executor_options.libtorch,
           "_ZN2at17functionalization21FunctionalStorageImpl13apply_updatesEv", ApplyUpdates);
+}
+
+Tensor ReportFor(const std::vector<Tensor>& results) {
+  Exclusive exclusive;
+  States states;
+  for (const Tensor& result : results) states.push_back(StateOf(result));
+  auto pending = PendingByDevice(states);
+  if (pending.empty() || !MayHaveChecks(pending.begin()->second)) return {};
+  Bare bare;
+  Tensor report = at::empty({}, results[0].options().dtype(at::kInt));
+  LazyState& state = *LazyStateOf(report);
+  state.ir_value = BlankReport();
+  state.handle = nullptr;
+  return report;
 }
 
 void Sync(const std::function<void()>& start) {

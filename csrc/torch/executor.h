@@ -28,6 +28,11 @@ struct ExecutorOptions {
 
 void InstallExecutor(ExecutorOptions options);
 
+// The last result of a graph with these results, if it may have checks. See Note [Checks].
+Tensor ReportFor(const std::vector<Tensor>& results);
+// If set, this thread's next read calls it with the values that it is about to read.
+inline thread_local std::function<void(const std::vector<Tensor>&)> before_next_read;
+
 // Each of these returns once the graph is sure to start. If it cannot, no buffer is lost.
 
 // `start` calls one of torch_xla's syncs.

@@ -15,6 +15,7 @@
 #include "csrc/torch/autocast_kernels.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/execution_bindings.h"
+#include "csrc/torch/executor.h"
 #include "csrc/torch/graph_hash.h"
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/known_values.h"
@@ -133,6 +134,21 @@ py::object ViewAt(py::handle tensor, py::handle type_of, std::vector<int64_t> si
   Tensor geometry = Strided(sizes, strides, Unpack(type_of).scalar_type());
   geometry.unsafeGetTensorImpl()->set_storage_offset(offset);
   return Wrap(Alias(wrapper, ByGeometry(RootOf(wrapper), MemoryGeometryOf(wrapper), geometry)));
+}
+
+void BindChecks(py::module_& module) {
+  module.def("report_for", [](py::handle results) { return Wrap(ReportFor(UnpackAll(results))); });
+  // It holds no reference, since a thread may outlive the interpreter.
+  module.def("before_next_read", [](py::handle function) {
+    before_next_read = [function](const std::vector<Tensor>& sources) {
+      py::gil_scoped_acquire gil;
+      py::list given;
+      for (const Tensor& source : sources) {
+        if (source.defined() && source.is_xla()) given.append(Wrap(source));
+      }
+      function(given);
+    };
+  });
 }
 
 void BindStorage(py::module_& module) {
@@ -317,6 +333,7 @@ PYBIND11_MODULE(_tensors, module) {
   BindLayouts(module);
   BindModes(module);
   BindExecution(module);
+  BindChecks(module);
   BindPadding(module);
   BindOptimizerLoops(module);
 }

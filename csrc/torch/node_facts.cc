@@ -52,12 +52,14 @@ const Facts& Described(const Node& node, const torch::lazy::hash_t& key, Parse p
 // `xlac.computation_from_proto` puts the counts behind a computation's name.
 Cost ParseCost(const std::string& text) {
   unsigned products = 0, launches = 0, collectives = 0, compiled = 0;
+  // Another's computation, such as that of `scan`, does not tell.
+  unsigned checks = 1;
   if (size_t start = text.rfind(" products="); start != text.npos) {
-    std::sscanf(&text[start], " products=%u launches=%u collectives=%u compiled=%u", &products,
-                &launches, &collectives, &compiled);
+    std::sscanf(&text[start], " products=%u launches=%u collectives=%u compiled=%u checks=%u",
+                &products, &launches, &collectives, &compiled, &checks);
   }
-  if (compiled) return {std::max(products + launches, 1u), true, false, collectives > 0};
-  return {products, false, launches && !products, collectives > 0};
+  if (compiled) products = std::max(products + launches, 1u);
+  return {products, compiled > 0, launches && !products, collectives > 0, checks > 0};
 }
 
 // `type` is such as "bf16", "f8e5m2" or "pred".
@@ -99,6 +101,11 @@ uint32_t AgeOf(const Node& node) {
 bool IsCall(const Node& node) {
   std::string_view name = typeid(node).name();
   return name == "N9torch_xla15UserComputationE" || name == "N9torch_xla10CustomCallE";
+}
+
+bool IsCheck(const Node& node) {
+  static const c10::Symbol check = c10::Symbol::fromQualString("xla::check");
+  return node.op().op == check;
 }
 
 bool IsCollective(const Node& node) {

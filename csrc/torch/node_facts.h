@@ -25,6 +25,8 @@ inline torch::lazy::Value ValueAt(const Node& node, size_t operand) {
 }
 // A computation that we added as one node, or a custom call.
 bool IsCall(const Node& node);
+// A call that gives its operands back. See Note [Checks] in xla/checks.py.
+bool IsCheck(const Node& node);
 bool IsCollective(const Node& node);
 // One of torch_xla's own matrix products or convolutions.
 bool IsProduct(const Node& node);
@@ -38,6 +40,7 @@ struct Cost {
   // Matrix products and convolutions. A compiled function counts as one at least.
   uint32_t products = 0;
   bool is_compiled = false, is_launch = false, has_collectives = false;
+  bool may_have_checks = false;
 };
 Cost CostOf(const Node& node);
 

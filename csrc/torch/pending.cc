@@ -68,7 +68,9 @@ States Unsettled() {
 
 // A launch, a computation that may have launches inside, or a collective. A rank that ran one of
 // those twice would pair it with the other ranks' next.
-bool MustRunOnce(const Node& node) { return !IsLeaf(node) && (IsCall(node) || IsCollective(node)); }
+bool MustRunOnce(const Node& node) {
+  return !IsLeaf(node) && ((IsCall(node) && !IsCheck(node)) || IsCollective(node));
+}
 
 // Finds the nodes that follow from a launch or a product which is about to run.
 class Walk {

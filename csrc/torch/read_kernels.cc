@@ -74,6 +74,7 @@ void BroadcastToHost(const OperatorCall& call) {
 void Read(const std::vector<Tensor>& sources, const OperatorCall& call) {
   // Callers such as `numpy` hold the GIL, which a kernel on the host back end needs.
   WithoutGil waiting;
+  if (before_next_read) std::exchange(before_next_read, nullptr)(sources);
   Compute(sources);
   call.PassOn();
 }

@@ -63,6 +63,7 @@ Spares::~Spares() {
     LazyState& state = *LazyStateOf(value);
     state.ir_value = {};
     state.handle = nullptr;
+    WholeState(state).sharding = nullptr;
     unused_spares.push_back(std::move(value));
   }
 }

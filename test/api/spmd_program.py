@@ -195,6 +195,23 @@ def refusals():
             shard_map(sum_rows, MESH, [ROWS], ("data",))(x[:7])
 
 
+def index_out_of_range():
+    """Only the last device has the bad index."""
+    x, good = torch.randn(8, 4), torch.randint(4, (8, 1))
+    bad = torch.cat([good[:-1], good[:1] * 0 + 9])
+
+    def gather(x, index):
+        return x.gather(1, index)
+
+    for function in (gather, shard_map(gather, MESH, [ROWS, ROWS], ROWS)):
+        assert_close(function(sharded(x), sharded(good)), gather(x, good))
+        result, other = function(sharded(x), sharded(bad)), sharded(x) * 2
+        torch_xla.sync()
+        with pytest.raises(RuntimeError, match="gather: index 9"):
+            result.cpu()
+        assert_close(other, x * 2)
+
+
 def tensor_from_outside():
     x, other = torch.randn(8, 4), torch.randn(8 // DEVICES, 4)
 
@@ -335,5 +352,6 @@ CHECKS = [
     compiled_shard_map,
     tensor_from_outside,
     refusals,
+    index_out_of_range,
 ]
 run_checks(CHECKS, "spmd", devices=DEVICES)

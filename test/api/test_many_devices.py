@@ -38,6 +38,7 @@ def spmd(tmp_path_factory):
         "compiled_shard_map",
         "tensor_from_outside",
         "refusals",
+        "index_out_of_range",
         "annotated_attention",
         "attention_whose_sharding_is_inferred",
         "attention_with_a_shared_bias",

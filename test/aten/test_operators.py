@@ -243,36 +243,6 @@ def test_views_in_inference_mode_of_a_tensor_made_outside_it(view):
     assert_close(actual, expected, atol=1e-2, rtol=1e-2)
 
 
-def test_a_token_outside_an_embedding_gives_nan():
-    weight = torch.randn(4, 2)
-    rows = torch.embedding(weight.to("xla"), torch.tensor([[1, 4], [-1, 3]]).to("xla")).cpu()
-    assert torch.equal(rows.diagonal().T, weight[[1, 3]])
-    assert rows.flip(1).diagonal().isnan().all()
-
-
-READS = {
-    "rows": lambda x, i: x[i],
-    "columns": lambda x, i: x[:, i],
-    "adjacent": lambda x, i: x[:, i.int()[:, None], i],
-    "apart": lambda x, i: x[i, :, i.flip(0).int()],
-    "index_select": lambda x, i: x.index_select(1, i),
-    "gather": lambda x, i: x.gather(2, i.expand(4, 4, 3)),
-}
-
-
-@pytest.mark.parametrize("name", READS)
-def test_a_float_from_outside_a_tensor_is_nan(name):
-    x, index = torch.randn(4, 4, 4), torch.tensor([2, 4, 0])
-    expected = READS[name](F.pad(x, (0, 1) * 3, value=torch.nan), index)
-    actual = READS[name](x.to("xla"), index.to("xla"))
-    assert_close(actual, expected[tuple(map(slice, actual.shape))], equal_nan=True)
-
-
-def test_negative_indices_count_from_the_end_only_once():
-    x = torch.randn(4)
-    assert_close(x.to("xla")[[-1, -4, -5]], [x[3], x[0], torch.nan], equal_nan=True)
-
-
 def test_a_mask_of_another_shape_is_refused():
     x, mask = torch.randn(4, 3).to("xla"), torch.tensor([True, False]).to("xla")
     with pytest.raises(IndexError, match="shape of the mask"):

@@ -24,9 +24,10 @@ def test_each_layer_names_an_operator_and_a_cause():
 
 
 def test_an_operator_has_one_file_among_the_repairs():
+    """What CUDA asserts is no repair: it holds whichever kernel computes the operator."""
     files = collections.defaultdict(set)
-    for name, _, origin in DECLARED:
-        if origin.file.startswith("aten/"):
+    for name, stage, origin in DECLARED:
+        if origin.file.startswith("aten/") and stage is not Stage.ASSERT:
             files[name.split(".")[0]].add(origin.file)
     assert {name: found for name, found in files.items() if len(found) > 1} == {}
 

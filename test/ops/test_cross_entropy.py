@@ -37,11 +37,6 @@ def test_classes_of_minus_infinity_have_no_share():
         assert_close(result, wanted)
 
 
-def test_a_target_that_is_no_class_spoils_its_row():
-    losses, gradient = loss_and_gradient(xla(torch.randn(3, 5)), xla([1, 5, -1]), reduction="none")
-    assert losses.isnan().tolist() == gradient.isnan().all(1).tolist() == [False, True, True]
-
-
 def test_second_derivative():
     logits, targets, results = torch.randn(4, 6), torch.tensor([0, 5, -100, 3]), []
     logits[1] = -1e9

@@ -1,18 +1,10 @@
-"""Reading and writing elements by their indices.
+"""Reading and writing elements by their indices. assertions.py checks their ranges."""
 
-XLA's gather clamps its indices, so torch_xla 2.9 gives an unknown token the last token's row. CUDA
-stops the program. A graph cannot, so a float that is read from outside a tensor is NaN here, and
-spoils what follows from it.
-"""
-
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from torch_xla_triton.aten import special_values
 from torch_xla_triton.dispatch import Stage, declare, override, widening
 from torch_xla_triton.patching import Function
 from torch_xla_triton.runtime import cuts
@@ -67,6 +59,7 @@ def _on_its_own(index: torch.Tensor) -> torch.Tensor:
     return torch.view_copy(index, index.shape)
 
 
+@override("gather index_select", Stage.REPAIR)
 def _with_index(
     kernel: Function,
     tensor: torch.Tensor,
@@ -142,51 +135,18 @@ def _masked_scatter(
     return kernel(tensor, torch.expand_copy(mask, shape), source)
 
 
-def _spoiled(result: torch.Tensor, is_outside: torch.Tensor, first_dim: int) -> torch.Tensor:
-    """Puts NaN where `is_outside`, whose dimensions are those of `result` from `first_dim` on."""
-    ones = [1] * (result.dim() - first_dim - is_outside.dim())
-    mask = torch.view_copy(is_outside.to(result.device), [*is_outside.shape, *ones])
-    return result.masked_fill(mask, torch.nan)
-
-
 @override("embedding", Stage.REPAIR)
 def _embedding(
     kernel: Function, weight: torch.Tensor, indices: torch.Tensor, *args: Any
 ) -> torch.Tensor:
-    """XLA would clamp an index that is out of range."""
-    rows = kernel(weight, _on_its_own(indices) if indices.dim() == 1 else indices, *args)
-    if not special_values.can_occur_in(rows):
-        return rows
-    return _spoiled(rows, (indices < 0) | (indices >= len(weight)), 0)
-
-
-@override("gather index_select", Stage.REPAIR)
-def _along(
-    kernel: Function, tensor: torch.Tensor, dim: int, index: torch.Tensor, **options: Any
-) -> torch.Tensor:
-    """XLA would clamp an index that is out of range. These two take no negative indices."""
-    result = _with_index(kernel, tensor, dim, index, **options)
-    if not special_values.can_occur_in(result):
-        return result
-    first_dim = 0 if index.dim() == result.dim() else dim % result.dim()
-    return _spoiled(result, (index < 0) | (index >= tensor.shape[dim]), first_dim)
+    """torch_xla ends the process if the index is one of several results, as that of `sort` is."""
+    return kernel(weight, _on_its_own(indices) if indices.dim() == 1 else indices, *args)
 
 
 @override("index.Tensor", Stage.REPAIR)
-def _index(kernel: Function, tensor: torch.Tensor, given: Indices) -> torch.Tensor:
-    """XLA would clamp an index that is out of range."""
-    indices = _as_positions(tensor, given)
-    result = kernel(tensor, indices)
-    used = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if not (used and special_values.can_occur_in(result)):
-        return result
-    outside = (
-        ((index < -tensor.shape[dim]) | (index >= tensor.shape[dim])).to(result.device)
-        for dim, index in used.items()
-    )
-    # Indices that are not next to each other put their dimensions first.
-    first_dim = min(used) if max(used) - min(used) + 1 == len(used) else 0
-    return _spoiled(result, functools.reduce(operator.or_, outside), first_dim)
+def _index(kernel: Function, tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
+    """torch_xla would hold the GIL while it reads a mask, and cannot join int32 with int64."""
+    return kernel(tensor, _as_positions(tensor, indices))
 
 
 @override("_embedding_bag_forward_only", Stage.REPAIR, widen=True)

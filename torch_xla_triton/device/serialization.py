@@ -5,10 +5,12 @@ Here each memory is moved once, and its tensors are views of the copy. Files kee
 format.
 """
 
+import contextlib
 import contextvars
 import copy
 import functools
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,8 +19,9 @@ from torch.overrides import has_torch_function_unary
 
 from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.patching import Function, at_init, patch, replace
+from torch_xla_triton.runtime import threads
 from torch_xla_triton.tensors import addresses, geometry, layouts, storage
-from torch_xla_triton.xla import xlac
+from torch_xla_triton.xla import checks, xlac
 
 # Attributes of a CPU storage that is being loaded, which live as long as it does.
 _DESTINATION, _UPLOADED = "_xla_destination", "_xla_uploaded"
@@ -89,6 +92,38 @@ def save_each_memory_once(save: Function) -> Function:
         return context.run(save, *args, **kwargs)
 
     return wrapper
+
+
+@patch(torch.serialization, "_open_zipfile_writer")
+def open_after_reading(open_writer: Function) -> Function:
+    """`torch.save` empties its file before it reads the tensors, so an error of Note [Checks] would
+    destroy the last good checkpoint.
+    """
+
+    @contextlib.contextmanager
+    def open_late(file: Any) -> Iterator[Any]:
+        with contextlib.ExitStack() as stack:
+
+            @functools.cache
+            def opened() -> Any:
+                checks.raise_failure(waits=True)
+                return stack.enter_context(open_writer(file))
+
+            yield _Proxy(opened)
+
+    def wrapper(file: Any) -> Any:
+        uses_xla = xlac.runtime_is_initialized() and not threads.is_forked()
+        return (open_late if uses_xla else open_writer)(file)
+
+    return wrapper
+
+
+class _Proxy:
+    def __init__(self, target: Function) -> None:
+        self._target = target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target(), name)
 
 
 @patch(torch.Tensor, "_reduce_ex_internal", cause=__doc__)

@@ -14,6 +14,7 @@ Names are separated by spaces. "sum" is the default overload, and "sum.dim_IntLi
 keywords, such as `widen`, are ready-made layers, which rules.py lists.
 """
 
+from torch_xla_triton.dispatch.assertions import asserts
 from torch_xla_triton.dispatch.declaring import declare, decompose, install_with, override
 from torch_xla_triton.dispatch.kernels import as_in_a_new_thread, decomposition, find, has_kernel
 from torch_xla_triton.dispatch.stages import Stage
@@ -21,6 +22,7 @@ from torch_xla_triton.dispatch.stages import Stage
 __all__ = [
     "Stage",
     "as_in_a_new_thread",
+    "asserts",
     "declare",
     "decompose",
     "decomposition",

@@ -33,6 +33,7 @@ class Stage(enum.Enum):
     PROMOTE = enum.auto()
     NUMBERS = enum.auto()
     CHECK = enum.auto()
+    ASSERT = enum.auto()  # See Note [Checks].
     WIDEN = enum.auto()
     REPAIR = enum.auto()  # `function(kernel, *args)`, where `kernel` is the next layer.
     ACCELERATE = enum.auto()  # The same, to give some calls to a faster operation of ours.

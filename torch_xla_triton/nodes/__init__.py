@@ -9,6 +9,8 @@ the node's edges, and the step is still one execution.
 
 The function must be pure: it may not change its inputs, or read a value on the host. Its Python
 numbers become constants, so a number that changes must come in a tensor.
+
+`as_node` is for our own operations, so nothing in it is checked on the device. See Note [Checks].
 """
 
 import contextlib
@@ -23,7 +25,7 @@ import torch
 
 from torch_xla_triton import _tensors, dispatch
 from torch_xla_triton.tensors import positions, storage
-from torch_xla_triton.xla import counters, graphs, modes, proto, random_state, xlac
+from torch_xla_triton.xla import checks, counters, graphs, modes, proto, random_state, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
 from torch_xla_triton.xla.locking import exclusive
 
@@ -119,12 +121,14 @@ def _isolated(device: torch.device) -> Iterator[None]:
         # While the collector is off, all new objects stay in its youngest generation.
         was_collecting = gc.isenabled()
         gc.disable()
+        assertions = checks.swap_assertions(None)
         try:
             yield
         except BaseException as error:
             _forget_local_variables(error)
             raise
         finally:
+            checks.swap_assertions(assertions)
             gc.collect(0)
             if was_collecting:
                 gc.enable()
@@ -145,6 +149,7 @@ def _trace(
         # Reading a placeholder would abort the process. Reading a copy of one raises.
         results = function(*(tensor.clone() for tensor in inputs))
     values = [_in_its_own_type(storage.unwrap(r)) for r in results if r is not None]
+    values = checks.after(checks.assertions(), values)
     module, sources = graphs.lower(name, values, [*inputs, root]) if values else (b"", [])
     if not sources:
         # torch_xla takes a node's device from its first operand, so there has to be one.
@@ -211,7 +216,8 @@ def _node_for(
     def flat(*inputs: torch.Tensor) -> Results:
         nonlocal is_single
         positional, named = _with_tensors((args, tuple(kwargs.values())), iter(inputs))
-        result = function(*positional, **dict(zip(kwargs, named, strict=True)))
+        with checks.off():
+            result = function(*positional, **dict(zip(kwargs, named, strict=True)))
         is_single = isinstance(result, torch.Tensor)
         return [result] if is_single else result
 

@@ -5,13 +5,14 @@ that is the largest tensor of a step, in float32. Here each pass reads the logit
 dtype the cast before it started from.
 """
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from torch_xla_triton.dispatch import Stage, override
+from torch_xla_triton.dispatch import Stage, assertions, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
 from torch_xla_triton.ops.library import wide
@@ -26,7 +27,7 @@ def _is_target(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def _spoiled(values: torch.Tensor, targets: torch.Tensor, classes: int) -> torch.Tensor:
-    """A graph cannot raise, so a target that is no class gives NaN."""
+    """A target that is no class gives NaN, which other ranks see too, unlike a failed check."""
     return torch.where((targets >= 0) & (targets < classes), values, torch.nan)
 
 
@@ -72,7 +73,7 @@ def _empty_rows(logits: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
 # logit and the rest, since their sum would lose the rest if the logit is -1e9.
 row_losses = library.define(
     "cross_entropy(Tensor logits, Tensor targets, SymInt ignored) -> (Tensor, Tensor)",
-    _row_losses,
+    functools.partial(assertions.call_checked, "torch_xla_triton::cross_entropy", _row_losses),
     _empty_rows,
 )
 

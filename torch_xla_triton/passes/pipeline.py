@@ -4,8 +4,16 @@ import traceback
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from torch_xla_triton.passes import batching, chunks, donation, masks, precision, slice_writes
-from torch_xla_triton.xla import proto
+from torch_xla_triton.passes import (
+    batching,
+    chunks,
+    donation,
+    masks,
+    precision,
+    reports,
+    slice_writes,
+)
+from torch_xla_triton.xla import proto, xlac
 
 
 class Pass(NamedTuple):
@@ -28,6 +36,7 @@ PASSES = [
     Pass("donation", donation.pair_donors),
     Pass("batching", batching.batch_small_launches, batching.KERNEL_CALL, batching.MIN_LAUNCHES),
     Pass("chunks", chunks.keep_in_order, needs="dot"),
+    Pass("reports", reports.gather_checks, needs=xlac.CHECK, takes_shardings=True),
 ]
 
 

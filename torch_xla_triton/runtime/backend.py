@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch_xla_triton import _C
 from torch_xla_triton.kernel.compiled import Binary
-from torch_xla_triton.passes import pipeline
+from torch_xla_triton.passes import pipeline, reports, spoiling
 from torch_xla_triton.runtime import cache, discovery, libraries, options
 from torch_xla_triton.xla import memory_needs, xlac
 
@@ -102,12 +102,15 @@ def _adopt(backend: Backend, machine: str, one_at_a_time: bool = False) -> None:
     environment = f"{backend.file.package} {backend.file.version} {machine}"
     skipped = ["batching"] if _is_blocking() else []
 
-    def changes(program: bytes, room: int) -> tuple[bytes, bytes, list[tuple[int, int]]]:
+    def changes(program: bytes, room: int) -> tuple[bytes, bytes, list[tuple[int, int]], int]:
         module = pipeline.rewrite(program, skipped)
         flags = options.for_program(backend.name, program)
         if backend.on_gpu and memory_needs.for_tuning(module) > room:
             flags += options.without_tuning()
-        return module.SerializeToString(), flags, memory_needs.results(module)
+        results = memory_needs.results(module)
+        return module.SerializeToString(), flags, results, reports.length_of(module)
+
+    _C.explain_failures_with(spoiling.spoiled_results)
 
     backend.plugin.adapt(
         backend.name,

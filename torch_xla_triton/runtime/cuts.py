@@ -74,7 +74,7 @@ def run_on_host(values: list[torch.Tensor], earlier_runs: int) -> list[torch.Ten
         return []
     try:
         results = program(getattr(xlac.BINDINGS, xlac.READ_ALL)(tensors))
-    except evaluation.Inexact:
+    except (evaluation.Inexact, RuntimeError):  # An input may be spoiled. See Note [Checks].
         return []
     uploads = [xlac.upload(result, values[0].device) for result in results]
     # The next graph takes each in the type and shape that torch_xla has declared for it.

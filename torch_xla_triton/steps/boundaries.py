@@ -25,7 +25,7 @@ from torch_xla_triton import _tensors
 from torch_xla_triton.patching import Function, at_init, leave_uncompiled, patch
 from torch_xla_triton.runtime import memory
 from torch_xla_triton.tensors import positions, storage
-from torch_xla_triton.xla import random_state, xlac
+from torch_xla_triton.xla import checks, random_state, xlac
 
 
 @at_init()
@@ -62,6 +62,7 @@ def _watch_after_backward(run_backward: Function) -> Function:
         is_real = isinstance(first, torch.Tensor) and storage.is_lazy(first)
         if is_nested or not is_real or not xlac.may_execute():
             return run_backward(outputs, *args, **kwargs)
+        checks.raise_failure(waits=False)  # The loop may neither sync nor read.
         _tensors.before_backward()
         gradients = run_backward(outputs, *args, **kwargs)
         _tensors.after_backward(first)

@@ -16,7 +16,7 @@ from torch_xla_triton.steps import shared_results
 from torch_xla_triton.steps.recording import Leaf, Place, Recording, held
 from torch_xla_triton.steps.shared_results import View
 from torch_xla_triton.tensors import positions, storage
-from torch_xla_triton.xla import graphs, random_state, xlac
+from torch_xla_triton.xla import checks, graphs, random_state, xlac
 
 # The values of scalars that have buffers of their own. Copying them for every recording would be a
 # new graph each time, since recordings and their callers keep more and more scalars.
@@ -61,6 +61,7 @@ class Recorder:
     """Knows every XLA tensor that is alive, so that it can tell which a step reads and writes."""
 
     def __init__(self, given: Sequence[torch.Tensor]) -> None:
+        checks.read_assertions()  # Earlier ones are no part of the step.
         gc.collect()
         self._given = given
         device = torch_xla.device()
@@ -177,6 +178,7 @@ class Recorder:
         return bool(self._written()) or any(t.grad is not grad for _, t, grad in self._grads)
 
     def undo(self) -> None:
+        checks.swap_assertions(None)
         if self._random.count:
             random_state.stream_of(self._random.device).restore(self._first_state)
         written = set(self._written())
@@ -203,7 +205,7 @@ class Recorder:
     def leftovers(self, returned: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The tensors that the step has made, and kept somewhere other than in a `grad`."""
         gc.collect()
-        kept = (*returned, *(tensor.grad for _, tensor, _ in self._grads))
+        kept = (*returned, checks.assertions(), *(tensor.grad for _, tensor, _ in self._grads))
         known = {id(tensor.untyped_storage()) for tensor in kept if tensor is not None}
         known |= {*self._bases, *self._set_aside}
         for old in self._before.values():
@@ -265,6 +267,9 @@ class Recorder:
         results += [_copy_of(grad) for _, grad in replaced if grad is not None]
         strides = [result.stride() for result in results]
         results += [_copy_of(self._bases[key][1]) for key in written]
+        results = checks.after(checks.swap_assertions(None), results)
+        if (report := _tensors.report_for(results)) is not None:
+            results.append(report)
         # Scalars and arguments are not donated, since they would mostly have to be copied first:
         # torch_xla shares one buffer between equal scalars, and arguments may be new in each call.
         donated = [
@@ -305,6 +310,7 @@ class Recorder:
             updated=updated,
             strides=strides,
             draws=self._random.count,
+            has_report=report is not None,
         )
         self.undo()
         return recording

@@ -79,6 +79,8 @@ class Recording:
     strides: list[tuple[int, ...]]
     # How far each run moves the random state on.
     draws: int
+    # Whether the graph has one more result, which is the report of Note [Checks].
+    has_report: bool
 
     def gather(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Finds and checks the tensors that `run` takes. Sync between the two calls."""
@@ -109,6 +111,8 @@ class Recording:
             if graphs.DROPPED_GRAPH in str(error):
                 raise Expired from error
             raise
+        if self.has_report:
+            values.pop()
         results = itertools.chain(
             map(layouts.like, values, self.strides), values[len(self.strides) :]
         )

@@ -10,7 +10,7 @@ from torch_xla_triton import _tensors
 from torch_xla_triton.device import sharing
 from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.steps import training_steps
-from torch_xla_triton.xla import random_state, xlac
+from torch_xla_triton.xla import checks, random_state, xlac
 
 
 @patch(xlac.BINDINGS, "_xla_step_marker")
@@ -22,6 +22,7 @@ def _end_step(step_marker: Function) -> Function:
             # The next step's graph must not depend on the draws of this one.
             random_state.end_step(xlac.with_index(torch.device(device or "xla")))
             _run_pending(partial(step_marker, device, *args, **kwargs))
+        checks.raise_failure(waits=bool(kwargs.get("wait")))
 
     return wrapper
 
@@ -30,6 +31,17 @@ def _end_step(step_marker: Function) -> Function:
 def _sync_within_step(sync: Function) -> Function:
     """This sync ends no step, but it too knows nothing of deferred values or of our rules."""
     return lambda *args, **kwargs: _run_pending(partial(sync, *args, **kwargs))
+
+
+@patch(xlac.BINDINGS, "_xla_wait_device_ops")
+def _raise_after_waiting(wait: Function) -> Function:
+    """CUDA's `synchronize` raises what the device has found. See Note [Checks]."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        wait(*args, **kwargs)
+        checks.raise_failure(waits=True)
+
+    return wrapper
 
 
 def _run_pending(torch_xlas_sync: Callable[[], None]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch_xla_triton.xla import checks
 from torch_xla_triton.xla.arrays import Array
 
 _INTEGERS = {
@@ -110,7 +111,7 @@ class Program:
 
     def _step(self, instruction: Any, operands: list[Any]) -> Step:
         if instruction.opcode == "tuple":
-            return lambda *values: values
+            return _if_passed if checks.is_mark(instruction) else lambda *values: values
         if instruction.opcode == "get-tuple-element":
             return lambda values: values[instruction.tuple_index]
         if instruction.opcode == "call":
@@ -153,6 +154,13 @@ class Program:
             function = _REDUCERS.get(opcodes[2]) if len(opcodes) == 3 else None
         axes = tuple(instruction.dimensions)
         return function and (lambda value, start: function.reduce(value, axes, held, initial=start))
+
+
+def _if_passed(record: np.ndarray, *values: Any) -> tuple[Any, ...]:
+    """Only the device can report a failure. See Note [Checks]."""
+    if record[0] != checks.PASSED:
+        raise Inexact("a failed check")
+    return record, *values
 
 
 def _movement(instruction: Any, result: Array) -> Step | None:

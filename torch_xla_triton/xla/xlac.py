@@ -1,5 +1,6 @@
 """torch_xla's private API, apart from what graphs.py needs to run a graph again."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,8 @@ may_execute = BINDINGS._get_allow_execution
 is_placeholder = BINDINGS._is_placecholder
 start_runtime = BINDINGS._init_computation_client
 
+# The `op_type` of the instruction that marks a check. See Note [Checks].
+CHECK = "check_on_device"
 # How a serialized instruction's opcode starts.
 _OPCODE_TAG = 0x12
 _COLLECTIVES = b"all-reduce all-gather all-to-all reduce-scatter collective-permute".split()
@@ -32,6 +35,8 @@ _OF_TORCH_COMPILE = ("compiled", "padded")
 
 _user_computation = BINDINGS._xla_user_computation
 _counter_value = BINDINGS._xla_counter_value
+# Taken before they are patched.
+_wait_for_device, read_all = BINDINGS._xla_wait_device_ops, getattr(BINDINGS, READ_ALL)
 
 
 def registered_devices() -> Sequence[str]:
@@ -63,6 +68,7 @@ def computation_from_proto(name: str, module: bytes) -> Any:
     facts = (
         f"products={count(b'dot', b'convolution')} launches={count(b'custom-call')}"
         f" collectives={count(*_COLLECTIVES)} compiled={int(name in _OF_TORCH_COMPILE)}"
+        f" checks={module.count(CHECK.encode())}"
     )
     return BINDINGS._xla_op_computation_from_module_proto(f"{name} {facts}", module)
 
@@ -87,16 +93,19 @@ def convert(tensor: torch.Tensor, type_name: str) -> torch.Tensor:
     return _user_computation("xla::convert", [tensor], value.cast(type_name).build("convert"))[0]
 
 
-lazy_graph = _tensors.LazyGraph(
-    operation="xla::custom_call",
+_lazy_graph = functools.partial(
+    _tensors.LazyGraph,
     element_type=element_type,
     convert=convert,
     in_eager_mode=BINDINGS._get_use_eager_mode,
     add_node=_user_computation,
     add_and_run_node=_add_and_run_node,
 )
+lazy_graph = _lazy_graph(operation="xla::custom_call")
 # Adds one lazy node, whose hash covers the whole computation.
 apply_computation = lazy_graph.apply
+# The same for a check, which unlike a launch may run twice.
+apply_check = _lazy_graph(operation="xla::check").apply
 
 
 def scalar(builder: Any, value: float, type_name: str) -> Any:
@@ -142,7 +151,7 @@ def are_pending(tensors: Sequence[torch.Tensor]) -> list[bool]:
 
 def wait_for_device() -> None:
     if runtime_is_initialized():
-        BINDINGS._xla_wait_device_ops([])
+        _wait_for_device([])
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -176,16 +176,6 @@ def test_positions_that_depend_on_the_true_size():
     assert_all_padded()
 
 
-def test_an_index_beyond_the_true_size_does_not_read_padding():
-    with padding_at_once():
-        table, indices = with_changing_sizes(on_xla([torch.arange(1, 6), torch.tensor([4, 6, 0])]))
-        steps.is_poisoning = False
-        found = torch.compile(lambda x, i: (x[i], x.float()[i]))(table, indices)
-    assert_all_padded()
-    assert found[0].tolist() == [5, 5, 1]
-    assert found[1].isnan().tolist() == [False, True, False]
-
-
 def test_a_tensor_that_is_looked_up_in_itself():
     """The first call runs exactly, and finds that the look-up has to be a live step."""
     compiled = torch.compile(lambda x: torch.searchsorted(x, x, right=True), dynamic=True)

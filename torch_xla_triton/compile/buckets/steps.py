@@ -11,9 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from torch_xla_triton.compile import partitioning
 from torch_xla_triton.compile.buckets.padded import Padded, size_of
-from torch_xla_triton.compile.buckets.sizes import Extent, NoRule, Size, scope
+from torch_xla_triton.compile.buckets.sizes import Extent, NoRule, Size, number, scope
+from torch_xla_triton.dispatch import assertions
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
+from torch_xla_triton.xla import checks
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # The name under which the rule for all of PyTorch's pointwise operators is declared.
@@ -25,13 +27,16 @@ is_poisoning = False
 class Rule(NamedTuple):
     function: Function
     zeroed: Sequence[int] | Callable[[fx.Node], Sequence[int]]
+    checked: bool
 
 
 _rules: dict[Any, Rule] = {}
 
 
 def rule(
-    names: str | Function, zeroed: Sequence[int] | Callable[[fx.Node], Sequence[int]] = ()
+    names: str | Function,
+    zeroed: Sequence[int] | Callable[[fx.Node], Sequence[int]] = (),
+    checked: bool = False,
 ) -> Callable[[Function], Function]:
     """Declares `function(operator, *args, **kwargs)` for operators such as "sum sum.dim_IntList".
 
@@ -41,12 +46,15 @@ def rule(
 
     `zeroed` are the positions of arguments whose padding the rule fills with zeros. That is then
     done where they are made, so that XLA fuses it there and all their users share it.
+
+    What the operator `asserts` is checked first, on the real elements, and nothing in the rule is.
+    With `checked` it is the other way round, and the rule has to make its padding valid.
     """
 
     def declare(function: Function) -> Function:
         for name in names.split() if isinstance(names, str) else [names]:
             assert name not in _rules, f"{name} has two rules"
-            _rules[name] = Rule(function, zeroed)
+            _rules[name] = Rule(function, zeroed, checked)
         return function
 
     return declare
@@ -78,9 +86,9 @@ def named(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any
     return defaults | {each.name: arg for each, arg in zip(arguments, args, strict=False)} | kwargs
 
 
-def size_from(number: Any) -> Any:
+def size_from(given: Any) -> Any:
     """A number of Dynamo's, as a `Size` or a Python number."""
-    return scope().bucket.size(number.node.expr) if isinstance(number, SYMBOLIC) else number
+    return scope().bucket.size(given.node.expr) if isinstance(given, SYMBOLIC) else given
 
 
 def result_shape(position: int | None = None) -> list[Extent]:
@@ -115,7 +123,21 @@ def take(step: Any, value_of: Callable[[fx.Node], Any]) -> Any:
 
     args, kwargs = fx.node.map_arg((step.args, step.kwargs), operand)
     scope().example = example = step.meta.get("val")
-    return _checked(found.function(step.target, *args, **kwargs), example)
+    if name_of(step) in assertions.declared and not found.checked:
+        args, kwargs = assertions.with_checks(name_of(step), require_of_real, args, kwargs)
+    with contextlib.nullcontext() if found.checked else checks.off():
+        return _checked(found.function(step.target, *args, **kwargs), example)
+
+
+def require_of_real(wanted: checks.Range) -> Any:
+    """`checks.require` for `Padded` tensors and `Size`s."""
+    values, low, high, message, ignored, _, _ = wanted
+    if not isinstance(values, Padded):
+        raise NoRule("values on the CPU")
+    low, high, ignored = (number(n) if isinstance(n, Size) else n for n in (low, high, ignored))
+    is_real = values.is_real().expand(values.tensor.shape) if values.padded_axes() else None
+    bare = checks.Range(values.tensor, low, high, message, ignored, is_real, wanted.carrier.tensor)
+    return wanted.carrier.like(checks.require(bare), wanted.carrier.is_zeroed)
 
 
 def _checked(result: Any, example: Any) -> Any:

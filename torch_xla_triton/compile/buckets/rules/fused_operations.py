@@ -8,7 +8,8 @@ from torch_xla_triton.compile.buckets.padded import Padded
 from torch_xla_triton.compile.buckets.rules import windows
 from torch_xla_triton.compile.buckets.rules.reductions import lowest
 from torch_xla_triton.compile.buckets.sizes import NoRule, Size, capacity, number
-from torch_xla_triton.compile.buckets.steps import rule
+from torch_xla_triton.compile.buckets.steps import require_of_real, rule
+from torch_xla_triton.xla.checks import Range
 
 _IGNORED, _NO_CLASS = -1, -2
 
@@ -25,6 +26,11 @@ def _cross_entropy(op: Any, logits: Padded, targets: Padded, ignored: Any) -> tu
         ignored = _IGNORED
     losses, log_sums = op(logits.plain([1]).filled(-torch.inf, [1]).tensor, chosen, ignored)
     return Padded(losses, [rows]), Padded(log_sums, [(2,), rows])
+
+
+@rule("torch_xla_triton::within", checked=True)
+def _within(op: Any, *arguments: Any) -> Padded:
+    return require_of_real(Range(*arguments))
 
 
 @rule("torch_xla_triton::max_pool")

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torch_xla_triton.aten.assertions import SHORT_SOURCE
 from torch_xla_triton.compile.buckets.padded import (
     Dim,
     Padded,
@@ -24,21 +25,18 @@ from torch_xla_triton.compile.buckets.rules.shapes import reshaped
 from torch_xla_triton.compile.buckets.sizes import NoRule, capacity, number
 from torch_xla_triton.compile.buckets.steps import rule
 from torch_xla_triton.dispatch.widening import widened
+from torch_xla_triton.xla import checks
 
 _aten = torch.ops.aten
 Indices = Sequence[Padded | None]
 
 
-def _to_read(index: Padded, x: Padded, axis: int, may_be_negative: bool = False) -> torch.Tensor:
-    """For a plain axis of `x`. An index beyond the true size gives what it would unpadded."""
+def _to_read(index: Padded, x: Padded, axis: int) -> torch.Tensor:
+    """For a plain axis of `x`, and an index that may count from the end."""
     if not has_padding(x.dims[axis]):
         return index.tensor
-    size, places = number(x.shape[axis], index.dtype), index.tensor
-    if may_be_negative:
-        places = torch.where(places < 0, places + size, places)
-    if not (x.dtype.is_floating_point or x.dtype.is_complex):
-        return places.clamp(min=0).minimum(size - 1)
-    return places.masked_fill((places < 0) | (places >= size), x.tensor.shape[axis])
+    places = index.tensor
+    return torch.where(places < 0, places + number(x.shape[axis], index.dtype), places)
 
 
 def _to_write(index: Padded, x: Padded, axis: int, may_be_negative: bool = False) -> torch.Tensor:
@@ -46,14 +44,13 @@ def _to_write(index: Padded, x: Padded, axis: int, may_be_negative: bool = False
     places, outside = index.tensor.long(), x.tensor.shape[axis]
     if may_be_negative and has_padding(x.dims[axis]):
         places = torch.where(places < 0, places + number(x.shape[axis]), places)
-        places = places.masked_fill(places < 0, outside)
     return index.like(places).filled(outside).tensor
 
 
 @rule("embedding")
 def _embedding(op: Any, weight: Padded, index: Padded, *args: Any) -> Padded:
     weight = weight.plain([0])
-    return Padded(op(weight.tensor, _to_read(index, weight, 0)), [*index.dims, weight.dims[1]])
+    return Padded(op(weight.tensor, index.tensor), [*index.dims, weight.dims[1]])
 
 
 @rule("embedding_dense_backward")
@@ -72,7 +69,7 @@ def _embedding_backward(
 def _index_select(op: Any, x: Padded, dim: int, index: Padded) -> Padded:
     x = x.plain([dim])
     dims = x.dims_with(dim, index.dims[0] if index.rank else (1,))
-    return Padded(op(x.tensor, dim, _to_read(index, x, dim)), dims)
+    return Padded(op(x.tensor, dim, index.tensor), dims)
 
 
 def _paired(x: Padded, index: Padded, axes: Sequence[int]) -> tuple[Padded, Padded]:
@@ -96,13 +93,13 @@ def _at_least(x: Padded, index: Padded, axes: Sequence[int]) -> torch.Tensor:
 @rule("gather")
 def _gather(op: Any, x: Padded, dim: int, index: Padded, **options: Any) -> Padded:
     x, index = _paired(x.plain([dim]), index, _others(x, dim))
-    return index.like(op(_at_least(x, index, _others(x, dim)), dim, _to_read(index, x, dim)))
+    return index.like(op(_at_least(x, index, _others(x, dim)), dim, index.tensor))
 
 
 @rule("take")
 def _take(op: Any, x: Padded, index: Padded) -> Padded:
     x = x.flat().plain()
-    return index.like(op(x.tensor, _to_read(index, x, 0, may_be_negative=True)))
+    return index.like(op(x.tensor, _to_read(index, x, 0)))
 
 
 @rule(
@@ -177,7 +174,7 @@ def _picked(x: Padded, indices: Indices) -> tuple[Padded, dict[int, Padded], lis
 @rule("_unsafe_index.Tensor index.Tensor")
 def _index(op: Any, x: Padded, indices: Indices) -> Padded:
     x, used, dims = _picked(x, indices)
-    places = {axis: _to_read(index, x, axis, may_be_negative=True) for axis, index in used.items()}
+    places = {axis: _to_read(index, x, axis) for axis, index in used.items()}
     return Padded(op(x.tensor, [places.get(axis) for axis in range(len(indices))]), dims)
 
 
@@ -202,13 +199,15 @@ def _index_put(
     return x.like(op(x.tensor, all_places, values.broadcast_to(dims).tensor, accumulate))
 
 
-@rule("masked_scatter")
+@rule("masked_scatter", checked=True)
 def _masked_scatter(op: Any, x: Padded, mask: Padded, source: Padded) -> Padded:
     """Real elements are in their true order, whatever lies between them."""
     dims = broadcast_dims([x, mask])
     mask = Padded(mask.broadcast_to(dims).tensor.expand(list(map(capacity_of, dims))), dims)
     whole = x.broadcast_to(dims).tensor
-    return mask.like(op(whole, mask.filled(False).tensor, source.flat().plain().tensor))
+    chosen, text = mask.filled(False).tensor, f"masked_scatter: {SHORT_SOURCE}"
+    chosen = checks.require(checks.Range(chosen.sum(), 0, number(source.count()), text, on=chosen))
+    return mask.like(op(whole, chosen, source.flat().plain().tensor))
 
 
 @rule("masked_scatter_backward")

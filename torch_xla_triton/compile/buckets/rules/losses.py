@@ -49,14 +49,11 @@ def _loss_backward(op: Any, *args: Any, **kwargs: Any) -> Padded:
 
 
 def _operands(scores: Padded, target: Padded, weight: Padded | None, ignored: int) -> list[Any]:
-    """Padding is ignored, and a target that is no class stays none."""
+    """Padding is ignored."""
     classes = min(1, scores.rank - 1)
     scores = scores.plain([classes])
     target = target.broadcast_to(scores.dims[:classes] + scores.dims[classes + 1 :])
     indices = target.tensor.long()
-    if scores.padded_axes([classes]):
-        is_beyond = (indices >= number(scores.shape[classes])) & (indices != ignored)
-        indices = indices.masked_fill(is_beyond, scores.tensor.shape[classes])
     weights = None if weight is None else weight.plain().filled(0).tensor
     return [scores.filled(0), target.like(indices).filled(ignored), weights]
 

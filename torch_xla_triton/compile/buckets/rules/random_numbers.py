@@ -102,14 +102,15 @@ def _permutation(op: Any, count: Size, **options: Any) -> torch.Tensor:
     return torch.where(is_real((count,)), bits, torch.iinfo(torch.int64).max).argsort().to(dtype)
 
 
-@rule("multinomial")
+@rule("multinomial", checked=True)
 def _multinomial(op: Any, weights: Padded, count: int, *rest: Any, **options: Any) -> torch.Tensor:
     _check_options(options, count)
     if weights.rank == 2 and weights.padded_axes([1]):
         raise NoRule("rows of weights whose length changes")
     if weights.padded_axes([-1]) and not any(rest):
         require(_is_enough, weights.shape[-1], count)
-    return op(weights.plain().filled(0, [-1]).tensor, count, *rest, **options)
+    rows = range(weights.rank - 1)
+    return op(weights.plain().filled(0, [-1]).filled(1, rows).tensor, count, *rest, **options)
 
 
 def _is_enough(classes: int, count: int) -> bool:
