@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch_xla_triton.api.shard_map import shard_map
     from torch_xla_triton.api.triton_call import triton_call
     from torch_xla_triton.integrations.lightning import lightning_strategy
-    from torch_xla_triton.integrations.transformers.decoding.loop import decode
+    from torch_xla_triton.integrations.transformers.decoding.generate import decode
     from torch_xla_triton.steps.replay import replay
 
 __all__ = [
@@ -36,7 +36,7 @@ __all__ = [
 # Names load on first use, because torch_xla imports this package half-way through its own import.
 _HOMES = {
     "custom_call": "api.custom_calls",
-    "decode": "integrations.transformers.decoding.loop",
+    "decode": "integrations.transformers.decoding.generate",
     "init": "api.initialization",
     "lightning_strategy": "integrations.lightning",
     "print_operator": "api.printing",

@@ -7,7 +7,7 @@ once and may update tensors. It is valid while its arguments are of the same kin
 state that the step can reach is unchanged. That state includes the settings of Note [Modes].
 
 A `Driver` holds the recordings. A `Session` compares the state once, and then runs any number of
-steps: `replay` opens one for each call, and `decode` one for each `generate`.
+steps: `replay` opens one for each call, and transformers' `generate` one for all its tokens.
 
     if (result := session.rerun(key, tensors)) is NotImplemented:
         with session.trace(step, tensors) as trace:
@@ -170,12 +170,16 @@ class Session:
         """`given` are the step's arguments, followed by its optimizers' uploads."""
         if tensors is None:
             tensors = entry.recording.gather(given)
-            torch_xla.sync()
+            self.compute(tensors)
             self._ready[key] = entry, tensors
         else:
             for position, place in entry.recording.arguments:
                 tensors[position] = place.find(given)
         return entry.recording.run(tensors, given)
+
+    def compute(self, tensors: Tensors) -> None:
+        """Before a step's first run. The step may write to what pending work reads, so all runs."""
+        torch_xla.sync()
 
     @contextlib.contextmanager
     def trace(self, step: Callable[[], Any], given: Tensors) -> Iterator[Trace]:

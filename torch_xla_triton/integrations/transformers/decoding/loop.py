@@ -1,168 +1,253 @@
-"""`decode`: the loop that transformers' `generate` hands its prepared inputs to."""
+"""Runs transformers' search on the CPU, with a stand-in for the model. See Note [Generating]."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import torch_xla
+from torch.overrides import _pop_mode_temporarily
 
-from torch_xla_triton.integrations.transformers.decoding import choosing, steps
-from torch_xla_triton.integrations.transformers.decoding.graphs import RecordedSteps
-from torch_xla_triton.xla import graphs, xlac
+from torch_xla_triton.integrations.transformers import releases
+from torch_xla_triton.integrations.transformers.decoding import (
+    caches,
+    choosing,
+    padding,
+    rules,
+    steps,
+    support,
+)
+from torch_xla_triton.integrations.transformers.decoding.packing import Unfit, read, upload
+from torch_xla_triton.integrations.transformers.decoding.stepper import TOKEN_TYPES, Stepper
+from torch_xla_triton.integrations.transformers.decoding.survey import Survey
+from torch_xla_triton.patching import Function
+from torch_xla_triton.xla import graphs
 
-_KNOWN_ARGUMENTS = ("attention_mask", "position_ids", "past_key_values", "use_cache")
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
-
-
-def decode(
-    model: Any,
-    input_ids: torch.Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    streamer: Any = None,
-    **model_kwargs: Any,
-) -> Any:
-    """Greedy decoding and sampling on XLA, for `generate(custom_generate=...)` of transformers.
-
-    It compiles one graph for the prompt and one for all new tokens, over a static cache whose
-    length is rounded up. It takes decoder-only models, padded batches, logits processors, stopping
-    criteria and streamers. A processor or criterion of your own is given CPU tensors. Anything
-    else, such as beam search, raises NotImplementedError. A model that is not on XLA decodes as it
-    always does.
-
-    Example:
-        After `init()` and `model.to("xla")`::
-
-            inputs = tokenizer(prompts, padding=True, return_tensors="pt").to("xla")
-            model.generate(**inputs, max_new_tokens=64, custom_generate=torch_xla_triton.decode)
-    """
-    from transformers.generation import GenerateDecoderOnlyOutput
-
-    config = generation_config
-    if reason := _obstacle(model, config, model_kwargs):
-        raise NotImplementedError(f"torch_xla_triton.decode does not take {reason}.")
-    sequences = input_ids.cpu()
-    criteria = type(stopping_criteria)(map(choosing.with_tensors_on_the_cpu, stopping_criteria))
-    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    pad = int(config._pad_token_tensor.cpu()) if pads else None
-    kept: dict[str, tuple[torch.Tensor, ...]] = {
-        name: ()
-        for name in ("scores", "logits")
-        if config.return_dict_in_generate and getattr(config, f"output_{name}")
-    }
-    in_graph = not kept and choosing.fit_the_graph(logits_processor)
-    choose = (
-        choosing.InGraph(logits_processor, config.do_sample, sequences.shape[1])
-        if in_graph
-        else None
-    )
-    processors = [] if in_graph else list(map(choosing.with_tensors_on_the_cpu, logits_processor))
-
-    def last_tokens() -> torch.Tensor:
-        return sequences[:, -1:]
-
-    is_finished = torch.zeros(len(sequences), dtype=torch.bool, device="cpu")
-    with graphs.default_device(model.device):
-        for output in _outputs(model, choose, sequences, config, model_kwargs, last_tokens):
-            tokens = output
-            if not in_graph:
-                scores = output.clone()
-                for processor in processors:
-                    scores = processor(sequences, scores)
-                new = {"scores": scores, "logits": output}
-                kept = {name: (*earlier, new[name]) for name, earlier in kept.items()}
-                tokens = choosing.choose_on_the_cpu(scores, config.do_sample)
-            if pad is not None:
-                tokens = tokens.masked_fill(is_finished[:, None], pad)
-            sequences = torch.cat([sequences, tokens], 1)
-            if streamer is not None:
-                streamer.put(tokens[:, 0])
-            is_finished |= criteria(sequences, kept.get("scores"))
-            if is_finished.all():
-                break
-    if streamer is not None:
-        streamer.end()
-
-    device = input_ids.device
-    if not config.return_dict_in_generate:
-        return sequences.to(device)
-    extras = {name: tuple(tensor.to(device) for tensor in kept[name]) for name in kept}
-    return GenerateDecoderOnlyOutput(sequences=sequences.to(device), **extras)
+_CPU = torch.device("cpu")
+_ON_THE_CPU = (
+    *("input_ids", "attention_mask", "position_ids", *TOKEN_TYPES),
+    *("decoder_input_ids", "decoder_attention_mask", "decoder_position_ids"),
+)
+# `model` is the one whose inputs this thread is preparing on the CPU.
+preparing = threading.local()
 
 
-def _obstacle(model: Any, config: Any, arguments: dict[str, Any]) -> str | None:
-    name, text = type(model).__name__, model.config.get_text_config(decoder=True)
-    layers = [
-        kind for kind in getattr(text, "layer_types", ()) or () if kind not in _ATTENTION_LAYERS
-    ]
-    given = [key for key, value in arguments.items() if value is not None]
-    unknown = [key for key in given if key not in (*_KNOWN_ARGUMENTS, "logits_to_keep")]
-    mode, positions = config.get_generation_mode().value, arguments.get("position_ids")
-    obstacles = {
-        f"{mode.replace('_', ' ')} (num_beams={config.num_beams})"
-        if "beam" in mode
-        else mode.replace("_", " "): mode not in ("greedy_search", "sample"),
-        f"{name}, an encoder-decoder model": model.config.is_encoder_decoder,
-        f"{name}, whose layers keep a state other than keys and values": layers
-        or model._is_stateful
-        or not model._supports_default_dynamic_cache(),
-        ", ".join(unknown): unknown,
-        "past_key_values": hasattr(arguments.get("past_key_values"), "_is_user_defined"),
-        "position_ids of more than two dimensions": positions is not None and positions.dim() > 2,
-        'cache_implementation="quantized"': config.cache_implementation == "quantized",
-        "guidance_scale": config.guidance_scale not in (None, 1),
-        "output_attentions": config.output_attentions,
-        "output_hidden_states": config.output_hidden_states,
-        "SPMD": torch_xla.runtime.is_spmd(),
-    }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+def with_text_on_the_cpu(inputs: steps.Inputs) -> steps.Inputs:
+    moved = (name for name in _ON_THE_CPU if isinstance(inputs.get(name), torch.Tensor))
+    return inputs | {name: read(inputs[name]) for name in moved if not inputs[name].is_cpu}
 
 
-def _outputs(
-    model: Any,
-    choose: choosing.InGraph | None,
-    prompt: torch.Tensor,
-    config: Any,
-    arguments: dict[str, Any],
-    last_tokens: Callable[[], torch.Tensor],
-) -> Iterator[torch.Tensor]:
-    """Yields each step's tokens, on the CPU.
+class _Outputs(dict[str, Any]):
+    def __getattr__(self, name: str) -> Any:
+        return self.get(name)
 
-    Without `choose` it yields the logits instead, and gets the caller's choice from `last_tokens`.
-    """
-    device, (batch, length) = model.device, prompt.shape
-    slots = steps.bucket(config.max_length)
-    mask, positions = (arguments.get(name) for name in ("attention_mask", "position_ids"))
-    mask = torch.ones_like(prompt) if mask is None else mask.cpu()
-    positions = torch.arange(length, device="cpu")[None] if positions is None else positions.cpu()
-    is_padded = not mask.all()
-    history, mask, positions, count = (
-        xlac.upload(tensor.contiguous(), device)
-        for tensor in (
-            torch.cat([prompt, prompt[:, :1].expand(batch, slots - length)], 1),
-            F.pad(mask, (0, slots - length), value=1),
-            F.pad(positions.expand(batch, length), (0, steps.bucket(length) - length)),
-            torch.tensor([length], device="cpu"),
+
+class _StandIn:
+    """The model, as transformers' loop sees it. It also does the work of the logits processors."""
+
+    def __init__(self, model: Any, survey: Survey, config: Any, device: torch.device) -> None:
+        self._model, self._survey, self._config, self._device = model, survey, config, device
+        self._stepper: Stepper | None = None
+        self._text = torch.empty(0, device="cpu")
+        self._is_first = True
+        self.processors: list[Any] = []
+        self.chooser: choosing.Chooser | None = None
+        self.may_run_ahead, self.pad, self.is_drawing = False, None, False
+        # What the chooser has made of the last call.
+        self._chosen: rules.Chosen | None = None
+        # For the outputs, on `device`.
+        names = ("scores", "logits") if config.return_dict_in_generate else ()
+        self.kept: dict[str, list[torch.Tensor]] = {
+            name: [] for name in names if getattr(config, f"output_{name}")
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self._model)
+
+    def _valid_auto_compile_criteria(self, *_: Any) -> bool:
+        return False
+
+    def _optimize_model_for_decode(self) -> contextlib.AbstractContextManager[None]:
+        """It would make experts copy their weights for each token."""
+        return contextlib.nullcontext()
+
+    def _prefill(self, tokens: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._stepper = Stepper(
+            self._model, self._survey, self._config.max_length - tokens.shape[1]
         )
-    )
-    recorded = RecordedSteps(model, choose)
-    read_prompt = recorded.version_of(steps.read_prompt)
-    read_more = recorded.version_of(steps.read_token if choose is None else steps.read_tokens)
+        return type(self._model)._prefill(self, tokens, *args, **kwargs)
 
-    logits, state = read_prompt(history, mask if is_padded else None, positions, count)
-    remaining = config.max_length - length - 1
-    if choose is None:
-        for _ in range(remaining):
-            yield logits.cpu()
-            state = state._replace(token=xlac.upload(last_tokens().contiguous(), device))
-            logits, state = read_more(state, mask, consumed=state.cache)
-        yield logits.cpu()
-        return
-    tokens = state.token
-    for _ in range(0, remaining, steps.RUN):
-        # The next run starts before this one's tokens are read, so that the GPU never waits.
-        ready, (tokens, state) = tokens, read_more(state, mask, consumed=state.cache)
-        yield from ready.cpu().split(1, 1)
-    yield from tokens.cpu().split(1, 1)[: remaining % steps.RUN or None]
+    def prepare_inputs_for_generation(self, tokens: torch.Tensor, **kwargs: Any) -> steps.Inputs:
+        self._text, preparing.model = tokens, self._model
+        try:
+            with contextlib.suppress(RuntimeError):
+                return self._model.prepare_inputs_for_generation(tokens, **kwargs)
+        finally:
+            preparing.model = None
+        # It computes with the tokens on the device, as prompt tuning does.
+        tokens, kwargs = upload(tokens, self._model.device), self._uploaded(kwargs)
+        return self._model.prepare_inputs_for_generation(tokens, **kwargs)
+
+    def _uploaded(self, inputs: steps.Inputs) -> steps.Inputs:
+        return {name: upload(value, self._model.device) for name, value in inputs.items()}
+
+    def __call__(self, **inputs: Any) -> _Outputs:
+        with _pop_mode_temporarily() if self.is_drawing else contextlib.nullcontext():
+            logits, outputs = self._forward(with_text_on_the_cpu(inputs))
+            batch = len(self._text)
+            if logits is not None and (self.chooser is None or "logits" in self.kept):
+                outputs["logits"] = logits.cpu()[:batch, None]
+                self._keep("logits", outputs["logits"][:, 0])
+            else:
+                outputs["logits"] = torch.empty(batch, 1, 0, device="cpu")
+            if logits is not None and self.chooser is not None:
+                width = padding.bucket(self._text.shape[1], 256)
+                text = self.chooser.text(self._text, len(logits), width)
+                tokens, scores = choosing.choose_at_once(logits, text, self.chooser.rules)
+                if "scores" in self.kept:
+                    self._keep("scores", scores.cpu()[:batch])
+                del scores
+                self._chosen = rules.Chosen(tokens.cpu()[:batch, 0])
+        return outputs
+
+    def _keep(self, name: str, tensor: torch.Tensor) -> None:
+        if name in self.kept:
+            self.kept[name].append(upload(tensor.clone(), self._device))
+
+    def _forward(self, inputs: steps.Inputs) -> tuple[torch.Tensor | None, _Outputs]:
+        """The [rows, vocabulary] logits, or None if the tokens are chosen already."""
+        stepper, name, cause = self._stepper, str(steps.cache_name(inputs)), None
+        is_first, self._is_first = self._is_first, False
+        try:
+            if stepper is not None and is_first:
+                return stepper.read_prompt(inputs), _Outputs({name: stepper.shadow})
+            if stepper is not None:
+                stepper.accept(inputs)
+                if self.may_run_ahead and self.chooser is not None:
+                    tokens = stepper.read_ahead(self.chooser, self._text, self.pad)
+                    if tokens is not None:
+                        self._chosen = rules.Chosen(tokens)
+                        return None, _Outputs({name: stepper.shadow})
+                logits, states = stepper.read_token()
+                return logits, _Outputs(states | {name: stepper.shadow})
+        except Unfit as unfit:
+            # A prompt that cannot be padded compiles once. The later steps may still fit.
+            if stepper is not None and not is_first:
+                cause, self._stepper = str(unfit), None
+                if stepper.shadow is not None:
+                    cache = stepper.give_back()
+                    inputs = {n: cache if v is stepper.shadow else v for n, v in inputs.items()}
+                stepper.close()
+        outputs = _Outputs(self._model(**self._uploaded(inputs)))
+        logits = outputs.pop("logits")[:, -1].to(torch.float32, copy=True)
+        torch_xla.sync(reset_scope=False)
+        if cause:
+            support.warn(self._model, cause)
+        return logits, outputs
+
+    def process(self, tokens: torch.Tensor, scores: torch.Tensor) -> Any:
+        if self.chooser is not None:
+            return self._chosen
+        for processor in self.processors:
+            scores = processor(tokens, scores)
+        self._keep("scores", scores)
+        return scores
+
+    def finish(self, result: Any, wants_cache: bool, hides_cache: bool) -> Any:
+        """Moves the loop's result to the caller's device."""
+        stepper, self._stepper = self._stepper, None
+        shadow = cache = None if stepper is None else stepper.shadow
+        if stepper is not None and shadow is not None and wants_cache:
+            cache = stepper.give_back()
+        if stepper is not None:
+            stepper.close()
+        if isinstance(result, torch.Tensor):
+            return result.to(self._device)
+        fields = {}
+        for name, value in result.items():
+            if name in self.kept:
+                fields[name] = tuple(self.kept[name])
+            elif isinstance(value, torch.Tensor):
+                fields[name] = value.to(self._device)
+            elif not (hides_cache and name in releases.CACHE_NAMES):
+                fields[name] = cache if value is shadow else value
+        return type(result)(**fields)
+
+
+@contextlib.contextmanager
+def _drawing(stand_in: _StandIn, device: torch.device) -> Iterator[None]:
+    with rules.DrawingAsOn(device) if stand_in.is_drawing else contextlib.nullcontext():
+        yield
+
+
+def search(
+    loop: Function,
+    model: Any,
+    survey: Survey,
+    tokens: torch.Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    options: dict[str, Any],
+) -> Any:
+    """`loop` is transformers' `_sample` or `_beam_search`, and the rest are its arguments."""
+    device, config = tokens.device, rules.on_the_cpu(config)
+    stand_in = _StandIn(model, survey, config, device)
+    name = str(steps.cache_name(options))
+    wants_cache = config.use_cache and (
+        config.return_dict_in_generate or hasattr(options[name], "_is_user_defined")
+    )
+    users_device, scores = _CPU if survey.is_vouched else device, stand_in.kept.get("scores", ())
+    criteria = type(criteria)(rules.for_the_cpu(c, device, users_device, scores) for c in criteria)
+    if config.num_beams == 1 and choosing.Chooser.takes(processors, tokens.shape[1]):
+        stand_in.chooser = choosing.Chooser(model, processors, bool(config.do_sample))
+        config.do_sample = False
+        # A run caches a finished row's own tokens, where the loop would cache padding.
+        is_cache_exact = not wants_cache or len(tokens) == 1
+        wants_states = stand_in.kept or options.get("output_hidden_states")
+        stand_in.may_run_ahead = is_cache_exact and not wants_states
+        if len(tokens) > 1 and any(hasattr(each, "eos_token_id") for each in criteria):
+            stand_in.pad = int(config._pad_token_tensor)
+    else:
+        stand_in.processors = [rules.for_the_cpu(p, device, users_device, ()) for p in processors]
+    stand_in.is_drawing = bool(config.do_sample)
+    # Chunks only save memory, which attention without a matrix of scores does not need.
+    config.prefill_chunk_size = None
+
+    if device.type != "xla":
+        options = {
+            n: v if n in _ON_THE_CPU else upload(v, model.device) for n, v in options.items()
+        }
+    # `generate` hands its tokenizer to every search, and these would pass it on to the model.
+    options = with_text_on_the_cpu({n: v for n, v in options.items() if n != "tokenizer"})
+    with graphs.default_device(model.device), _drawing(stand_in, model.device):
+        result = loop(stand_in, read(tokens), stand_in.process, criteria, config, **options)
+    return stand_in.finish(result, wants_cache, hides_cache=not config.use_cache)
+
+
+def with_own_cache(
+    model: Any, survey: Survey, config: Any, options: dict[str, Any]
+) -> dict[str, Any]:
+    """Gives the model a dynamic cache where the caller cannot tell it from another or none."""
+    name = steps.cache_name(options) or releases.cache_argument(model.forward)
+    cache = options.get(str(name))
+    if name is None:
+        raise Unfit("it takes no cache")
+    if not config.use_cache:
+        is_told = cache is not None or survey.ropes or survey.watcher or survey.has_users_code
+        # Layers that are checkpointed drop their cache.
+        is_checkpointed = model.training and model.is_gradient_checkpointing
+        if is_told or is_checkpointed or options.get("output_hidden_states"):
+            raise Unfit("use_cache is False")
+        return options | {name: caches.new_cache(model, has_windows=False), "use_cache": True}
+    is_seen = config.return_dict_in_generate or hasattr(cache, "_is_user_defined")
+    if config.cache_implementation not in (None, "dynamic", "quantized") and not is_seen:
+        return options | {name: caches.new_cache(model, has_windows=True)}
+    if cause := caches.obstacle(cache):
+        raise Unfit(cause)
+    return options

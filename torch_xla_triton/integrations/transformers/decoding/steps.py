@@ -1,173 +1,155 @@
-"""A model's two steps as functions of tensors whose shapes never change.
+"""A model's calls as functions of tensors whose shapes never change. See `graphs.Step`."""
 
-The prompt is padded at its end to a bucket's length. Causality hides that padding from the prompt,
-and each new token then takes the next slot of it, so the model sees what it would without it.
-"""
-
-import contextlib
-import inspect
-from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from torch_xla_triton.integrations.transformers.decoding.choosing import InGraph
+from torch_xla_triton.integrations.transformers import releases
+from torch_xla_triton.integrations.transformers.decoding import caches, choosing
+from torch_xla_triton.integrations.transformers.decoding.masks import Masks
+from torch_xla_triton.integrations.transformers.decoding.packing import Unfit, pack
 from torch_xla_triton.nodes import loops
 
-_SMALLEST_BUCKET = 32
-# Tokens for each graph. Starting one takes the host as long as several tokens of a small model.
+# Tokens for each run. Starting a graph takes the host as long as several tokens of a small model.
 RUN = 8
 
-
-def bucket(length: int) -> int:
-    """32, 48, 64, 96, 128 and so on."""
-    power = max(_SMALLEST_BUCKET, 1 << (length - 1).bit_length())
-    return power * 3 // 4 if power > _SMALLEST_BUCKET and length <= power * 3 // 4 else power
+Inputs = dict[str, Any]
 
 
-class State(NamedTuple):
-    """What one step hands to the next."""
+class Names(NamedTuple):
+    """Of the decoder's arguments."""
 
-    # [batch, 1]: the newest token, which the model has not seen, and its position id.
+    ids: str
+    mask: str
+    positions: str
+
+    @classmethod
+    def of(cls, model: Any) -> "Names":
+        side = "decoder_" if model.config.is_encoder_decoder else ""
+        return cls(f"{side}input_ids", f"{side}attention_mask", f"{side}position_ids")
+
+
+def cache_name(inputs: Inputs) -> str | None:
+    return next((name for name in releases.CACHE_NAMES if name in inputs), None)
+
+
+class Prompt(NamedTuple):
+    """Where the true tokens are. Each tensor has one element."""
+
+    # The slots that earlier calls have filled, or None if there are none.
+    filled: torch.Tensor | None
+    # The true tokens' last position, if the padding follows them. Else how much precedes them.
+    last: torch.Tensor | None
+    shift: torch.Tensor | None
+    width: int
+    # Whether the prompt has no padding of its own, and ours follows it.
+    ends_padded: bool
+
+
+class Cursor(NamedTuple):
+    """What differs from one step to the next."""
+
+    # [rows, 1]: the newest token, which the model has not seen. [..., rows, 1]: its position id.
     token: torch.Tensor
-    position: torch.Tensor
-    # [1]: the slot of the cache for that token, and how many tokens have been generated.
+    position: torch.Tensor | None
+    # [1]: its slot.
     slot: torch.Tensor
-    generated: torch.Tensor
-    # [batch, slots]: the tokens so far, padded with the first.
-    history: torch.Tensor
-    # Each layer's keys and then its values: [batch, heads, slots, size].
-    cache: Sequence[torch.Tensor]
+    # [rows]: the row of the cache that each beam continues.
+    order: torch.Tensor | None = None
 
 
-def read_prompt(
-    model: Any,
-    choose: InGraph | None,
-    history: torch.Tensor,
-    mask: torch.Tensor | None,
-    positions: torch.Tensor,
-    length: torch.Tensor,
-) -> tuple[torch.Tensor | None, State]:
-    """`positions` is as long as the padded prompt. The logits are returned if `choose` is None."""
-    from transformers import DynamicCache
-
-    width, slots, cache, last = positions.shape[1], history.shape[1], DynamicCache(), length - 1
-    inputs = history[:, :width], None if mask is None else mask[:, :width], positions
-    logits = _logits(model, *inputs, cache, last)
-    tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-    if not tensors or any(t is None or t.dim() != 4 or t.shape[2] != width for t in tensors):
-        raise NotImplementedError(
-            f"decode: {type(model).__name__} does not cache one key and one value for each token."
-        )
-    padded = [F.pad(tensor, (0, 0, 0, slots - width)) for tensor in tensors]
-    state = State(history[:, :1], positions[:, last], last, length * 0, history, padded)
-    return _advance(state, logits, choose)
+def _call(model: Any, inputs: Inputs, own: Any, rest: Any) -> tuple[Any, Any]:
+    """The outputs, and the cache."""
+    cache, name = caches.joined(own, rest), str(cache_name(inputs))
+    outputs = model(**inputs | {name: cache})
+    if not any(value is cache for value in outputs.values()):
+        raise Unfit("it does not return the cache that it is given")
+    return outputs, cache
 
 
-def read_token(
-    model: Any, choose: InGraph | None, state: State, mask: torch.Tensor
-) -> tuple[torch.Tensor | None, State]:
-    from transformers import Cache, StaticLayer
+def _call_on_slots(
+    model: Any, inputs: Inputs, own: Any, rest: Any, filled: torch.Tensor
+) -> tuple[Any, Any, Any]:
+    """The outputs, and both parts of the cache."""
+    before, masks = pack(own).layout, Masks()
+    with caches.opened(own, filled[0], masks), masks.applied():
+        outputs, cache = _call(model, inputs, own, rest)
+    own, rest = caches.split(cache)
+    if caches.attending(own) and not masks.has_covered_slots:
+        raise Unfit("it builds its attention mask by itself")
+    if pack(own).layout != before:
+        raise Unfit("it changes the form of its cache in each step")
+    return outputs, own, rest
 
-    layers = []
-    for keys, values in zip(state.cache[::2], state.cache[1::2], strict=True):
-        # A layer with a sliding window gets the full length too. The mask applies the window.
-        layer = StaticLayer(keys.shape[2])
-        layer.lazy_initialization(keys, values)
-        layer.keys, layer.values = keys.clone(), values.clone()
-        layer.cumulative_length = state.slot[0].clone()
-        # Otherwise the model gets a 4-D mask, from which ALiBi cannot count positions.
-        layer.is_compileable = False
-        layers.append(layer)
-    logits = _logits(model, state.token, mask, state.position, Cache(layers=layers), None)
-    cache = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
-    return _advance(state._replace(cache=cache), logits, choose)
+
+def read_prompt(model: Any, inputs: Inputs, own: Any, rest: Any, at: Prompt) -> tuple[Any, ...]:
+    """The [rows, vocabulary] logits of the last true token, and both parts of the cache."""
+    last = at.last
+    if last is not None and "logits_to_keep" in inputs:
+        inputs, last = inputs | {"logits_to_keep": last}, None
+    if at.filled is not None:
+        outputs, own, rest = _call_on_slots(model, inputs, own, rest, at.filled)
+    else:
+        with caches.opened_empty(own), Masks(at.ends_padded).applied():
+            outputs, cache = _call(model, inputs, own, rest)
+        own, rest = caches.split(cache)
+        caches.check_lengths(own, at.width)
+        if cause := caches.obstacle(own):
+            raise Unfit(cause)
+    for layer in caches.attending(own) if at.shift is not None else ():
+        slots = (torch.arange(at.width, device=at.shift.device) + at.shift) % at.width  # type: ignore[union-attr]
+        layer.keys, layer.values = (t.index_select(2, slots) for t in (layer.keys, layer.values))
+    logits = outputs.logits
+    if at.last is not None and logits.shape[1] != (1 if last is None else at.width):
+        raise Unfit("it does not give logits for each token")
+    return (logits if last is None else logits.index_select(1, last))[:, -1].float(), own, rest
+
+
+def read_token(model: Any, inputs: Inputs, own: Any, rest: Any, at: Cursor) -> tuple[Any, ...]:
+    """The logits, the decoder's cache, and any hidden states. The mask has ones in empty slots."""
+    names = Names.of(model)
+    inputs = inputs | {names.ids: at.token}
+    if at.position is not None:
+        inputs[names.positions] = at.position
+    if (mask := inputs.get(names.mask)) is not None:
+        is_empty = torch.arange(mask.shape[1], device=mask.device) > at.slot
+        inputs[names.mask] = mask.masked_fill(is_empty, 0)
+    if at.order is not None:
+        own = caches.reordered(own, at.order)
+    outputs, own, _ = _call_on_slots(model, inputs, own, rest, at.slot)
+    states = {name: outputs.get(name) for name in ("hidden_states", "decoder_hidden_states")}
+    return outputs.logits[:, -1].float(), own, states
 
 
 def read_tokens(
-    model: Any, choose: InGraph | None, state: State, mask: torch.Tensor
-) -> tuple[torch.Tensor, State]:
-    """Takes `RUN` steps, and returns their tokens. Any past the end of the cache are invalid."""
+    model: Any,
+    inputs: Inputs,
+    own: Any,
+    rest: Any,
+    at: tuple[Cursor, choosing.Text],
+    plan: tuple[choosing.Rules, torch.Tensor],
+) -> tuple[Any, ...]:
+    """Takes `RUN` steps, and gives their tokens, the decoder's cache and the next `at`.
+
+    The step that fills the last slot before the plan's end is repeated, which changes nothing. So
+    no step has a position that the model may lack.
+    """
+    (rules, end), start = plan, pack((own, at))
 
     def step(tokens: torch.Tensor, *carried: torch.Tensor) -> list[torch.Tensor]:
-        _, after = read_token(model, choose, tree_unflatten(carried, structure), mask)
-        return [torch.cat([tokens[:, 1:], after.token], 1), *tree_leaves(after)]
+        own, (cursor, text) = start.unpack(carried)
+        logits, own, _ = read_token(model, inputs, own, pack(rest).unpack(), cursor)
+        token, _ = choosing.choose(logits, text, rules)
+        position = None if cursor.position is None else cursor.position + 1
+        valid = token.clamp(min=0)
+        moved = Cursor(valid, position, cursor.slot + 1), text.with_token(valid)
+        pairs = zip(pack(moved).tensors, pack((cursor, text)).tensors, strict=True)
+        chosen = [torch.where(cursor.slot + 1 < end, new, old) for new, old in pairs]
+        return [torch.cat([tokens[:, 1:], token], 1), *pack(own).tensors, *chosen]
 
-    tensors, structure = tree_flatten(state)
-    tokens, *tensors = loops.repeat(RUN, step, [state.token.repeat(1, RUN), *tensors])
-    return tokens, tree_unflatten(tensors, structure)
-
-
-def _advance(
-    state: State, logits: torch.Tensor, choose: InGraph | None
-) -> tuple[torch.Tensor | None, State]:
-    token, history, slot = state.token, state.history, state.slot + 1
-    if choose is not None:
-        token = choose(logits, history, state.generated)
-        slots = torch.arange(history.shape[1], device=history.device)
-        history = torch.where(slots == slot, token, history)
-    after = State(token, state.position + 1, slot, state.generated + 1, history, state.cache)
-    return logits if choose is None else None, after
+    tokens, *carried = loops.repeat(RUN, step, [at[0].token.repeat(1, RUN), *start.tensors])
+    return tokens, *start.unpack(carried)
 
 
-def _logits(
-    model: Any,
-    tokens: torch.Tensor,
-    mask: torch.Tensor | None,
-    positions: torch.Tensor,
-    cache: Any,
-    wanted: torch.Tensor | None,
-) -> torch.Tensor:
-    """The [batch, vocabulary] logits at position `wanted`, or at the last one if that is None."""
-    names, options = inspect.signature(model.forward).parameters, {}
-    is_padded = mask is not None
-    if mask is None:
-        # Given no mask, some models look for padding among the tokens, on the host.
-        mask = torch.ones_like(tokens)
-    if "position_ids" in names:
-        options["position_ids"] = positions
-    if wanted is not None and "logits_to_keep" in names:
-        options["logits_to_keep"], wanted = wanted, None
-    with _attention_without_reads(is_padded):
-        inputs = model.prepare_inputs_for_generation(
-            tokens,
-            attention_mask=mask,
-            past_key_values=cache,
-            use_cache=True,
-            is_first_iteration=not cache.layers,
-            **options,
-        )
-        logits = model(**inputs, return_dict=True).logits
-    return (logits if wanted is None else logits[:, wanted])[:, -1].float()
-
-
-@contextlib.contextmanager
-def _attention_without_reads(is_padded: bool) -> Iterator[None]:
-    """transformers' "sdpa" reads masks on the host, and given a mask it copies shared key heads."""
-    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as masks
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as attentions
-
-    build_mask, attend = masks["sdpa"], attentions["sdpa"]
-
-    def mask_from_shapes(*args: Any, **options: Any) -> Any:
-        change = {"allow_is_causal_skip": False} if is_padded else {"attention_mask": None}
-        return build_mask(*args, **options | change)
-
-    def attend_in_groups(module: Any, *tensors: Any, **options: Any) -> Any:
-        query, key, value, *rest = tensors
-        mask = rest[0] if rest else options.get("attention_mask")
-        if mask is None or options.get("position_bias") is not None:
-            return attend(module, *tensors, **options)
-        dropout, scale = options.get("dropout", 0.0), options.get("scaling")
-        output = F.scaled_dot_product_attention(
-            query, key, value, mask, dropout, scale=scale, enable_gqa=True
-        )
-        return output.transpose(1, 2).contiguous(), None
-
-    masks["sdpa"], attentions["sdpa"] = mask_from_shapes, attend_in_groups
-    try:
-        yield
-    finally:
-        masks["sdpa"], attentions["sdpa"] = build_mask, attend
+# Its Python runs once for all the steps, and on placeholders.
+read_tokens.is_a_loop = True  # type: ignore[attr-defined]
