@@ -192,3 +192,8 @@ def test_compiled_lengths_share_a_bucket(fresh_compiler):
             torch.testing.assert_close([x.cpu() for x in found], expected, atol=1e-4, rtol=1e-4)
             tracings.append(metrics.counter_value("TritonPaddedCalls") or 0)
     assert tracings[-1] - tracings[1] >= 2
+
+
+def test_packing_is_a_graph_break(fresh_compiler):
+    call = packed([2, 3])
+    compare(nn.RNN(3, 2), torch.randn(3, 2, 3), call=call, on_xla=torch.compile(call))

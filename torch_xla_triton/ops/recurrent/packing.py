@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_xla_triton.dispatch import Stage, override
@@ -29,6 +30,9 @@ class Packing:
     @classmethod
     def of(cls, data: Tensor, batch_sizes: Tensor) -> "Packing | None":
         """None for what is left to PyTorch, which includes its errors."""
+        if storage.is_traced(data):
+            # Dynamo takes this for a graph break. PyTorch's kernel would read a stand-in's memory.
+            raise DynamicOutputShapeException(torch.ops.aten._pad_packed_sequence.default)
         fits = (
             _is_plain(data)
             and (batch_sizes.is_cpu, batch_sizes.dtype, batch_sizes.dim()) == (True, torch.int64, 1)
