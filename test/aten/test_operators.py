@@ -72,8 +72,6 @@ CASES = {
     "exp2": (torch.exp2, (5,)),
     "polar": (lambda x: torch.view_as_real(torch.polar(x.detach(), other(x, 5))) * x[0], (5,)),
     "logaddexp": (lambda x: torch.logaddexp(x, other(x, 5)), (5,)),
-}
-ON_THE_CPU = {
     "dilated pooling": (lambda x: F.max_pool3d(x, 2, 1, 0, (1, 2, 1)), VOLUME),
     "cdist of unlike batches": (lambda x: torch.cdist(x, other(x, 3, 5, 4), 1), (2, 1, 3, 4)),
     "nuclear norms": (lambda x: torch.linalg.matrix_norm(x, "nuc"), (2, 3, 3)),
@@ -81,9 +79,9 @@ ON_THE_CPU = {
 
 
 @pytest.mark.usefixtures("clean_graph", "full_precision")
-@pytest.mark.parametrize("name", [*CASES, *ON_THE_CPU])
+@pytest.mark.parametrize("name", CASES)
 def test_value_and_gradient(name):
-    function, shape = (CASES | ON_THE_CPU)[name]
+    function, shape = CASES[name]
     on_cpu = torch.randn(shape, requires_grad=True)
     expected = function(on_cpu)
     upstream = torch.randn(expected.shape)
@@ -96,7 +94,7 @@ def test_value_and_gradient(name):
     torch_xla.sync()
     assert_close(actual, expected, atol=1e-3, rtol=1e-3)
     assert_close(on_xla.grad, on_cpu.grad, atol=2e-3, rtol=1e-3)
-    assert name in ON_THE_CPU or not metrics.executed_fallback_ops()
+    assert not metrics.executed_fallback_ops()
 
 
 def test_repaired_operators_can_wait_for_a_kernel():

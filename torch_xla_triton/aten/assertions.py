@@ -83,16 +83,20 @@ def _row_of_gradient(grad: Any, indices: Any, count: Any, *_: Any) -> Ranges:
     yield Range(indices, 0, count - 1, _INDEX)
 
 
-@asserts("_embedding_bag _embedding_bag_forward_only")
-def _bags(weight: Any, indices: Any, offsets: Any, *_: Any, **__: Any) -> Ranges:
-    yield from _row(weight, indices)
-    text = "offset {value} is out of bounds for {high} indices"
-    yield Range(offsets, 0, math.prod(indices.shape), text)
-
-
 @asserts("_embedding_bag_dense_backward")
 def _bags_of_gradient(grad: Any, indices: Any, *args: Any, **__: Any) -> Ranges:
     return _row_of_gradient(grad, indices, args[3])
+
+
+@asserts("segment_reduce")
+def _segments(
+    data: Any, how: str, *, lengths: Any = None, axis: int = 0, unsafe: bool = False, **_: Any
+) -> Ranges:
+    if lengths is not None and lengths.dim() and not unsafe and -data.dim() <= axis < data.dim():
+        size = data.shape[axis]
+        yield Range(lengths, 0, size, "a length of {value} does not fit the {high} rows of data")
+        text = "the lengths add up to {value}, but data has {high} rows"
+        yield Range(lengths.sum(-1), size, size, text, on=lengths)
 
 
 @asserts("max_unpool2d max_unpool3d")
@@ -151,6 +155,18 @@ def _margin_target(scores: Any, target: Any, *_: Any, **__: Any) -> Ranges:
 @asserts("multi_margin_loss_backward")
 def _margin_target_of_gradient(grad: Any, scores: Any, target: Any, *_: Any, **__: Any) -> Ranges:
     return _classes(scores, target)
+
+
+@asserts("multilabel_margin_loss_forward")
+def _labels(scores: Any, labels: Any, *_: Any) -> Ranges:
+    """A negative one ends its sample's labels."""
+    if labels.dtype is torch.int64 and scores.shape:
+        yield Range(labels, torch.iinfo(torch.int32).min, scores.shape[-1] - 1, _CLASS)
+
+
+@asserts("multilabel_margin_loss_backward")
+def _labels_of_gradient(grad: Any, *args: Any) -> Ranges:
+    return _labels(*args)
 
 
 @asserts("binary_cross_entropy")

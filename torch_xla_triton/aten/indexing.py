@@ -1,4 +1,7 @@
-"""Reading and writing elements by their indices. assertions.py checks their ranges."""
+"""Reading and writing elements by their indices. scatters.py has `scatter` and its relatives.
+
+assertions.py checks their ranges.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,19 +16,18 @@ from torch_xla_triton.xla import graph_hashes
 Indices = Sequence[torch.Tensor | None]
 
 declare(
-    """embedding _embedding_bag _embedding_bag_forward_only embedding_dense_backward gather
-    index_add index_copy index_reduce index_select masked_scatter masked_select scatter scatter_add
-    scatter_reduce take""",
+    """embedding embedding_dense_backward gather index_add index_copy index_select masked_scatter
+    masked_select take""",
     layout="row_major",
 )
 declare("index_fill index_put put", layout="like_input")
 declare("index", layout="meta")
-declare("nonzero nonzero_static", layout="always_unknown")
+declare("nonzero", layout="always_unknown")
 declare("gather index index_put_ index_select", complex="single_precision")
-declare("embedding_dense_backward index_add scatter_add scatter_reduce.two", widen=True)
+declare("embedding_dense_backward index_add", widen=True)
 declare("index_select index_fill.int_Scalar index_fill.int_Tensor", scalars="self")
 declare("gather", scalars="index")
-declare("index_put scatter_add", autocast="widest")
+declare("index_put", autocast="widest")
 declare("index_copy index_copy.dimname", autocast="nothing")
 
 
@@ -59,7 +61,7 @@ def _on_its_own(index: torch.Tensor) -> torch.Tensor:
     return torch.view_copy(index, index.shape)
 
 
-@override("gather index_select", Stage.REPAIR)
+@override("index_select", Stage.REPAIR)
 def _with_index(
     kernel: Function,
     tensor: torch.Tensor,
@@ -70,6 +72,26 @@ def _with_index(
 ) -> torch.Tensor:
     """torch_xla ends the process if the index is one of several results, as that of `sort` is."""
     return kernel(tensor, dim, _on_its_own(index), *args, **options)
+
+
+@override("gather", Stage.REPAIR)
+def _gather(
+    kernel: Function, tensor: torch.Tensor, dim: int, index: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    """torch_xla fails on an empty tensor, and ends the process as for `index_select`."""
+    if not (index.numel() or tensor.numel()):
+        return tensor.new_zeros(index.shape)
+    return kernel(tensor, dim, _on_its_own(index), **options)
+
+
+@override("index_fill.int_Tensor", Stage.REWRITE)
+def _fill_with_gradient(x: torch.Tensor, dim: int, index: torch.Tensor, value: torch.Tensor) -> Any:
+    """The gradient of `value` calls `unique`, whose size the CPU has to find."""
+    if not (value.requires_grad and x.dim() and x.is_floating_point()) or value.dim():
+        return NotImplemented
+    is_filled = x.new_zeros(x.size(dim), dtype=torch.bool).index_fill(0, index, True)
+    is_filled = is_filled.view(x.size(dim), *[1] * (x.dim() - 1 - dim % x.dim()))
+    return torch.where(is_filled, value.to(x.device, x.dtype), x)
 
 
 @override("index_fill_.int_Scalar index_fill_.int_Tensor", Stage.REPAIR)
@@ -88,22 +110,6 @@ def _write(
     """torch_xla leaves the dimension out of the graph's hash."""
     with graph_hashes.hashing(f"aten::{name}", dim):
         return _with_index(kernel, tensor, dim, *args, **options)
-
-
-@override(
-    "scatter.src scatter.value scatter_add scatter_reduce.two",
-    Stage.REPAIR,
-    check=True,
-    scalars="self",
-)
-def _scatter(kernel: Function, tensor: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
-    """For a vector, PyTorch takes an index and a source with no dimensions. torch_xla does not."""
-    if tensor.dim() == 1:
-        args = tuple(
-            torch.view_copy(each, [1]) if torch.is_tensor(each) and not each.dim() else each
-            for each in args
-        )
-    return kernel(tensor, *args, **options)
 
 
 @override("index_put_ _index_put_impl_", Stage.REPAIR)
@@ -147,10 +153,3 @@ def _embedding(
 def _index(kernel: Function, tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
     """torch_xla would hold the GIL while it reads a mask, and cannot join int32 with int64."""
     return kernel(tensor, _as_positions(tensor, indices))
-
-
-@override("_embedding_bag_forward_only", Stage.REPAIR, widen=True)
-def _embedding_bag(kernel: Function, *args: Any) -> Any:
-    """torch_xla starts a bag's maximum from zero. The form with a gradient runs on the CPU."""
-    is_maximum = len(args) > 4 and args[4] == 2
-    return (torch._embedding_bag if is_maximum else kernel)(*args)

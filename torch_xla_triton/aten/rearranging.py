@@ -13,7 +13,7 @@ from torch_xla_triton.tensors import storage
 
 declare(
     """block_diag col2im diag_embed im2col reflection_pad1d_backward reflection_pad2d_backward
-    reflection_pad3d_backward repeat_interleave replication_pad1d_backward
+    reflection_pad3d_backward replication_pad1d_backward
     replication_pad2d_backward replication_pad3d_backward""",
     layout="row_major",
 )

@@ -156,7 +156,8 @@ def _sample_volume(
         volume.shape[0],
         3,
     )
-    is_plain = mode in (_BILINEAR, _NEAREST) and volume.dtype == grid.dtype and grid.is_xla
+    is_known = mode in (_BILINEAR, _NEAREST) and _ZEROS <= padding <= _REFLECTION
+    is_plain = is_known and volume.dtype == grid.dtype and grid.is_xla
     if not (fits and is_plain and volume.is_floating_point() and all(volume.shape[2:])):
         return NotImplemented  # The CPU has the errors.
     indices, weights, is_inside = [], 1, True

@@ -20,11 +20,9 @@ from torch_xla_triton.compile.buckets.padded import (
     size_of,
 )
 from torch_xla_triton.compile.buckets.rules.pointwise import elementwise
-from torch_xla_triton.compile.buckets.rules.reductions import highest, lowest
 from torch_xla_triton.compile.buckets.rules.shapes import reshaped
 from torch_xla_triton.compile.buckets.sizes import NoRule, capacity, number
 from torch_xla_triton.compile.buckets.steps import rule
-from torch_xla_triton.dispatch.widening import widened
 from torch_xla_triton.xla import checks
 
 _aten = torch.ops.aten
@@ -119,31 +117,8 @@ def _scatter(
                 raise NoRule("a source that is larger than its index")
         source = resized(source.tensor, index.tensor.shape)
     whole = _at_least(x, index, _others(x, dim))
-    function = _scatter_reduce if op is _aten.scatter_reduce.two else op
-    result = function(whole, dim, _to_write(index, x, dim), source, *args, **options)
+    result = op(whole, dim, _to_write(index, x, dim), source, *args, **options)
     return x.like(resized(result, x.tensor.shape))
-
-
-def _scatter_reduce(
-    x: torch.Tensor,
-    dim: int,
-    places: torch.Tensor,
-    source: Any,
-    how: str,
-    include_self: bool = True,
-) -> torch.Tensor:
-    """torch_xla would leave a mean, and a reduction without `x`, to the CPU."""
-    if not include_self:
-        neutral = {"prod": 1, "amax": lowest(x.dtype), "amin": highest(x.dtype)}.get(how, 0)
-        x = x.scatter(dim, places, neutral)
-    if how != "mean":
-        return x.scatter_reduce(dim, places, source, how)
-    counts = torch.full_like(x, include_self, dtype=torch.int32)
-    counts = counts.scatter_add(dim, places, torch.ones_like(places, dtype=torch.int32)).clamp(
-        min=1
-    )
-    sums = widened(x).scatter_add(dim, places, widened(source))
-    return (sums / counts if x.is_floating_point() else sums // counts).to(x.dtype)
 
 
 @rule("index_add index_copy index_fill.int_Scalar index_fill.int_Tensor")
@@ -213,10 +188,8 @@ def _masked_scatter(op: Any, x: Padded, mask: Padded, source: Padded) -> Padded:
 @rule("masked_scatter_backward")
 def _masked_scatter_backward(op: Any, grad: Padded, mask: Padded, sizes: Sequence[Any]) -> Padded:
     is_chosen = mask.broadcast_to(grad.dims).tensor.expand(grad.tensor.shape)
-    is_chosen = grad.like(is_chosen).filled(False).tensor.flatten()
     count = size_of((1, *sizes))
-    places = torch.where(is_chosen, is_chosen.cumsum(0) - 1, capacity(count))
-    flat = grad.tensor.new_zeros(capacity(count)).scatter(0, places, grad.tensor.flatten())
+    flat = op(grad.tensor, grad.like(is_chosen).filled(False).tensor, [capacity(count)])
     return reshaped(Padded(flat, [(count,)]), sizes)
 
 
