@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 from torch_xla_triton import replay
+from torch_xla_triton.compile.buckets import edges
 
 pytestmark = pytest.mark.usefixtures("clean_graph", "full_precision")
 
@@ -128,6 +129,19 @@ def test_a_copy_that_shares_a_buffer_is_not_destroyed():
         step()
         copies.append(total.to(copy=True))
     assert [copy[0].item() for copy in copies] == [1, 2, 3, 4, 5, 6]
+
+
+def test_equal_tensors_are_told_apart_beside_a_padded_result():
+    padded = edges.trim(xla([1.0, 2.0, 3.0]).exp(), (2,), None)
+    count, weights = torch.tensor(7.0, device="xla"), xla([1.0, 2.0])
+    copied = weights.clone()
+    step = replay(lambda: weights * 7.0 + copied * count)
+    for _ in range(3):
+        assert step().tolist() == [14, 28]
+    count.add_(1)
+    copied.mul_(2)
+    assert step().tolist() == [23, 46]
+    assert len(padded) == 2
 
 
 def test_accumulating_gradients_between_optimizer_steps():

@@ -31,6 +31,15 @@ def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
 
+def _in_a_new_buffer(tensor: torch.Tensor) -> torch.Tensor:
+    """A sync may let a plain copy go on sharing its source's buffer."""
+    if tensor.dim() == 0:
+        # That compiles nothing. A scalar that follows from a failed check cannot be read.
+        with contextlib.suppress(RuntimeError):
+            return xlac.upload(tensor.detach().cpu(), tensor.device)
+    return xlac.behind_barrier([tensor])[0]
+
+
 def live_objects(*kinds: type) -> list[Any]:
     return list(map(held, _tensors.live_objects(kinds)))
 
@@ -154,7 +163,7 @@ class Recorder:
         for base, handle in zip(bases, handles, strict=True):
             is_new_scalar = base.dim() == 0 and _value_id(base) not in _separate_scalars
             if handle is not None and (is_new_scalar or counts[handle] > 1):
-                storage.overwrite(base, _copy_of(base))
+                storage.overwrite(base, _in_a_new_buffer(base))
             if handle is not None and base.dim() == 0:
                 separate.add(_value_id(base))
         _separate_scalars.clear()
