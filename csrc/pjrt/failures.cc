@@ -35,11 +35,11 @@ struct Execution {
   Starter starter;
   size_t argument_count;
   // Each of these three has one device's after the other's.
-  std::vector<PJRT_Buffer*> arguments, results;
-  std::vector<int64_t> reports;
+  std::vector<PJRT_Buffer*> arguments = {}, results = {};
+  std::vector<int64_t> reports = {};
   size_t copies_under_way = 0;
   // Until the next execution. A later buffer may get the address of one of these.
-  std::vector<PJRT_Buffer*> freed;
+  std::vector<PJRT_Buffer*> freed = {};
 };
 
 struct Journal {
@@ -254,7 +254,9 @@ std::optional<std::string> FailureOf(const PJRT_Api& plugin, PJRT_Buffer* buffer
   };
   Lock lock(shared.mutex);
   Journal& journal = JournalOf(plugin, buffer);
-  Settle(journal, lock, [&](const auto& execution) { return is_in(execution->results); });
+  Settle(journal, lock, [&](const auto& execution) {
+    return is_in(execution->results) && !is_in(execution->freed);
+  });
   auto found = journal.spoiled.find(buffer);
   if (found == journal.spoiled.end()) return std::nullopt;
   // The entry may be that of an earlier buffer with this address.

@@ -89,7 +89,7 @@ bool Execute(std::vector<int64_t> kept = {}, Reservation reservation = nullptr) 
     is_admitted = true;
     quick_check = std::move(check);
   };
-  ExecutionRequest request{std::move(kept), on_admission, std::move(reservation)};
+  ExecutionRequest request{{}, std::move(kept), on_admission, std::move(reservation)};
   PJRT_ExecuteOptions options{};
   options.struct_size = sizeof(options);
   PJRT_LoadedExecutable_Execute_Args args{};

@@ -146,6 +146,24 @@ def test_an_assertion_inside(wrap, fresh_compiler):
         wrapped(xla(-x))[0].cpu()
 
 
+@pytest.mark.parametrize(
+    "wrap", [torch.compile, torch_xla_triton.replay], ids=["compile", "replay"]
+)
+def test_a_singular_matrix_inside(wrap, fresh_compiler):
+    invert, good = wrap(lambda x: torch.linalg.inv(x)), torch.eye(2) + torch.rand(2, 2) / 4
+    for _ in range(4):
+        assert_close(invert(xla(good)), good.inverse())
+    with raising("linalg.inv: .* singular"):
+        invert(xla([[1.0, 2.0], [2.0, 4.0]])).cpu()
+
+
+def test_sharing_a_spoiled_tensor_raises(table, on_gpu):
+    if on_gpu and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    with raising(SEVEN):
+        torch.from_dlpack(xla(table)[xla([7])])
+
+
 def test_a_loop_reports_its_first_failure(table):
     x = xla(table)
 
@@ -167,6 +185,16 @@ def test_torch_xlas_scan(table):
     assert_close(last([[0], [0]]), table + 3 * table[0])
     with raising(SEVEN):
         last([[7], [0]])
+
+
+def test_an_assertion_in_torch_xlas_scan(clean_graph):
+    def add(total, x):
+        torch._assert_async((x > 0).all(), "not positive")
+        return total + x, total
+
+    assert scan(add, xla([0.0]), xla([[1.0], [2.0]]))[0].item() == 3
+    with raising("not positive"):
+        scan(add, xla([0.0]), xla([[-1.0], [2.0]]))[0].item()
 
 
 def test_only_the_branch_that_runs_is_checked(table):

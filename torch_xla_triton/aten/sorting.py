@@ -7,6 +7,7 @@ import torch
 from torch_xla_triton.aten import special_values
 from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.patching import Function
+from torch_xla_triton.xla import checks
 
 declare(
     "bincount histc kthvalue topk _unique _unique2 unique_consecutive unique_dim",
@@ -42,4 +43,5 @@ def _histc(tensor: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0
     index = scaled / (high - low) if tensor.is_floating_point() else scaled // (high - low)
     index = index.long().clamp(0, bins - 1)
     counted = ((values >= low) & (values <= high)).int()
-    return counted.new_zeros(bins).index_add(0, index, counted).to(tensor.dtype)
+    with checks.off():
+        return counted.new_zeros(bins).index_add(0, index, counted).to(tensor.dtype)

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from torch_xla_triton.dispatch import Stage, kernels, override
 from torch_xla_triton.tensors import geometry, storage
+from torch_xla_triton.xla import checks
 
 Dimensions = list[tuple[int, int]]
 
@@ -60,7 +61,8 @@ def _take(
     _check_bounds(base.numel(), size, stride, offset or 0)
     moving = _nested(size, stride)
     if moving is None:
-        return base.flatten()[_positions(size, stride, offset or 0, base.device)]
+        with checks.off():
+            return base.flatten()[_positions(size, stride, offset or 0, base.device)]
     part = base.flatten()[offset or 0 :]
     for dim in moving:
         part = _rows(part, size[dim], stride[dim])
@@ -94,7 +96,8 @@ def _put(
     memory, moving = base.flatten(), _nested(size, stride)
     if moving is None:
         positions = _positions(size, stride, offset, base.device).flatten()
-        return memory.index_put((positions,), source.flatten()).view(base.shape)
+        with checks.off():
+            return memory.index_put((positions,), source.flatten()).view(base.shape)
     # Of the elements that share a place, any may win.
     part = source[tuple(slice(None) if dim in moving else 0 for dim in range(len(size)))]
     part = part.permute([sorted(moving).index(dim) for dim in moving])

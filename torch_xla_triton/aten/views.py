@@ -10,7 +10,7 @@ from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.tensors import addresses, storage
-from torch_xla_triton.xla import instructions
+from torch_xla_triton.xla import checks, instructions
 
 declare(
     """alias_copy _conj_copy detach_copy diagonal_backward diagonal_copy expand_copy narrow_copy
@@ -123,7 +123,8 @@ def _unfold(tensor: torch.Tensor, dim: int, size: int, step: int) -> torch.Tenso
     dim %= tensor.dim()
     starts = torch.arange(0, tensor.shape[dim] - size + 1, step, device=tensor.device)
     index = starts[:, None] + torch.arange(size, device=tensor.device)
-    windows = tensor.index_select(dim, index.flatten()).unflatten(dim, index.shape)
+    with checks.off():
+        windows = tensor.index_select(dim, index.flatten()).unflatten(dim, index.shape)
     return windows.movedim(dim + 1, -1)
 
 

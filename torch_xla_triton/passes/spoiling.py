@@ -22,11 +22,10 @@ def spoiled_results(
     program: bytes, report: list[int], spoiled: list[int]
 ) -> Sequence[tuple[int, int | str]]:
     """`Explain` in csrc/pjrt/failures.h. `report` is empty if no check of the program failed."""
-    return _spoiled_results(program, tuple(report), tuple(spoiled))
+    find = _spoiled_results if report else _known_results
+    return find(program, tuple(report), tuple(spoiled))
 
 
-# A loop may go on with spoiled tensors.
-@functools.lru_cache(maxsize=4)
 def _spoiled_results(
     program: bytes, report: tuple[int, ...], spoiled: tuple[int, ...]
 ) -> list[tuple[int, int | str]]:
@@ -40,6 +39,10 @@ def _spoiled_results(
     result = _follow(entry, [arguments] if packed else arguments, report, layout)
     causes = (_first(_item(result, i)) for i in range(len(signature.result.tuple_shapes) or 1))
     return [(position, cause) for position, cause in enumerate(causes) if cause is not None]
+
+
+# A loop may go on with spoiled tensors. A message is not kept, since the lines in it change.
+_known_results = functools.lru_cache(maxsize=4)(_spoiled_results)
 
 
 def _first(cause: Cause) -> Cause:

@@ -72,7 +72,11 @@ def as_ordinary(value: torch.Tensor) -> torch.Tensor:
 
 
 def _buffer_of(value: torch.Tensor) -> torch.Tensor:
-    address = xlac.BINDINGS._unsafe_buffer_pointer(value)
+    try:
+        address = xlac.BINDINGS._unsafe_buffer_pointer(value)
+    except RuntimeError:
+        xlac.read_all([value])  # Its error says why, as after a failed check.
+        raise
     return tensor_at(address, value.shape, ordinary_device(value.device), value)
 
 

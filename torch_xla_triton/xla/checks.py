@@ -57,7 +57,7 @@ _CONSEQUENCE = (
     " result cannot be read. Other tensors are intact."
 )
 # The last few lines that have made each check. A graph has none, or moving a line would compile it.
-_lines: dict[str, dict[tuple[str, int], None]] = {}
+_lines: dict[str, tuple[tuple[str, int], ...]] = {}
 
 
 class Range(NamedTuple):
@@ -124,11 +124,13 @@ def require_soon(wanted: Range) -> None:
     """Makes an assertion."""
     if this_thread.is_off or not wanted.values.numel():
         return
-    [chain] = _add(wanted, [xlac.iota([1], wanted.values)])
-    earlier = assertions()
-    if earlier is not None and earlier.device != chain.device:
+    device = wanted.values.device
+    if (chain := assertions()) is not None and chain.device != device:
         read_assertions()
-    swap_assertions(after(assertions(), [chain])[0])
+    if (chain := assertions()) is None:
+        # A buffer, as it is after a sync, so that a step's graph does not depend on reads.
+        chain = xlac.upload(torch.zeros(1, dtype=torch.int32, device="cpu"), device)
+    swap_assertions(_add(wanted, [chain])[0])
 
 
 def after(chain: torch.Tensor | None, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -145,6 +147,16 @@ def swap_assertions(chain: torch.Tensor | None) -> torch.Tensor | None:
         _tensors.before_next_read(read_assertions)
     before, this_thread.assertions = this_thread.assertions, chain
     return before
+
+
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """Hides this thread's earlier assertions, and then drops the new ones."""
+    earlier = swap_assertions(None)
+    try:
+        yield
+    finally:
+        swap_assertions(earlier)
 
 
 def read_assertions(also_computed: Sequence[torch.Tensor] = ()) -> None:
@@ -253,8 +265,8 @@ def _note_line(label: str) -> None:
     if len(_lines) >= _MAX_CHECKS and label not in _lines:
         _lines.clear()
     line = frame.f_code.co_filename, frame.f_lineno
-    if line not in (lines := _lines.get(label, {})):
-        _lines[label] = dict.fromkeys([line, *lines][:_MAX_LINES])
+    if line not in (lines := _lines.get(label, ())):
+        _lines[label] = (line, *lines[:_MAX_LINES])
 
 
 def _filled_in(message: str, value: float, high: float) -> str:
@@ -271,6 +283,7 @@ def message_of(mark: Any, record: Sequence[int]) -> str:
     value: Any = PASSED if record[0] == PASSED + 1 else record[0]
     if codes := {"torch.float32": "if", "torch.float64": "qd"}.get(dtype):
         [value] = struct.unpack(codes[1], struct.pack(codes[0], value))
-    lines = " or at ".join(f"{file}:{line}" for file, line in _lines.get(label, ()))
-    place = f"\nIt was called at {lines}" if lines else ""
+    lines = [f"at {file}:{line}" for file, line in _lines.get(label, ())]
+    lines[_MAX_LINES:] = ["elsewhere"] * len(lines[_MAX_LINES:])
+    place = f"\nIt was called {', or '.join(lines)}" if lines else ""
     return _filled_in(message, value, record[1]) + place + _CONSEQUENCE

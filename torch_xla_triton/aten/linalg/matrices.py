@@ -9,7 +9,8 @@ from torch_xla_triton import dispatch
 from torch_xla_triton.dispatch import Stage, declare, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.patching import Function
-from torch_xla_triton.xla import instructions, numerics
+from torch_xla_triton.tensors import storage
+from torch_xla_triton.xla import instructions, numerics, xlac
 from torch_xla_triton.xla.arrays import Array
 
 Tensor = torch.Tensor
@@ -63,6 +64,15 @@ def as_kernel(function: Function) -> Function:
 
 def raise_for_status(status: Tensor, name: str) -> None:
     torch.ops.aten._linalg_check_errors(status, name, is_matrix=not status.dim())
+
+
+@override("_linalg_check_errors", Stage.REWRITE)
+def _assert_status(status: Tensor, name: str, *, is_matrix: bool) -> Any:
+    """A compiler would drop this operator, and a recording or a loop cannot read the status."""
+    if xlac.may_execute() and not storage.is_traced(status):
+        return NotImplemented
+    fault = "not positive-definite" if "cholesky" in name else "singular, or the algorithm failed"
+    return torch._assert_async((status == 0).all(), f"{name}: the input matrix is {fault}.")
 
 
 @override("_linalg_check_errors", Stage.IMPLEMENT, bare=True)

@@ -24,6 +24,7 @@ from torch_xla_triton.compile.buckets.sizes import (
     require,
     scope,
 )
+from torch_xla_triton.xla import checks
 
 Dim = tuple[Extent, ...]
 
@@ -203,7 +204,8 @@ class Padded:
     def taken(self, axis: int, positions: torch.Tensor, dim: Dim) -> "Padded":
         """With the elements at these true `positions` along an axis, which becomes `dim`."""
         sources = padded_positions(self.dims[axis], positions)
-        return Padded(self.tensor.index_select(axis, sources), self.dims_with(axis, dim))
+        with checks.off():
+            return Padded(self.tensor.index_select(axis, sources), self.dims_with(axis, dim))
 
     def dims_with(self, axis: int, dim: Dim) -> list[Dim]:
         dims = list(self.dims)
