@@ -17,7 +17,7 @@ using Clock = std::chrono::steady_clock;
 using Lock = std::unique_lock<std::mutex>;
 
 // A report has two numbers for each check. The first is this one unless the check has failed.
-constexpr int64_t kPassed = INT64_MIN;
+constexpr int64_t kPassed = 0;
 
 struct Source {
   std::string program;

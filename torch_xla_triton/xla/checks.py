@@ -40,8 +40,9 @@ from torch_xla_triton.xla import building, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
 from torch_xla_triton.xla.building import array
 
-# The first number of a record, unless its check has failed.
-PASSED = -(1 << 63)
+# The first number of a record, unless its check has failed. Then it is the value with its sign bit
+# flipped, and so the least integer has to count as the next one.
+PASSED, _LEAST = 0, -(1 << 63)
 RECORD_LENGTH = 2
 
 _MAX_CHECKS, _MAX_LINES = 4096, 3
@@ -224,16 +225,17 @@ def _node(wanted: Range, operands: tuple[Any, ...], carried: int) -> tuple[Any, 
     if wide.is_floating_point:
         bits = array(torch.int32 if wide is torch.float32 else torch.int64, *shape)
         values = body.add("convert", numbers, body.add("bitcast-convert", bits, values))
-    values = body.add("maximum", numbers, values, body.full(PASSED + 1, torch.int64, *shape))
-    failed = body.add("select", numbers, passes, body.full(PASSED, torch.int64, *shape), values)
+    values = body.add("maximum", numbers, values, body.full(_LEAST + 1, torch.int64, *shape))
+    failed = body.add("select", numbers, passes, body.full(_LEAST, torch.int64, *shape), values)
     worst = body.add(
         "reduce",
         array(torch.int64),
         failed,
-        body.full(PASSED, torch.int64),
+        least := body.full(_LEAST, torch.int64),
         dimensions=range(len(shape)),
         called_computation_ids=[combine.id],
     )
+    worst = body.add("xor", worst.shape, worst, least)
     high = body.full(0, torch.int64) if wide.is_floating_point else widened(wanted.high)
     parts = [body.add("reshape", array(torch.int64, 1), each) for each in (worst, high)]
     record = body.add("concatenate", array(torch.int64, RECORD_LENGTH), *parts, dimensions=[0])
@@ -280,7 +282,7 @@ def _filled_in(message: str, value: float, high: float) -> str:
 def message_of(mark: Any, record: Sequence[int]) -> str:
     """For a check that has failed."""
     message, dtype, _ = json.loads(label := mark.metadata.op_name)
-    value: Any = PASSED if record[0] == PASSED + 1 else record[0]
+    value: Any = _LEAST if record[0] == 1 else record[0] ^ _LEAST
     if codes := {"torch.float32": "if", "torch.float64": "qd"}.get(dtype):
         [value] = struct.unpack(codes[1], struct.pack(codes[0], value))
     lines = [f"at {file}:{line}" for file, line in _lines.get(label, ())]
