@@ -107,6 +107,25 @@ def clamp_to_infinities(name: str) -> None: ...
 def wrap_casts_to_bytes() -> None: ...
 def divert_complex(name: str, takes_single_precision: bool, formula: Any, /) -> None: ...
 def repair_complex_copies() -> None: ...
+def check_arguments(
+    name: str,
+    key: str,
+    on_meta: bool,
+    on_python_meta: bool,
+    miniature_size: int,
+    limits: Sequence[tuple[int, int]],
+    is_certain: Callable[[str, str], bool],
+    own_check: Callable[..., bool | None] | None,
+) -> None:
+    """Installs the trials of Note [Argument checks]. A `miniature_size` of 0 means no miniature.
+
+    `limits` are the positions of the integers that shrink with it, each with its largest value.
+    `is_certain` gets a trial's name and its error's message.
+    """
+
+def set_checking(is_on: bool) -> bool:
+    """For this thread. Gives the earlier setting."""
+
 def take_scalars(name: str, shaped_like: int) -> None: ...
 def add_numbers_in_float32(name: str) -> None: ...
 def promote_operands(name: str, promotion: Promotion, operands: Sequence[int]) -> None: ...

@@ -12,6 +12,7 @@
 
 #include "csrc/torch/addresses.h"
 #include "csrc/torch/answers.h"
+#include "csrc/torch/argument_checks.h"
 #include "csrc/torch/autocast_kernels.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/execution_bindings.h"
@@ -335,5 +336,6 @@ PYBIND11_MODULE(_tensors, module) {
   BindExecution(module);
   BindChecks(module);
   BindPadding(module);
+  BindArgumentChecks(module);
   BindOptimizerLoops(module);
 }

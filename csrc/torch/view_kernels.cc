@@ -179,9 +179,10 @@ void CheckBounds(const Wrapper& source, const View* view) {
   size_t needed = at::detail::computeStorageNbytes(geometry.sizes(), geometry.strides(),
                                                    geometry.itemsize(), geometry.storage_offset());
   size_t present = MemoryGeometryOf(source).nbytes();
-  TORCH_CHECK(needed <= present, "as_strided: sizes ", geometry.sizes(), ", strides ",
-              geometry.strides(), " and storage offset ", geometry.storage_offset(), " need ",
-              needed, " bytes, which is out of bounds for a storage of ", present, ".");
+  TORCH_CHECK(needed <= present, "setStorage: sizes ", geometry.sizes(), ", strides ",
+              geometry.strides(), ", storage offset ", geometry.storage_offset(), ", and itemsize ",
+              geometry.itemsize(), " requiring a storage size of ", needed,
+              " are out of bounds for storage of size ", present);
 }
 
 using ViewKernel = std::function<void(const OperatorCall&, Wrapper&)>;

@@ -34,7 +34,7 @@ def test_into_a_tensor_and_compiled(fresh_compiler):
     [((0, math.inf), None), ((0, 1, 0.0), None), ((1, 0, 0.5), None), ((0, 3, 0.5), torch.int64)],
 )
 def test_a_range_with_no_end_is_refused(bounds, dtype):
-    with pytest.raises(RuntimeError, match="arange cannot go from"):
+    with pytest.raises(RuntimeError, match=r"arange cannot go from|unsupported range"):
         torch.arange(*bounds, dtype=dtype, device="xla")
 
 

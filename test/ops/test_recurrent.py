@@ -171,6 +171,8 @@ def test_bad_arguments_raise():
         rnn.pack_padded_sequence(sequence, [2, 3])
     with pytest.raises(RuntimeError, match="larger than 0"):
         layer(sequence[:0])
+    with pytest.raises(RuntimeError, match="dtype"):
+        layer(sequence, (torch.zeros(1, 2, 4, device="xla", dtype=torch.float64),) * 2)
 
 
 def test_compiled_lengths_share_a_bucket(fresh_compiler):

@@ -78,7 +78,7 @@ def test_a_launch_refuses_a_layout_that_is_not_known():
 
 
 def test_a_view_beyond_its_storage_is_refused():
-    with pytest.raises(RuntimeError, match="out of bounds for a storage of 32"):
+    with pytest.raises(RuntimeError, match="out of bounds for storage of size 32"):
         xla(torch.randn(8))[4:].as_strided((5,), (1,))
 
 

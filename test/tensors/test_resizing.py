@@ -34,7 +34,7 @@ def test_aliases_keep_their_memory(statements):
     ("change", "message"),
     [
         (lambda x: x.resize_(9), "cannot grow from"),
-        (lambda x: torch.cat([x, x], out=x[2:]), "cannot grow from"),
+        (lambda x: torch.cat([x + 1, x + 2], out=x[2:]), "cannot grow from"),
         (lambda x: x.set_(x.long()), "to a tensor of type float"),
         (lambda x: x.set_(x.untyped_storage()), "cannot be made from a storage"),
     ],

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 from torch_xla_triton.compile import moving_slices, partitioning, result_layouts, strided_steps
+from torch_xla_triton.dispatch import argument_checks
 from torch_xla_triton.nodes import Node, picker
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import graphs, modes
@@ -31,6 +32,7 @@ _MAX_NODES = 1024
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Operators with no effect but to add to XLA's graph, and always the same for the same shapes.
 _PURE = ("aten::", "prims::", "torch_xla_triton::", "xla::max_pool")
+_PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.convolution)
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -274,7 +276,9 @@ class Segment:
             values = {step: outer[step] for step in self.inputs}
             values.update(zip(self.tensors, tensors, strict=True))
             for step in self.steps:
-                with noticing_the_host(step):
+                # Inductor takes more than eager PyTorch, except where it calls the same kernels.
+                is_checked = getattr(step.target, "overloadpacket", None) in _PRODUCTS
+                with noticing_the_host(step), argument_checks.checking(is_checked):
                     values[step] = evaluate(step, values)
             constants.update((s, values[s]) for s in self.outputs if not is_on_xla(values[s]))
             strides.update(result_layouts.of(self.seen_by_python, outer | values))

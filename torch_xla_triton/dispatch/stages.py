@@ -13,6 +13,8 @@ class Stage(enum.Enum):
     LOCK = enum.auto()
 
     AUTOCAST = enum.auto()
+    # At functionalization, or at the first key where another layer would take the call away.
+    ARGUMENTS = enum.auto()
 
     # Above autograd, where views are views. `function(*args)` is written with other operators,
     # which autograd follows. If it returns NotImplemented, the call goes on to the next layer.

@@ -24,6 +24,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import _tensors, dispatch
+from torch_xla_triton.dispatch import argument_checks
 from torch_xla_triton.tensors import positions, storage
 from torch_xla_triton.xla import checks, counters, graphs, modes, proto, random_state, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
@@ -113,6 +114,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
     with (
         exclusive,
         dispatch.as_in_a_new_thread(),
+        argument_checks.checking(False),
         graphs.default_device(device),
         graphs.numbers_as_constants(),
         positions.mode(positions.Mode.FIXED),

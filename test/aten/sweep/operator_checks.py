@@ -8,6 +8,7 @@ import random
 
 import known_differences
 import operator_calls
+import operator_rejections
 import operator_variations
 import torch
 import torch_xla
@@ -22,9 +23,10 @@ VARIATIONS = {
     "arguments": operator_variations.with_other_arguments,
     "tensors": operator_variations.with_other_tensors,
 }
-# "refused" are the calls for which PyTorch expects an error. "aten" are the calls of ATen's
-# operators that the samples and their gradients come to, with other arguments.
-INPUTS = ["samples", *operator_variations.FLOATS, *VARIATIONS, "refused", "aten"]
+# "refused" are the calls for which PyTorch expects an error, and "invalid" are samples with
+# other dtypes and shapes. "aten" are the calls of ATen's operators that the samples and their
+# gradients come to, with other arguments.
+INPUTS = ["samples", *operator_variations.FLOATS, *VARIATIONS, "refused", "invalid", "aten"]
 # Most of ATen's operators are reached from many samples.
 _CALLS_OF_AN_ATEN_OPERATOR = 2
 _aten_calls = collections.Counter()
@@ -126,7 +128,12 @@ def _faults(operator, samples, inputs, choose, announce):
         after_tuples = [dataclasses.replace(call, form="after a tuple") for call in samples]
         yield from _trace([*calls, *after_tuples], announce)
     elif inputs == "refused":
-        calls = operator_calls.refused(operator)
+        yield from operator_rejections.of_error_inputs(operator, announce)
+        return
+    elif inputs == "invalid":
+        forms = [largest, *(call for call in calls if call.form != "plain")]
+        yield from operator_rejections.of_variations(forms, announce)
+        return
     elif inputs == "aten":
         calls = []
         for alike in [*_aten_variations(samples)]:

@@ -21,6 +21,19 @@ def test_a_sample_of_operators():
     sweep("--operators=5", "--samples=2", "--seed=1")
 
 
+def test_a_sample_of_error_inputs():
+    sweep(
+        "--inputs=refused",
+        "--dtypes=float32",
+        "--samples=1",
+        "take",
+        "cat",
+        "gather",
+        "add*",
+        "*pool1d",
+    )
+
+
 @pytest.mark.sweep
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("part", range(PARTS))

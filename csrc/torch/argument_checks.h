@@ -1,0 +1,11 @@
+// Raises what PyTorch raises for a call's dtypes, shapes and arguments. See Note [Argument checks]
+// in dispatch/argument_checks.py.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace torch_xla_triton::python {
+
+void BindArgumentChecks(pybind11::module_& module);
+
+}  // namespace torch_xla_triton::python
