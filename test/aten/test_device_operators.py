@@ -94,6 +94,18 @@ def test_compacting():
     assert_as_on_cpu(function, torch.randn(5, 3), torch.randn(4, 5), mask, torch.randn(()))
 
 
+def test_writing_the_same_values_wherever_a_mask_is_true():
+    def function(x):
+        x, row = x * 1, x[0, 0].detach()
+        x[x > 1] = -math.inf
+        x[:, x[0, :, 0] < 0] = row[None]
+        x[x[:, 0, 0] > 99] = 7
+        whole = x.detach().clamp(-9, 9).long()
+        return x, whole.index_put((whole < 0,), whole[0, 0, :1], accumulate=True), 5 % row
+
+    assert_as_on_cpu(function, torch.randn(3, 6, 4))
+
+
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_bags(mode):
     def function(table, indices, offsets, weights):

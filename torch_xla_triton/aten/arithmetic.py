@@ -103,6 +103,12 @@ def _remainder(left: torch.Tensor, right: Operand) -> torch.Tensor:
     return torch.where(_have_other_signs(rest, right), rest + right, rest)
 
 
+@override("remainder.Scalar_Tensor", Stage.IMPLEMENT)
+def _remainder_of_number(left: Operand, right: torch.Tensor) -> torch.Tensor:
+    """torch_xla would run it on the CPU."""
+    return torch.remainder(*_both_as(torch.result_type(left, right), left, right))
+
+
 @override("div.Tensor div.Tensor_mode", Stage.REPAIR)
 def _divide(kernel: Function, left: Any, right: Any, **options: Any) -> Any:
     """torch_xla divides integers in float32, which is exact only up to 2**24. It also gives a

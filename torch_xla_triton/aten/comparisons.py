@@ -47,3 +47,11 @@ def _clamp_to_tensor(name: str, tensor: torch.Tensor, limit: torch.Tensor) -> to
 def _is_minus_infinity(kernel: Function, tensor: torch.Tensor) -> torch.Tensor:
     """torch_xla's `isneginf` is true of False."""
     return kernel(tensor if tensor.is_floating_point() else tensor.float())
+
+
+@override("equal", Stage.REPAIR)
+def _equal(kernel: Function, first: torch.Tensor, second: torch.Tensor) -> bool:
+    """PyTorch's own operators, such as `cov`, ask so for one number. That needs only a read."""
+    if first.dim() or second.dim() or first.dtype != second.dtype:
+        return kernel(first, second)
+    return first.item() == second.item()

@@ -27,6 +27,12 @@ def _full(kernel: Function, *args: Any, dtype: torch.dtype | None = None, **opti
     return kernel(*args, dtype=torch.float32, **options).to(dtype)
 
 
+@override("_efficientzerotensor", Stage.IMPLEMENT, bare=True)
+def _zeros(*args: Any, **options: Any) -> torch.Tensor:
+    """torch_xla would make these zeros, which are the gradient of `sgn`, on the CPU."""
+    return torch.zeros(*args, **options)
+
+
 @override("fill_.Scalar", Stage.REPAIR, known="move")
 def _fill(kernel: Function, tensor: torch.Tensor, value: Any) -> torch.Tensor:
     """torch_xla cannot make a float8 of a Python number."""

@@ -112,6 +112,24 @@ def _write(
         return _with_index(kernel, tensor, dim, *args, **options)
 
 
+def _filled(
+    tensor: torch.Tensor, indices: Indices, values: torch.Tensor, accumulate: bool
+) -> torch.Tensor | None:
+    """The result of `tensor[mask] = values`, if all that the mask selects get the same values."""
+    used = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(used) != 1 or used[0][1].dtype is not torch.bool or values.dtype != tensor.dtype:
+        return None
+    [(dim, mask)] = used
+    rest = tensor.shape[dim + mask.dim() :]
+    shape = values.shape[max(values.dim() - len(rest), 0) :]
+    fits = mask.dim() and mask.shape == tensor.shape[dim : dim + mask.dim()]
+    if not fits or shape.numel() != values.numel() or not tensor.numel():
+        return None
+    values = torch.expand_copy(torch.view_copy(values.to(tensor.device), shape), rest)
+    mask = torch.view_copy(mask.to(tensor.device), [*mask.shape, *[1] * len(rest)])
+    return torch.where(mask, tensor + values if accumulate else values, tensor)
+
+
 @override("index_put_ _index_put_impl_", Stage.REPAIR)
 def _index_put(
     kernel: Callable[..., Any],
@@ -121,7 +139,11 @@ def _index_put(
     accumulate: bool = False,
     *unsafe: bool,
 ) -> torch.Tensor:
-    """The gradient of `tensor[indices]` adds up here, which torch_xla would do in 16 bits."""
+    """The gradient of `tensor[indices]` adds up here, which torch_xla would do in 16 bits. For
+    `tensor[mask] = 0`, it would find the mask's positions on the CPU.
+    """
+    if (filled := _filled(tensor, indices, values, accumulate)) is not None:
+        return tensor.copy_(filled)
     indices = _as_positions(tensor, indices)
     if not accumulate or tensor.dtype not in widening.NARROW:
         return kernel(tensor, indices, values, accumulate, *unsafe)
