@@ -199,7 +199,7 @@ def test_a_captured_step_draws_what_the_plain_one_draws(wrap, fresh_compiler):
 
 def test_a_compiled_draw_by_rejection(fresh_compiler):
     def step(x):
-        return torch.rand_like(x), torch.poisson(x), torch.rand_like(x)
+        return torch.rand_like(x), torch._standard_gamma(x), torch.rand_like(x)
 
     x, results = xla([50.0] * 9), []
     for function in step, torch.compile(step):

@@ -189,7 +189,7 @@ def _embedding_bag(
     ignored: int = -1,
 ) -> tuple[Tensor, ...]:
     special_values.require_floats("embedding_bag", table)
-    count = offsets.shape[0] - has_last_offset if offsets.dim() == 1 else -1
+    count = offsets.shape[0] - int(has_last_offset) if offsets.dim() == 1 else -1
     if table.dim() != 2 or indices.dim() != 1 or count < 0 or offsets.is_floating_point():
         raise RuntimeError(
             "embedding_bag needs a matrix, and vectors of integers as indices and offsets. Got"

@@ -8,6 +8,7 @@ import torch_xla
 from torch._prims_common import suggest_memory_format
 
 from torch_xla_triton.patching import Function, patch
+from torch_xla_triton.xla import random_state
 
 _ANY_XLA_DEVICE = torch.device("xla")
 
@@ -23,6 +24,20 @@ def with_index(new: Function) -> Function:
         if torch.device(device) == _ANY_XLA_DEVICE:
             device = torch_xla.device()
         return new(cls, fake_mode, elem, device, *args, **kwargs)
+
+    return wrapper
+
+
+@patch(torch._subclasses.fake_tensor, "run_fallback_kernel")
+def without_drawing(run: Function) -> Function:
+    """An operator with no meta kernel is traced by running it, so a gamma sample uses up a draw."""
+
+    def wrapper(fake_mode: Any, operator: Any, leaves: Any, *args: Any) -> Any:
+        devices = (leaf.fake_device for leaf in leaves if fake_mode.is_our_fake(leaf))
+        if (device := next((each for each in devices if each.type == "xla"), None)) is None:
+            return run(fake_mode, operator, leaves, *args)
+        with random_state.drawing_from(random_state.Stream(device, 0)):
+            return run(fake_mode, operator, leaves, *args)
 
     return wrapper
 
