@@ -41,7 +41,7 @@ def spoiled(x):
     return x
 
 
-@pytest.mark.parametrize("how", ["mean", "amax", "prod"])
+@pytest.mark.parametrize("how", ["mean", "amax", pytest.param("prod", marks=pytest.mark.sweep)])
 def test_scatters_that_reduce(how):
     def function(x, source, index):
         return [
@@ -66,7 +66,7 @@ def test_scatters_of_nans_and_many_16_bit_floats():
     assert_as_on_cpu(function, spoiled(with_ties(9, 3)), torch.randint(4, (9, 3)))
 
 
-@pytest.mark.parametrize("how", ["mean", "max", "prod"])
+@pytest.mark.parametrize("how", ["mean", "max", pytest.param("prod", marks=pytest.mark.sweep)])
 def test_segments(how):
     def function(x, lengths):
         offsets = F.pad(lengths[:2].cumsum(0), (1, 0)) + 1
@@ -131,6 +131,7 @@ def test_searches():
     assert_as_on_cpu(function, spoiled(with_ties(6, 13)), spoiled(with_ties(6, 4)))
 
 
+@pytest.mark.sweep
 def test_a_large_search_takes_little_memory():
     """Comparing every pair would take a terabyte."""
     assert_as_on_cpu(torch.searchsorted, torch.arange(1 << 20) * 3, torch.randperm(1 << 20))
@@ -213,6 +214,7 @@ def test_pooling():
     assert_as_on_cpu(function, with_ties(1, 2, 5, 9, 7), torch.randint(100, (1, 2, 3)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("mode", "padding"), [("bilinear", "zeros"), ("bilinear", "reflection"), ("nearest", "border")]
 )

@@ -91,7 +91,7 @@ def _fill_with_gradient(x: torch.Tensor, dim: int, index: torch.Tensor, value: t
         return NotImplemented
     is_filled = x.new_zeros(x.size(dim), dtype=torch.bool).index_fill(0, index, True)
     is_filled = is_filled.view(x.size(dim), *[1] * (x.dim() - 1 - dim % x.dim()))
-    return torch.where(is_filled, value.to(x.device, x.dtype), x)
+    return x.clone().copy_(torch.where(is_filled, value.to(x.device, x.dtype), x))
 
 
 @override("index_fill_.int_Scalar index_fill_.int_Tensor", Stage.REPAIR)

@@ -37,9 +37,10 @@ def main():
     warnings.simplefilter("ignore")
     for name, operator in operator_calls.OPERATORS.items():
         is_chosen = any(fnmatch.fnmatchcase(name, pattern) for pattern in options.patterns)
-        if is_chosen and not known_differences.is_left_out(name):
-            if trips := trips_of(operator, options.dtypes, options.samples):
-                print(f"{name}:", *sorted(trips), flush=True)
+        if not is_chosen or known_differences.is_left_out(name):
+            continue
+        if trips := trips_of(operator, options.dtypes, options.samples):
+            print(f"{name}:", *sorted(trips), flush=True)
 
 
 if __name__ == "__main__":

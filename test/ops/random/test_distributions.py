@@ -183,6 +183,7 @@ def test_multinomial_follows_its_weights(dtype):
     assert_counts((first * 7 + second).bincount(minlength=49), pairs.flatten(), rows)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_distributions_by_rejection(dtype):
     count, values = 1 << 16, torch.arange(12.0, dtype=torch.float64)
