@@ -21,6 +21,7 @@ from kernels import assert_close, assert_equal, counter, xla
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_xla_triton import replay
+from torch_xla_triton.steps import sources
 
 pytestmark = pytest.mark.usefixtures("clean_graph")
 
@@ -185,6 +186,15 @@ def test_a_global_of_an_installed_package(wrap, tmp_path, monkeypatch):
         library.unused += 1
         assert step(xla([5.0])).item() == 5 * library._factor
     assert counter("TritonReplays") == before + 2
+
+
+def test_a_package_that_is_installed_in_any_folder_is_a_library(tmp_path, monkeypatch):
+    """All the user's code that a step can reach is read, which for a library takes minutes."""
+    (tmp_path / "some-1.0.dist-info").mkdir()
+    (tmp_path / "some-1.0.dist-info/RECORD").write_text("some/layers.py,sha256=0,0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    codes = [compile("", tmp_path / name, "exec") for name in ("some/layers.py", "train.py")]
+    assert [sources.origin_of_code(code).name for code in codes] == ["LIBRARY", "USER"]
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import types
+from pathlib import Path
 from typing import Any
 
 # The globals of these packages are not watched, being mostly caches and counters. Their settings
@@ -35,11 +36,30 @@ def is_standard(path: str) -> bool:
     return path.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in path
 
 
-@functools.lru_cache(maxsize=8192)
-def _origin_of_file(path: str) -> Origin:
+@functools.lru_cache(maxsize=256)
+def _installed_in(folder: str) -> frozenset[str]:
+    """The files that an installer has put in a folder, as `pip install --target` does."""
+    records = Path(folder).glob("*.dist-info/RECORD")
+    lines = (line for record in records for line in record.read_bytes().splitlines())
+    return frozenset(os.fsdecode(line.partition(b",")[0]) for line in lines)
+
+
+def _installed_as(path: str) -> str | None:
+    """An installed file's path, from its package on."""
     for folder in ("site-packages", "dist-packages"):
         if inside := path.partition(folder + os.sep)[2]:
-            return Origin.FRAMEWORK if inside.split(os.sep)[0] in _FRAMEWORKS else Origin.LIBRARY
+            return inside
+    for folder in map(str, sys.path):
+        inside = path.removeprefix(os.path.join(os.path.abspath(folder), ""))
+        if inside != path and inside in _installed_in(folder):
+            return inside
+    return None
+
+
+@functools.lru_cache(maxsize=8192)
+def _origin_of_file(path: str) -> Origin:
+    if inside := _installed_as(path):
+        return Origin.FRAMEWORK if inside.split(os.sep)[0] in _FRAMEWORKS else Origin.LIBRARY
     is_framework = is_standard(path) or path.startswith((_OUR_FOLDER, "<eval_with_key"))
     return Origin.FRAMEWORK if is_framework else Origin.USER
 
