@@ -23,7 +23,7 @@ import torch
 
 from torch_xla_triton import _tensors, dispatch
 from torch_xla_triton.patching import at_init, leave_uncompiled
-from torch_xla_triton.runtime import cuts, execution
+from torch_xla_triton.runtime import execution, varying_parts
 from torch_xla_triton.steps import training_steps
 from torch_xla_triton.steps.recorder import live_objects
 from torch_xla_triton.steps.training_steps import HostState
@@ -153,7 +153,7 @@ def _values_before(
 
 def _run_on_host(values: list[torch.Tensor], earlier_runs: int) -> list[torch.Tensor]:
     with dispatch.as_in_a_new_thread():
-        return cuts.run_on_host(values, earlier_runs)
+        return varying_parts.run(values, earlier_runs, False)
 
 
 @at_init()
