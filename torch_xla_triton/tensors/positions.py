@@ -63,7 +63,12 @@ def _install() -> None:
 
 def _are_possible(dtype: torch.dtype) -> bool:
     """Under SPMD, a dynamic slice of a sharded dimension would gather the whole tensor."""
-    return dtype_problem(dtype) is None and not torch_xla.runtime.is_spmd()
+    return _is_carried(dtype) and not torch_xla.runtime.is_spmd()
+
+
+@functools.cache
+def _is_carried(dtype: torch.dtype) -> bool:
+    return dtype_problem(dtype) is None
 
 
 def _take(source: torch.Tensor, starts: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:

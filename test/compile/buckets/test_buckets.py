@@ -406,9 +406,21 @@ def test_sums_and_sizes_are_not_rounded_to_16_bits():
 def test_the_ladder(monkeypatch, is_training, affordable, expected):
     monkeypatch.setattr(ladder, "_WORK_TO_START", 0)
     monkeypatch.setattr(ladder, "_AFFORDABLE_WORK", affordable)
+    monkeypatch.setattr(ladder, "_WORK_TO_COMPILE", 0)
     compiled, capacities = torch.compile(lambda x: x.sin()), []
     for length in (9, 140, 130, 60, 250, 300):
         result = compiled(torch.empty(length, device="xla", requires_grad=is_training))
         capacities.append(edges.padded_value(result))
         torch_xla.sync()
     assert [len(each) for each in capacities[1:]] == expected
+
+
+def test_a_loose_bucket_serves_until_it_has_wasted_a_compilation(monkeypatch):
+    monkeypatch.setattr(ladder, "_WORK_TO_START", 0)
+    monkeypatch.setattr(ladder, "_WORK_TO_COMPILE", 500)
+    compiled, capacities = torch.compile(lambda x: x.sin()), []
+    for length in (9, 250, 60, 50, 60, 50, 40, 250):
+        result = compiled(torch.empty(length, device="xla", requires_grad=True))
+        capacities.append(edges.padded_value(result))
+        torch_xla.sync()
+    assert [len(each) for each in capacities[1:]] == [256, 256, 256, 64, 64, 64, 256]

@@ -29,6 +29,9 @@ _WORK_TO_START = 1 << 19
 _AFFORDABLE_WORK = 1 << 33
 # It may always add this share.
 _AFFORDABLE_SHARE = 0.25
+# A bucket that is too loose still serves, until it has wasted this much for each of the graph's
+# results. That takes a GPU about a third as long as compiling a tighter one takes the host.
+_WORK_TO_COMPILE = 1 << 30
 _LEAST_CAPACITY = 32
 # Sizes that have had this many steps, and most of all steps, get their exact graph.
 _STEADY_STEPS = 100
@@ -104,6 +107,9 @@ class Ladder:
         self._first_sizes: Sizes | None = None
         self._open: list[Capacities] = []
         self._chosen: dict[Sizes, Capacities | None] = {}
+        # For sizes whose bucket is too loose: a tighter one, and the work that it would save.
+        self._loose: dict[Sizes, tuple[Capacities, int]] = {}
+        self._wasted: collections.Counter[Capacities] = collections.Counter()
         self._steps: collections.Counter[Sizes] = collections.Counter()
         self._step, self._step_count = origin.first_step, 0
         self._in_this_step: set[Sizes] = set()
@@ -117,16 +123,33 @@ class Ladder:
         self._count(sizes)
         if sizes in self._initial and self._open:
             self._initial.remove(sizes)
-            self._chosen.pop(sizes, None)
+            self._forget(sizes)
         if sizes not in self._chosen:
             if len(self._chosen) >= _MAX_REMEMBERED:
-                del self._chosen[next(iter(self._chosen))]
+                self._forget(next(iter(self._chosen)))
             self._chosen[sizes] = self._for_new(sizes, given)
+        if sizes in self._loose:
+            self._count_waste(sizes)
         return self._chosen[sizes]
 
     def refuse(self, sizes: Sizes) -> None:
         """These run exactly from now on."""
+        self._forget(sizes)
         self._chosen[sizes] = None
+
+    def _forget(self, sizes: Sizes) -> None:
+        self._chosen.pop(sizes, None)
+        self._loose.pop(sizes, None)
+
+    def _count_waste(self, sizes: Sizes) -> None:
+        tighter, saving = self._loose[sizes]
+        self._wasted[tighter] += saving
+        if self._wasted[tighter] >= _WORK_TO_COMPILE * self._shapes.total():
+            if tighter not in self._open:
+                self._open.append(tighter)
+            for each in list(self._loose):
+                self._forget(each)
+            self._chosen[sizes] = tighter
 
     def _count(self, sizes: Sizes) -> None:
         if (step := _current_step()) != self._step:
@@ -173,8 +196,12 @@ class Ladder:
         for bucket in (*known[:1], *self._candidates(sizes, given)):
             if self._work(bucket, sizes) <= affordable:
                 break
-        if bucket not in self._open:
-            self._open.append(bucket)
+        if bucket in self._open:
+            return bucket
+        if known:
+            self._loose[sizes] = bucket, self._work(known[0], sizes) - self._work(bucket, sizes)
+            return known[0]
+        self._open.append(bucket)
         return bucket
 
     def _candidates(self, sizes: Sizes, given: Capacities) -> Iterator[Capacities]:
