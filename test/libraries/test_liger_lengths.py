@@ -61,7 +61,25 @@ def test_the_fused_loss_follows_autocast_and_needs_no_gradient():
 
 
 @pytest.mark.sweep
-def test_llama_settles(use_liger_in_llama):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_plain_loss_keeps_its_dtype(dtype):
+    logits, targets = torch.randn(7, 8).to(dtype), torch.arange(7)
+    inputs = [logits.to("xla").requires_grad_(), targets.to("xla")]
+    for each in inputs:
+        torch._dynamo.mark_dynamic(each, 0)
+    with steps.poisoned():
+        loss = torch.compile(lambda *args: liger.liger_cross_entropy(*args), fullgraph=True)(
+            *inputs
+        )
+        actual = [loss, *torch.autograd.grad(loss, inputs[0])]
+    loss = cross_entropy(logits.requires_grad_(), targets)
+    expected = [loss, *torch.autograd.grad(loss, logits)]
+    torch.testing.assert_close([each.cpu() for each in actual], expected)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_llama_settles(use_liger_in_llama, is_fused, monkeypatch):
     config = modeling_llama.LlamaConfig(
         vocab_size=32,
         hidden_size=16,
@@ -80,15 +98,17 @@ def test_llama_settles(use_liger_in_llama):
     reference = modeling_llama.LlamaForCausalLM(config)
     expected = [loss_and_gradients(reference, tokens) for tokens in batches]
 
-    use_liger_in_llama()
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", cross_entropy)
+    use_liger_in_llama(cross_entropy=not is_fused, fused_linear_cross_entropy=is_fused)
     model = modeling_llama.LlamaForCausalLM(config)
     model.load_state_dict(reference.state_dict())
     model = torch.compile(model.to("xla"))
 
-    before = compilations()
+    counts = []
     with steps.poisoned():
         for tokens, own in zip(batches, expected, strict=True):
             actual = loss_and_gradients(model, tokens.to("xla"))
             torch_xla.sync()
             assert_all_near("loss or gradient", actual, own, TF32)
-    assert compilations() - before <= 8
+            counts.append(compilations())
+    assert counts[-1] - counts[2] <= 2

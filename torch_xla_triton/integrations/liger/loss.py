@@ -1,8 +1,8 @@
-"""Liger's fused linear cross entropy in a padded graph. See Note [Buckets].
+"""Liger's cross entropy, plain or fused with a linear layer, in a padded graph. See Note [Buckets].
 
-Its Python code loops over chunks of the rows, so each number of rows is a graph of its own. But a
-row whose target is ignored adds nothing to the loss or to a gradient. So where the number changes,
-the whole function becomes one operator, whose rule gives it the padding as ignored rows.
+Its Python code reads values and loops over chunks of the rows, so each number of rows is a graph of
+its own. But a row whose target is ignored adds nothing to the loss or to a gradient. So where the
+number changes, the whole function becomes one operator, whose rule passes the padding as such rows.
 """
 
 import functools
@@ -25,7 +25,9 @@ _PLAIN_OPTIONS = (
     *("ignore_index", "lse_square_scale", "label_smoothing", "softcap", "accum_dtype"),
     *("chunk_mem_const", "return_token_accuracy"),
 )
-_ligers: Function
+# Liger's functions, by the number of tensors that they take before the target.
+_NAMES = {1: "liger_cross_entropy", 2: "liger_fused_linear_cross_entropy"}
+_ligers: dict[int, Function] = {}
 
 
 @at_init()
@@ -36,24 +38,36 @@ def take_padded_rows() -> None:
 
 
 def _wrap(module: Any) -> None:
-    global _ligers
-    _ligers = original = module.liger_fused_linear_cross_entropy
-    output_type: Any = getattr(module, "CrossEntropyOutput", None)
+    for count, name in _NAMES.items():
+        _ligers[count] = getattr(module, name)
+        setattr(module, name, _wrapped(count, getattr(module, "CrossEntropyOutput", None)))
+
+
+def _wrapped(count: int, output_type: Any) -> Function:
+    original = _ligers[count]
 
     @functools.wraps(original)
     def wrapper(*args: Any, **options: Any) -> Any:
-        if not (torch.compiler.is_dynamo_compiling() and _applies(args, options)):
+        if not (
+            torch.compiler.is_dynamo_compiling()
+            and len(args) == count + 1
+            and _applies(args, options)
+        ):
             return original(*args, **options)
-        loss, accuracy = _as_one_operator(*args, **options)
+        loss, accuracy = _as_one_operator(
+            args[0], args[1] if count == 2 else None, args[-1], **options
+        )
+        if count == 1:  # Only the fused loss is float32 whatever its input.
+            loss = loss.to(args[0].dtype)
         if options.get("return_token_accuracy"):
             return output_type(loss=loss, token_accuracy=accuracy)
         return loss
 
-    module.liger_fused_linear_cross_entropy = wrapper
+    return wrapper
 
 
 def _applies(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    if len(args) != 3 or args[0].device.type != "xla" or has_static_value(args[0].shape[0]):
+    if args[0].device.type != "xla" or has_static_value(args[0].shape[0]):
         return False
     # The operator works only in a process that has imported Liger. Dynamo would take the public
     # `is_exporting()` for true in any trace.
@@ -69,12 +83,12 @@ def _applies(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
 
 
 @torch.compiler.allow_in_graph
-def _as_one_operator(rows: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Any:
+def _as_one_operator(rows: Tensor, weight: Tensor | None, target: Tensor, **options: Any) -> Any:
     settings = {
         "options": {name: symbolic.fixed(value) for name, value in options.items()},
         "autocast": torch.get_autocast_dtype("xla") if torch.is_autocast_enabled("xla") else None,
         # Of the rows, and of the weight too.
-        "gradients": (1 + weight.requires_grad) * torch.is_grad_enabled(),
+        "gradients": (1 + (weight is not None and weight.requires_grad)) * torch.is_grad_enabled(),
     }
     text = json.dumps(settings, default=lambda dtype: str(dtype).removeprefix("torch."))
     return tuple(_loss(rows, weight, target, text)[:2])
@@ -85,19 +99,21 @@ def _dtype(name: str | None) -> Any:
 
 
 @torch.library.custom_op("torch_xla_triton_live::liger_loss", mutates_args=())
-def _loss(rows: Tensor, weight: Tensor, target: Tensor, text: str) -> list[Tensor]:
+def _loss(rows: Tensor, weight: Tensor | None, target: Tensor, text: str) -> list[Tensor]:
     """The loss, the accuracy, and the gradients, which Liger too works out at once."""
     settings = json.loads(text)
     options, autocast, count = settings["options"], settings["autocast"], settings["gradients"]
     if "accum_dtype" in options:
         options["accum_dtype"] = _dtype(options["accum_dtype"])
-    leaves = [each.detach().requires_grad_(i < count) for i, each in enumerate((rows, weight))]
+    # The plain loss overwrites its logits.
+    given = [rows.clone()] if weight is None else [rows, weight]
+    leaves = [each.detach().requires_grad_(i < count) for i, each in enumerate(given)]
     with (
         torch.enable_grad(),
         torch.autocast("xla", _dtype(autocast), enabled=bool(autocast)),
         sites.known_to_change("n_non_ignore", "sum_non_ignore_weight"),
     ):
-        result = _ligers(*leaves, target, **options)
+        result = _ligers[len(leaves)](*leaves, target, **options)
     loss: Any = getattr(result, "loss", result)
     accuracy = getattr(result, "token_accuracy", torch.zeros_like(loss))
     gradients = torch.autograd.grad(loss, leaves[:count]) if count else ()
@@ -105,7 +121,7 @@ def _loss(rows: Tensor, weight: Tensor, target: Tensor, text: str) -> list[Tenso
 
 
 @_loss.register_fake
-def _(rows: Tensor, weight: Tensor, target: Tensor, text: str) -> list[Tensor]:
+def _(rows: Tensor, weight: Any, target: Tensor, text: str) -> list[Tensor]:
     scalars = [rows.new_empty((), dtype=torch.float32) for _ in range(2)]
     return [*scalars, *map(torch.empty_like, (rows, weight)[: json.loads(text)["gradients"]])]
 
@@ -124,10 +140,12 @@ _loss.register_autograd(_differentiate, setup_context=_save)
 
 
 @rule("torch_xla_triton_live::liger_loss")
-def _with_ignored_rows(op: Any, rows: Padded, weight: Padded, target: Padded, text: str) -> Any:
-    if weight.padded_axes() or rows.padded_axes([1]):
-        raise NoRule("a weight whose size changes")
+def _with_ignored_rows(op: Any, rows: Padded, weight: Any, target: Padded, text: str) -> Any:
+    if (weight and weight.padded_axes()) or rows.padded_axes([1]):
+        raise NoRule("a weight or a row whose size changes")
     ignored = json.loads(text)["options"].get("ignore_index", -100)
     target = target.arranged(0, rows.dims[0]).filled(ignored)
-    loss, accuracy, *gradients = op(rows.filled(0).tensor, weight.tensor, target.tensor, text)
+    loss, accuracy, *gradients = op(
+        rows.filled(0).tensor, weight and weight.tensor, target.tensor, text
+    )
     return [loss, accuracy, *map(Padded.like, (rows, weight), gradients)]
