@@ -73,16 +73,17 @@ void BindExecution(py::module_& module) {
       "install_executor",
       [](std::string torch_xla, std::string libtorch, uintptr_t set_request,
          std::function<void(bool)> sync, std::function<void()> forget_collectives,
-         std::function<std::string(int64_t)> recover, py::object run_on_host) {
+         std::function<std::string(int64_t)> recover, py::object run_varying) {
         // The executor outlives the interpreter, so it never lets go of the function.
-        auto on_host = [run = run_on_host.release()](const std::vector<Tensor>& values, int runs) {
+        auto varying = [run = run_varying.release()](const std::vector<Tensor>& values, int runs,
+                                                     bool may_pad) {
           py::gil_scoped_acquire gil;
           py::list given;
           for (const Tensor& value : values) given.append(Wrap(value));
-          return UnpackAll(run(given, runs));
+          return UnpackAll(run(given, runs, may_pad));
         };
         InstallExecutor({torch_xla, libtorch, reinterpret_cast<SetExecutionRequest*>(set_request),
-                         sync, forget_collectives, recover, on_host});
+                         sync, forget_collectives, recover, varying});
       });
   // A graph's old inputs are freed as it starts. On the host back end that waits for its kernels,
   // which need the GIL.

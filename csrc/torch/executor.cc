@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/lazy/core/ir_builder.h>
+#include <torch/csrc/lazy/core/metrics.h>
 
 #include <future>
 #include <map>
@@ -11,6 +12,7 @@
 #include "csrc/torch/cuts.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/graph_hash.h"
+#include "csrc/torch/modes.h"
 #include "csrc/torch/node_facts.h"
 #include "csrc/torch/ownership.h"
 #include "csrc/torch/pending.h"
@@ -262,23 +264,86 @@ void RunOrRecover(States states, int64_t newest_read, const std::function<void()
     std::rethrow_exception(AsTorchsError(*failure, executor_options.recover(newest_read)));
 }
 
-// False if the graph has to be compiled.
-bool RunOnHost(const States& states, uint64_t key) {
+// An input's buffer says which value owns it, and so which result may reuse it. Any other tensor
+// that puts the buffer into a graph would overwrite that.
+class KeepingOwners {
+ public:
+  explicit KeepingOwners(const PostOrder& graph) {
+    for (const Node* node : graph.nodes) {
+      if (auto buffer = BufferOf(node)) owners_.emplace_back(buffer, buffer->info_);
+    }
+  }
+  ~KeepingOwners() {
+    for (auto& [buffer, owner] : owners_) buffer->SetInfo(std::move(owner));
+  }
+
+ private:
+  using Owner = std::shared_ptr<torch::lazy::BackendData::Info>;
+  std::vector<std::pair<torch::lazy::BackendDataPtr, Owner>> owners_;
+};
+
+// Gives `state` the start of `result`, which has a buffer. No sync computes a mere trimming.
+void TakeResult(LazyState& state, at::IntArrayRef sizes, const Tensor& result) {
+  const Wrapper* wrapper = Followed(result);
+  const Tensor& value = wrapper ? wrapper->value() : result;
+  state.handle = nullptr;
+  state.ir_value = {};
+  if (value.sizes() == sizes) {
+    state.handle = BufferOf(*LazyStateOf(value));
+  } else {
+    MarkEdge(value, true);
+    state.ir_value = LazyStateOf(FirstElements(value, sizes))->ir_value;
+    SetAside(state);
+  }
+  WholeState(state).is_cloned = false;
+  ++state.generation;
+}
+
+// False if the graph has to be compiled. See runtime/varying_parts.py.
+bool RunUncompiled(const States& states, uint64_t key, bool may_pad, int64_t newest_read) {
   constexpr size_t kMaxCounted = 1 << 14;
   static auto& runs = *new ska::flat_hash_map<uint64_t, int>;
   if (runs.size() == kMaxCounted) runs.clear();
+  PostOrder graph;
+  for (const auto& state : states) graph.Add(state->ir_value.node);
+  // The padded form's node is marked with the mode of this moment.
+  if (NoteDeterminism(graph.nodes) == Determinism::kEverything)
+    may_pad &= at::globalContext().deterministicAlgorithms();
+  // The inputs have their buffers once the last execution has been queued.
+  Executor::Get()->DeviceBarrier(states[0]->device);
+  KeepingOwners same_owners(graph);
+
   Spares spares;
   for (const auto& state : states) spares.Add(state->ir_value, state->device);
-  std::vector<Tensor> uploads = executor_options.run_on_host(spares.values, runs[key]++);
-  if (uploads.size() != states.size()) return false;
-  for (size_t i = 0; i < states.size(); ++i) {
-    states[i]->handle = BufferOf(*StateOf(uploads[i]));
-    states[i]->ir_value = {};
-    WholeState(*states[i]).is_cloned = false;
-    ++states[i]->generation;
+  std::vector<Tensor> results = executor_options.run_varying(spares.values, runs[key]++, may_pad);
+  if (results.size() != states.size()) return false;
+  States padded;
+  for (const Tensor& result : results) {
+    if (auto state = StateOf(result); IsPending(*state)) padded.push_back(state);
   }
+  if (!padded.empty()) {
+    // If it does not fit, the true sizes still may.
+    if (Try(padded, [&] { executor_options.sync(newest_read); }, EndingHolders())) return false;
+    TORCH_LAZY_COUNTER("TritonPaddedGraphs", 1);
+  }
+  for (size_t i = 0; i < states.size(); ++i)
+    TakeResult(*states[i], spares.values[i].sizes(), results[i]);
   ForgetComputedWrites();
   return true;
+}
+
+SplitGraph::Run Runner(int64_t newest_read, bool is_beside_padding) {
+  return [=](States states, EndingHolders ending, SplitGraph::Kind kind) {
+    const uint64_t key = KeyOf(states);
+    const bool may_pad = is_beside_padding && kind == SplitGraph::kVarying;
+    if (kind != SplitGraph::kStable && !WasCompiled(key) &&
+        RunUncompiled(states, key, may_pad, newest_read)) {
+      return;
+    }
+    auto start = [&] { executor_options.sync(newest_read); };
+    RunOrRecover(std::move(states), newest_read, start, std::move(ending));
+    NoteCompiled(key);
+  };
 }
 
 // The states are pending, and on one device. A read waits until they have their buffers.
@@ -349,12 +414,13 @@ void Sync(const std::function<void()>& start) {
   bool is_split =
       pending.size() == 1 && RunInParts(pending.begin()->second, repeats, RunnerOfParts());
   if (is_split || HasEdges()) {
-    // torch_xla would copy these in the graph, which would then depend on their sizes. They can go
+    // torch_xla would copy clones in the graph, which would then depend on their sizes. They can go
     // on sharing their buffers: see Note [Ownership].
-    auto is_copy = [](const auto& state) {
-      return WholeState(*state).is_cloned && !IsPending(*state);
+    auto is_left_out = [&](const auto& state) {
+      // What is still pending after the parts is the start of a padded buffer, and stays so.
+      return IsPending(*state) ? is_split : WholeState(*state).is_cloned;
     };
-    states.erase(std::remove_if(states.begin(), states.end(), is_copy), states.end());
+    states.erase(std::remove_if(states.begin(), states.end(), is_left_out), states.end());
   }
   ForgetCounts();
   RunOrRecover(std::move(states), 0, start);
@@ -372,15 +438,7 @@ void RunPending(Occasion occasion) {
   ForgetCounts();
 }
 
-SplitGraph::Run RunnerOfParts(int64_t newest_read) {
-  return [newest_read](States states, EndingHolders ending, bool varies) {
-    const uint64_t key = KeyOf(states);
-    if (varies && !WasCompiled(key) && RunOnHost(states, key)) return;
-    auto start = [&] { executor_options.sync(newest_read); };
-    RunOrRecover(std::move(states), newest_read, start, std::move(ending));
-    NoteCompiled(key);
-  };
-}
+SplitGraph::Run RunnerOfParts(int64_t newest_read) { return Runner(newest_read, HasEdges()); }
 
 void Compute(const std::vector<Tensor>& tensors) {
   Exclusive exclusive;
@@ -404,12 +462,13 @@ void Compute(const std::vector<Tensor>& tensors) {
     States states = std::move(entry.second);
     int64_t newest = 0;
     for (const auto& state : states) newest = std::max(newest, state->unique_id);
-    Reading reading = ForRead(std::move(states), IsOfOpenStep);
+    Reading reading = ForRead(states, IsOfOpenStep);
     if (reading.is_costly) executor_options.forget_collectives();
     Repeats repeats = {SIZE_MAX, SIZE_MAX};
     if (reading.is_costly)
       repeats = RepeatsFor(reading.ends_step ? Occasion::kEndOfStep : Occasion::kRead);
     RunWholeOrInParts(std::move(reading.states), repeats, newest);
+    SplitGraph::Trim(std::move(states), RunnerOfParts(newest));
   }
 }
 

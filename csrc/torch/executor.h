@@ -21,9 +21,9 @@ struct ExecutorOptions {
   // Called after a graph has failed to start, with the time of the newest value that was being
   // read, or 0 for a sync. Gives what to tell the user.
   std::function<std::string(int64_t)> recover;
-  // Is given pending values, and how often their graph has run here. Gives them as uploads, or
-  // nothing if the host cannot compute them.
-  std::function<std::vector<Tensor>(const std::vector<Tensor>&, int)> run_on_host;
+  // Is given pending values, how often their graph has run here, and whether it may be padded.
+  // Gives them as uploads or as padded values, or nothing if their graph has to be compiled.
+  std::function<std::vector<Tensor>(const std::vector<Tensor>&, int, bool)> run_varying;
 };
 
 void InstallExecutor(ExecutorOptions options);

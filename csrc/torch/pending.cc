@@ -238,11 +238,14 @@ Reading ForRead(States wanted, const std::function<bool(const Node&)>& is_of_ste
   return {std::move(wanted), is_costly, ends_step};
 }
 
+void SetAside(const LazyState& state) {
+  std::lock_guard lock(makers.mutex);
+  makers.others[state.unique_id] = nullptr;
+}
+
 void SetPendingAside() {
   for (const auto& state : Unsettled()) {
-    if (!IsPending(*state) || !IsSyncedHere(*state)) continue;
-    std::lock_guard lock(makers.mutex);
-    makers.others[state->unique_id] = nullptr;
+    if (IsPending(*state) && IsSyncedHere(*state)) SetAside(*state);
   }
 }
 

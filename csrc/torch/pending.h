@@ -49,6 +49,8 @@ Reading ForRead(States wanted, const std::function<bool(const Node&)>& is_of_ste
 
 // Leaves this thread's pending values out of later syncs, unless those need them.
 void SetPendingAside();
+// The same for one value.
+void SetAside(const LazyState& state);
 bool IsSetAside(const LazyState& state);
 // Whether computing `results` would compute one of `others`.
 bool DependsOn(const States& results, const States& others);

@@ -90,6 +90,7 @@ SplitGraph::SplitGraph(const Timeline& timeline, const States& roots, const Part
 SplitGraph::Result& SplitGraph::ResultAt(Timeline::Place place, const torch::lazy::Value& value) {
   Result& result = results_[parts_.part_of[place]][{place, value.index}];
   result.value = value;
+  result.needs_buffer |= timeline_.entries[place].is_written;
   return result;
 }
 
@@ -124,12 +125,12 @@ void SplitGraph::AddVersions() {
 // A view is not kept between parts. Each part that needs it derives it again, unless it varies.
 void SplitGraph::AddUses() {
   const auto& part_of = parts_.part_of;
+  auto varies = [&](uint32_t part) { return part < parts_.varies.size() && parts_.varies[part]; };
   auto is_repeated = [&](Timeline::Place place) {
     const Node& node = *timeline_.entries[place].node;
     uint32_t part = part_of[place];
     if (!IsView(node) && !IsViewOfLeaf(node)) return false;
-    return !(part < parts_.varies.size() && parts_.varies[part]) &&
-           !results_[part].count({place, 0});
+    return !varies(part) && !results_[part].count({place, 0});
   };
   std::vector<uint32_t> last_part = part_of;
   for (Timeline::Place place = timeline_.whole().end; place--;) {
@@ -140,7 +141,9 @@ void SplitGraph::AddUses() {
       if (is_repeated(source)) {
         last_part[source] = std::max(last_part[source], last_part[place]);
       } else {
-        ResultAt(source, ValueAt(*entry.node, i)).uses.emplace_back(entry.node, i);
+        Result& result = ResultAt(source, ValueAt(*entry.node, i));
+        result.uses.emplace_back(entry.node, i);
+        result.needs_buffer |= !varies(part_of[place]);
       }
     }
   }
@@ -166,9 +169,15 @@ void SplitGraph::RunParts(const Run& run) {
   RehashAll(later);
 }
 
+void SplitGraph::Trim(States states, const Run& run) {
+  auto is_whole = [](const auto& state) { return !IsPending(*state); };
+  states.erase(std::remove_if(states.begin(), states.end(), is_whole), states.end());
+  if (!states.empty()) run(std::move(states), {}, kTrimming);
+}
+
 void SplitGraph::RunPart(Results results, bool varies, const Run& run) {
   Spares spares;
-  States states;
+  States states, whole;
   EndingHolders ending;
   std::vector<torch::lazy::Output> values;
   for (auto& [place, result] : results) {
@@ -182,6 +191,8 @@ void SplitGraph::RunPart(Results results, bool varies, const Run& run) {
         WholeState(*result.states[0]).alias_id = WholeState(*state).alias_id;
     }
     states.insert(states.end(), result.states.begin(), result.states.end());
+    if (result.needs_buffer || !result.storages.empty())
+      whole.insert(whole.end(), result.states.begin(), result.states.end());
     for (const c10::Storage& storage : result.storages) {
       for (const Version& version : VersionsUpTo(storage, values.back()))
         ending.versions.push_back(&version);
@@ -190,12 +201,12 @@ void SplitGraph::RunPart(Results results, bool varies, const Run& run) {
   }
   if (states.empty()) return;
   RehashAll(states);
-  run(std::move(states), std::move(ending), varies);
+  run(std::move(states), std::move(ending), varies ? kVarying : kStable);
+  Trim(std::move(whole), run);
 
   auto value = values.begin();
   for (auto& [place, result] : results) {
     const torch::lazy::BackendDataPtr& buffer = result.states[0]->handle;
-    TORCH_INTERNAL_ASSERT(buffer);
     int64_t owner = -1;
     for (const c10::Storage& storage : result.storages) {
       StartHistoryAt(storage, *value, buffer);
@@ -203,8 +214,12 @@ void SplitGraph::RunPart(Results results, bool varies, const Run& run) {
     }
     ++value;
     if (result.uses.empty()) continue;
-    buffer->SetInfo(std::make_shared<Executor::DeviceDataInfo>(owner, /*read_only=*/false));
-    torch::lazy::NodePtr input = torch::lazy::getIrBuilder()->MakeDeviceData(buffer);
+    torch::lazy::NodePtr input = result.states[0]->ir_value.node;
+    TORCH_INTERNAL_ASSERT(buffer || input);
+    if (buffer) {
+      buffer->SetInfo(std::make_shared<Executor::DeviceDataInfo>(owner, /*read_only=*/false));
+      input = torch::lazy::getIrBuilder()->MakeDeviceData(buffer);
+    }
     for (auto [user, operand] : result.uses) {
       user->operands_as_outputs_[operand] = torch::lazy::Output(input.get(), 0);
       user->operands_[operand] = input;

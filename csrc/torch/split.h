@@ -22,8 +22,18 @@ class Spares {
 
 class SplitGraph {
  public:
+  enum Kind {
+    kStable,
+    // It may run padded. A state then stays pending, as the first elements of a buffer.
+    kVarying,
+    // It only takes those elements.
+    kTrimming,
+  };
   // Gives each of the states a buffer, in their order, or throws.
-  using Run = std::function<void(States, EndingHolders, bool varies)>;
+  using Run = std::function<void(States, EndingHolders, Kind)>;
+
+  // Gives buffers to those that a padded part has left pending.
+  static void Trim(States states, const Run& run);
 
   // `timeline` is that of `roots`.
   SplitGraph(const Timeline& timeline, const States& roots, const Parts& parts);
@@ -39,6 +49,8 @@ class SplitGraph {
     // The storages that had it as their value, before a write in a later part.
     std::vector<c10::Storage> storages;
     torch::lazy::Value value;
+    // Whether it may not keep any padding: a stable part uses it, or it was written in place.
+    bool needs_buffer = false;
   };
   // By place and output, so that equal parts give their results in the same order.
   using Results = std::map<std::pair<Timeline::Place, size_t>, Result>;

@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "csrc/torch/answers.h"
+#include "csrc/torch/edges.h"
 #include "csrc/torch/history.h"
 #include "csrc/torch/pending.h"
 
@@ -55,12 +56,9 @@ struct Trimming final : ViewMeta {
   Trimming() : ViewMeta(/*has_symbolic_inputs=*/false) {}
   Tensor forward(const Tensor& base) override { return base; }
   Tensor reverse(const Tensor& base, const Tensor& padded) override {
-    Bare bare;
-    Tensor value = padded;
-    for (int64_t dim = 0; dim < base.dim(); ++dim) {
-      if (value.size(dim) != base.size(dim)) value = at::slice_copy(value, dim, 0, base.size(dim));
-    }
-    return value;
+    // If it has got a buffer since it was marked, only this mark outlives it.
+    MarkEdge(padded, true);
+    return FirstElements(padded, base.sizes());
   }
 };
 
@@ -299,6 +297,14 @@ Tensor Trimmed(const Tensor& padded, at::IntArrayRef sizes, at::IntArrayRef stri
     SetView(*trimmed, std::make_shared<View>(View::kLayout, nullptr, geometry));
   }
   return Tensor(std::move(trimmed));
+}
+
+Tensor FirstElements(Tensor value, at::IntArrayRef sizes) {
+  Bare bare;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (value.size(dim) != sizes[dim]) value = at::slice_copy(value, dim, 0, sizes[dim]);
+  }
+  return value;
 }
 
 Tensor PaddedBase(const Wrapper& wrapper) {

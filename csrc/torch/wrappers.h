@@ -25,6 +25,8 @@ bool IsFresh(const Wrapper& wrapper);
 // A tensor of the first `sizes` elements of `padded`, which is cut only when something uses it.
 // `strides` leave no gaps. See Note [Buckets] in compile/buckets.
 Tensor Trimmed(const Tensor& padded, at::IntArrayRef sizes, at::IntArrayRef strides);
+// The same at once, for a bare value.
+Tensor FirstElements(Tensor value, at::IntArrayRef sizes);
 // The padded value behind its storage. Undefined if there is none, or once it has been cut.
 Tensor PaddedBase(const Wrapper& wrapper);
 

@@ -102,7 +102,9 @@ def run_padded(pending):
 @pytest.mark.parametrize(
     ("name", "batches"),
     [
-        pytest.param(name, batches, marks=[pytest.mark.sweep] * (batches[1] == 5 or "*" not in name))
+        pytest.param(
+            name, batches, marks=[pytest.mark.sweep] * (batches[1] == 5 or "*" not in name)
+        )
         for name in FUNCTIONS
         for batches in [(4, 4, 4, 4), (3, 5, 4, 7)]
     ],

@@ -45,4 +45,3 @@ def mark_padded_result(tensor: torch.Tensor) -> torch.Tensor:
     _tensors.mark_edge(tensor, True)
     varying_parts.note_padded(tensor.shape)
     return tensor
-

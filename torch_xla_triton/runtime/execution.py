@@ -44,7 +44,7 @@ _READS = ("_xla_sync_multi", xlac.READ_ALL, "_unsafe_buffer_pointer", "_get_loca
 _sync = partial(xlac.BINDINGS._xla_sync_live_tensors, "", [])
 
 
-def install(recover: Callable[[int], str], run_on_host: Function) -> None:
+def install(recover: Callable[[int], str], run_varying: Function) -> None:
     """`recover` is called after a graph has failed to start, and gives what to tell the user."""
     _tensors.install_executor(
         xlac.BINDINGS.__file__,
@@ -53,7 +53,7 @@ def install(recover: Callable[[int], str], run_on_host: Function) -> None:
         _sync_if_allowed,
         _forget_collectives,
         recover,
-        run_on_host,
+        run_varying,
     )
 
 

@@ -58,7 +58,10 @@ def run(values: Tensors, earlier_runs: int, may_pad: bool) -> Tensors:
             return uploads
         if not (may_pad and _rewrite(key, module)):
             return []
-    results = _padded(*_rewritten[key], inputs, values[0].device, earlier_runs)
+    try:
+        results = _padded(*_rewritten[key], inputs, values[0].device, earlier_runs)
+    except evaluation.Inexact:
+        return []
     for result, value in zip(results, values, strict=False):
         if result.shape != value.shape:
             if result.is_complex():  # Its slices may go through the CPU.
@@ -68,7 +71,10 @@ def run(values: Tensors, earlier_runs: int, may_pad: bool) -> Tensors:
 
 
 def _read(tensors: Tensors) -> Tensors:
-    return getattr(xlac.BINDINGS, xlac.READ_ALL)(tensors) if tensors else []
+    try:
+        return xlac.read_all(tensors) if tensors else []
+    except RuntimeError:  # Only the device can pass that on. See Note [Checks].
+        raise evaluation.Inexact("a spoiled input") from None
 
 
 def _on_host(module: Any, inputs: Tensors, values: Tensors, earlier_runs: int) -> Tensors:

@@ -151,9 +151,11 @@ def _values_before(
     return [copies.get(i, value) for i, value in enumerate(values)]
 
 
-def _run_on_host(values: list[torch.Tensor], earlier_runs: int) -> list[torch.Tensor]:
+def _run_varying(
+    values: list[torch.Tensor], earlier_runs: int, may_pad: bool
+) -> list[torch.Tensor]:
     with dispatch.as_in_a_new_thread():
-        return varying_parts.run(values, earlier_runs, False)
+        return varying_parts.run(values, earlier_runs, may_pad)
 
 
 @at_init()
@@ -161,4 +163,4 @@ def _install_executor() -> None:
     """torch_xla donates buffers that others still read, cuts other threads' steps, gives different
     graphs one hash, and loses every pending tensor if a graph cannot start.
     """
-    execution.install(recover, leave_uncompiled(_run_on_host))
+    execution.install(recover, leave_uncompiled(_run_varying))

@@ -11,7 +11,7 @@ Each graph is rewritten from its own numbers, instruction by instruction. What e
 never a wrong value. Graphs of other sizes mostly give the very same module, which is compiled once.
 
 - families.py lists a module's steps, and finds the numbers that change.
-- building.py writes the new module.
+- builder.py writes the new module.
 - rules.py pads each kind of instruction.
 - rewriting.py goes through a graph, and says what to give the new module.
 """

@@ -1,8 +1,11 @@
 """The steps of a graph, and which of their numbers change. See Note [Padded parts]."""
 
 import itertools
+import json
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from torch_xla_triton.xla import checks
 
 # A graph with more is no small part, and would take long to rewrite.
 _MAX_STEPS = 4096
@@ -99,7 +102,8 @@ class _Family:
         self._first = list(map(hash, numbers))
         self._changes = [False] * len(numbers)
         self._symbols = [0] * len(numbers)
-        self._learn(numbers)
+        # Of each check. Its own label has true sizes, which only serve to find the user's line.
+        self.labels: dict[int, str] = {}
 
     def _learn(self, numbers: list[int]) -> None:
         """Numbers that shared a symbol keep sharing one if they are still equal."""
@@ -118,19 +122,28 @@ class _Family:
 _families: dict[Hashable, _Family] = {}
 
 
+def _kind(instruction: Any) -> str:
+    """For a check, its message and its dtype."""
+    is_check = checks.is_mark(instruction)
+    return repr(json.loads(instruction.metadata.op_name)[:2]) if is_check else instruction.opcode
+
+
 def compared(steps: list[Step]) -> list[Step]:
     """With a `Size` for each number that has differed among the graphs of its family."""
     key = tuple(
-        (step.instruction.opcode, step.instruction.shape.element_type, step.operands)
-        + (len(step.sizes), len(step.settings))
-        for step in steps
+        (_kind(each), each.shape.element_type, operands, len(sizes), len(settings))
+        for each, operands, sizes, settings in steps
     )
     numbers = [number for step in steps for number in step.sizes + step.settings]
     if key not in _families:
         if len(_families) == _MAX_FAMILIES:
             del _families[next(iter(_families))]
         _families[key] = _Family(numbers)
-    marked = _families[key].marked(numbers)
+    family = _families[key]
+    for position, (each, *_) in enumerate(steps):
+        if checks.is_mark(each):
+            each.metadata.op_name = family.labels.setdefault(position, each.metadata.op_name)
+    marked = family.marked(numbers)
 
     def following(like: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(itertools.islice(marked, len(like)))

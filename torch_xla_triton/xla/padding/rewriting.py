@@ -10,7 +10,7 @@ import torch
 from torch_xla_triton.xla import evaluation
 from torch_xla_triton.xla.arrays import Array
 from torch_xla_triton.xla.padding import families, rules
-from torch_xla_triton.xla.padding.building import Builder, Value
+from torch_xla_triton.xla.padding.builder import Builder, Value
 from torch_xla_triton.xla.padding.families import Size, Step, Unpaddable
 from torch_xla_triton.xla.padding.rules import Operand, changes
 
@@ -76,14 +76,14 @@ def _trimmed_parameters(
     """The steps that only trim a padded parameter, with its number. They keep its capacities."""
     parameters: dict[int, Step] = {}
     for position, step in enumerate(steps):
-        opcode = step.instruction.opcode
+        opcode, windows = step.instruction.opcode, step.instruction.slices
+        trims = opcode == "slice" and all((each.start, each.stride) == (0, 1) for each in windows)
         if opcode == "parameter" and step.sizes in padded:
             parameters[position] = step
-        elif opcode == "slice" and (source := parameters.get(step.operands[0])):
-            if all((each.start, each.stride) == (0, 1) for each in step.instruction.slices):
-                parameters[position] = source
-                for size, room in zip(step.sizes, source.sizes, strict=True):
-                    build.capacity(size, room)
+        elif trims and (source := parameters.get(step.operands[0])):
+            parameters[position] = source
+            for size, room in zip(step.sizes, source.sizes, strict=True):
+                build.capacity(size, room)
     return {
         position: source.instruction.parameter_number
         for position, source in parameters.items()

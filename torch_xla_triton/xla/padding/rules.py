@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
-from torch_xla_triton.xla.padding.building import S32, S64, Builder, Value, replaced
+from torch_xla_triton.xla.padding.builder import S32, S64, Builder, Value, replaced
 from torch_xla_triton.xla.padding.families import Size, Step, Unpaddable, name_of, total
 
 

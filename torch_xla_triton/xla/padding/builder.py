@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_xla_triton.xla import proto
+from torch_xla_triton.xla import building, proto
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
 from torch_xla_triton.xla.padding.families import Size, Step, Unpaddable, arrays_in, name_of
 
@@ -33,6 +33,11 @@ def _shape(element_type: int, sizes: Sequence[int]) -> dict[str, Any]:
     }
 
 
+def _value(instruction: Any) -> Value:
+    shape = instruction.shape
+    return Value(instruction.id, shape.element_type, tuple(shape.dimensions))
+
+
 def replaced(sizes: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
     return (*sizes[:axis], size, *sizes[axis + 1 :])
 
@@ -41,11 +46,9 @@ class Builder:
     """`rungs` is how many capacities there are after each power of two."""
 
     def __init__(self, original: Any, rungs: int) -> None:
-        self._rungs, self._ids = rungs, proto.new_ids(original)
+        self._rungs, self._body = rungs, building.Body(proto.new_ids(original))
         self._computations = {each.id: each for each in original.computations}
         self._called: dict[int, Any] = {}
-        self._body: list[Any] = []
-        self._parameters: list[Any] = []
         # By symbol: the true size, and the capacity.
         self._capacities: dict[Hashable, tuple[int, int]] = {}
         self._shared: dict[Hashable, Value] = {}
@@ -72,18 +75,10 @@ class Builder:
     def capacities(self, sizes: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(self.capacity, sizes))
 
-    def _append(self, instruction: Any, operands: Sequence[Value]) -> Value:
-        instruction.id = own = next(self._ids)
-        instruction.name = f"{instruction.opcode}.{own}"
-        instruction.operand_ids[:] = [operand.id for operand in operands]
-        self._body.append(instruction)
-        return Value(own, instruction.shape.element_type, tuple(instruction.shape.dimensions))
-
     def add(
         self, opcode: str, element_type: int, shape: Sequence[int], *operands: Value, **fields: Any
     ) -> Value:
-        new = proto.Instruction(opcode=opcode, shape=_shape(element_type, shape), **fields)
-        return self._append(new, operands)
+        return _value(self._body.add(opcode, _shape(element_type, shape), *operands, **fields))
 
     def copy(self, step: Step, operands: Sequence[Value]) -> tuple[Value, Any]:
         """The step's instruction at its capacities. The caller may still change its fields."""
@@ -92,7 +87,10 @@ class Builder:
         for array in arrays_in(new.shape):
             array.dimensions[:] = [next(sizes) for _ in array.dimensions]
         self._keep(new.called_computation_ids)
-        return self._append(new, operands), new
+        new.id = next(self._body.new_ids)
+        new.name, new.operand_ids[:] = f"{new.opcode}.{new.id}", [each.id for each in operands]
+        self._body.instructions.append(new)
+        return _value(new), new
 
     def _keep(self, computation_ids: Sequence[int]) -> None:
         for own in computation_ids:
@@ -102,30 +100,15 @@ class Builder:
                 self._called[own] = self._computations[own]
 
     def parameter(self, element_type: int, shape: Sequence[int]) -> Value:
-        value = self.add("parameter", element_type, shape, parameter_number=len(self._parameters))
-        self._parameters.append(self._body[-1])
-        return value
+        return _value(self._body.parameter(_shape(element_type, shape)))
 
     def finish(self, results: Sequence[Value]) -> bytes:
         self.table = self.table or [0]
-        self._parameters[0].shape.dimensions[0] = len(self.table)
+        self._body.instructions[0].shape.dimensions[0] = len(self.table)
         shape = proto.tuple_shape([_shape(each.type, each.shape) for each in results])
-        root = self._append(proto.Instruction(opcode="tuple", shape=shape), results)
-        signature = {
-            "parameters": [each.shape for each in self._parameters],
-            "parameter_names": [each.name for each in self._parameters],
-            "result": shape,
-        }
-        name = f"padded_part.{(own := next(self._ids))}"
-        entry = {"instructions": self._body, "root_id": root.id, "program_shape": signature}
-        return proto.Module(
-            name=name,
-            id=own,
-            computations=[*self._called.values(), {"name": name, "id": own, **entry}],
-            entry_computation_name=name,
-            entry_computation_id=own,
-            host_program_shape=signature,
-        ).SerializeToString(deterministic=True)
+        self._body.add("tuple", shape, *results)
+        entry = self._body.computation("padded_part")
+        return building.module_of([*self._called.values(), entry]).SerializeToString()
 
     def number(self, number: int) -> Value:
         """Its true value, as an int32 with no dimensions."""
