@@ -273,7 +273,7 @@ def install_executor(
     sync: Callable[[bool], None],
     forget_collectives: Callable[[], None],
     recover: Callable[[int], str],
-    run_on_host: Callable[[list[Tensor], int], list[Tensor]],
+    run_varying: Callable[[list[Tensor], int, bool], list[Tensor]],
 ) -> None: ...
 def sync(start: Callable[[], None]) -> None:
     """`start` calls one of torch_xla's syncs. See Note [What runs]."""
