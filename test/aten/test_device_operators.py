@@ -175,6 +175,17 @@ def test_ctc_loss(is_flat):
     assert_as_on_cpu(function, torch.randn(12, 5, 4), *given)
 
 
+def test_joined_targets_of_new_lengths_compile_nothing():
+    logits, compiled = torch.randn(9, 2, 4).to("xla").requires_grad_(), []
+    for counts in [2, 3], [1, 2], [4, 4]:
+        targets = torch.randint(1, 4, (sum(counts),)).to("xla")
+        logits.grad = None
+        F.ctc_loss(logits.log_softmax(2), targets, [9, 8], counts).backward()
+        torch_xla.sync()
+        compiled.append(metrics.counter_value("UncachedCompile"))
+    assert compiled[0] == compiled[2]
+
+
 def test_losses_with_margins():
     def function(x, target, labels):
         weight = torch.arange(5.0, device=x.device)
@@ -237,7 +248,7 @@ BAD = {
     "add up to 5": lambda x, i: torch.segment_reduce(x, "sum", lengths=i(2, 3)),
     "target 3 is out": lambda x, i: F.multilabel_margin_loss(x[0], i(0, 3, -1)),
     "input length 5": lambda x, i: ctc(x, i(1, 2)[None], i(5), i(2)),
-    "target length 3": lambda x, i: ctc(x, i(1, 2)[None], [4], [3]),
+    "target length 3": lambda x, i: ctc(x, i(1, 2)[None], i(4), i(3)),
     "add up to 1": lambda x, i: ctc(x, i(1, 2), i(4), i(1)),
     "target 7 is out": lambda x, i: ctc(x, i(1, 7)[None], [4], [2]),
 }

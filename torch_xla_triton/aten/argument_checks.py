@@ -43,6 +43,12 @@ def check_values(tensor: Tensor, indices: Sequence[Tensor | None], values: Tenso
         )
 
 
+@own_check("linalg_ldl_solve")
+def _has_pivots(*_: Any) -> bool:
+    """With zeros as pivots, LAPACK would write outside its matrix. The true call is checked."""
+    return True
+
+
 @own_check("put put_")
 def _check_put(tensor: Tensor, index: Tensor, source: Tensor, *_: Any) -> None:
     if index.numel() != source.numel():

@@ -24,7 +24,7 @@ _CAUSE = "torch_xla would run it on the CPU."
 
 
 def _positions(count: int, like: Tensor) -> Tensor:
-    return xlac.iota([count], like, "s64")
+    return torch.arange(count, device="cpu") if like.is_cpu else xlac.iota([count], like, "s64")
 
 
 @as_node
@@ -102,13 +102,16 @@ def _gradient(
 
 def _operands(
     log_probs: Tensor, targets: Tensor, *sizes: Lengths, blank: int, width: int | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     """The states, and the lengths of the inputs and of the targets: checked, and on the device."""
     lengths, counts = (
         each.flatten() if isinstance(each, Tensor) else torch.tensor(each, device="cpu")
         for each in sizes
     )
     _check(log_probs, targets, lengths, counts, blank)
+    if targets.dim() == 1 and xlac.may_execute():
+        # Joined targets have another length in each batch, which would be another graph.
+        targets, counts = targets.cpu(), counts.cpu()
     if width is None:
         width = _width(log_probs, targets, counts)
     text = "ctc_loss: input length {value} is out of bounds for {high} steps"
@@ -118,10 +121,10 @@ def _operands(
     if targets.dim() == 1:
         text = "ctc_loss: the target lengths add up to {value}, but there are {high} targets"
         counts = checks.require(Range(counts.sum(), len(targets), len(targets), text, on=counts))
-    targets, lengths, counts = (x.to(log_probs.device).long() for x in (targets, lengths, counts))
     text = "ctc_loss: target {value} is out of bounds for {size} classes"
-    states = _states(targets, counts, width, blank)
-    return checks.require(Range(states, 0, log_probs.shape[2] - 1, text)), lengths, counts
+    states = _states(targets, counts.to(targets.device).long(), width, blank)
+    states = checks.require(Range(states, 0, log_probs.shape[2] - 1, text))
+    return [each.to(log_probs.device).long() for each in (states, lengths, counts)]
 
 
 def _check(log_probs: Tensor, targets: Tensor, lengths: Tensor, counts: Tensor, blank: int) -> None:
@@ -146,8 +149,7 @@ def _width(log_probs: Tensor, targets: Tensor, counts: Tensor) -> int:
     """Room for the longest target that its input can hold. Few batches differ in it."""
     if targets.dim() == 2:
         return targets.shape[1]
-    # Like CUDA, this reads the lengths where it may. They are often known values.
-    longest = int(counts.max()) if counts.is_cpu or xlac.may_execute() else len(targets)
+    longest = int(counts.max()) if counts.is_cpu else len(targets)
     return min(len(log_probs), 1 << max(longest - 1, 31).bit_length())
 
 

@@ -49,7 +49,7 @@ def _scale_and_add(
 
 @override("addbmm", Stage.IMPLEMENT, check=True)
 def _add_products(
-    bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **scales: float
+    bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **scales: Any
 ) -> torch.Tensor:
     """torch_xla would run it on the CPU."""
     bias = bias.expand(left.shape[1], right.shape[2])

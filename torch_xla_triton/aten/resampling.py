@@ -157,10 +157,12 @@ def _sample_volume(
         3,
     )
     is_known = mode in (_BILINEAR, _NEAREST) and _ZEROS <= padding <= _REFLECTION
-    is_plain = is_known and volume.dtype == grid.dtype and grid.is_xla
+    is_plain = is_known and volume.dtype == grid.dtype and not grid.is_cpu
     if not (fits and is_plain and volume.is_floating_point() and all(volume.shape[2:])):
         return NotImplemented  # The CPU has the errors.
-    indices, weights, is_inside = [], 1, True
+    indices: list[torch.Tensor] = []
+    weights: Any = 1
+    is_inside: Any = True
     for side, size in enumerate(volume.shape[2:]):
         points = _pixel_coordinates(wide(grid[..., 2 - side]), size, padding, align_corners)
         if mode == _NEAREST:
@@ -177,5 +179,5 @@ def _sample_volume(
         weights, is_inside = weights * torch.where(is_within, shares[own], 0), is_within & is_inside
     batch = torch.arange(volume.shape[0], device=volume.device)[(..., *[None] * 6)]
     values = torch.ops.aten._unsafe_index(wide(volume).movedim(1, -1), [batch, *indices])
-    values = torch.where(is_inside[..., None], values, 0) * weights[..., None]  # type: ignore[index]
+    values = torch.where(is_inside[..., None], values, 0) * weights[..., None]
     return values.sum((4, 5, 6)).movedim(-1, 1).contiguous().to(volume.dtype)

@@ -69,7 +69,7 @@ def _searchsorted(
     if fault := _fault(rows, values, right, side, sorter):
         raise RuntimeError(f"torch.searchsorted(): {fault}")
     # The fallback took tensors on the CPU too.
-    device = rows.device if rows.is_xla else values.device
+    device = values.device if rows.is_cpu else rows.device
     rows, values = rows.to(device, dtype), values.to(device, dtype)
     sorter = sorter if sorter is None else sorter.to(device)
     places = _search(rows, values, sorter, right or side == "right")
@@ -77,7 +77,7 @@ def _searchsorted(
 
 
 @override("bucketize.Tensor bucketize.Scalar", Stage.IMPLEMENT, cause=__doc__)
-def _bucketize(values: Any, boundaries: Tensor, **options: bool) -> Tensor:
+def _bucketize(values: Any, boundaries: Tensor, **options: Any) -> Tensor:
     if boundaries.dim() != 1:
         raise RuntimeError(
             f"boundaries tensor must be 1 dimension, but got dim({boundaries.dim()})"

@@ -43,9 +43,11 @@ def fitted(on_cpu: Callable[[Tensor], Tensor], x: Tensor, low: float, high: floa
     The coefficients come from PyTorch's own kernel for the CPU, while the node is traced.
     """
     middle, half = (low + high) / 2, (high - low) / 2
-    first, *others = np.polynomial.chebyshev.chebinterpolate(
-        lambda points: on_cpu(torch.from_numpy(points * half + middle)).numpy(), _DEGREE
-    ).tolist()
+
+    def at(points: Any) -> Any:
+        return on_cpu(torch.from_numpy(points * half + middle)).numpy()
+
+    first, *others = np.polynomial.chebyshev.chebinterpolate(at, _DEGREE).tolist()
     # Clenshaw's recurrence.
     doubled = (x - middle) * (2 / half)
     value = before = torch.zeros_like(x)
