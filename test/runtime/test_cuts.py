@@ -181,6 +181,10 @@ EXACT = {
     "gather": lambda x, n: x.gather(1, (n > 1) + 3 * (n < 3)),
     "where": lambda x, n: torch.where((n > 1) & (n != 4), x, x.flip(1)),
     "counts": lambda x, n: (n >= 0).sum(0) * 3 - n.amax(0) + torch.arange(5, device=x.device),
+    "argmax": lambda x, n: torch.cat([n.argmax(1), (n > 1).int().argmin(0), n.argmax()[None]]),
+    "written rows": lambda x, n: x.index_put(((n[0, :2] > 1) + n.new_tensor([0, 2]),), x[2:]),
+    "scatter": lambda x, n: x.scatter(1, (n[:, :1] > 1) + 2 * (n[:, 1:2] > 1), x.flip(0)),
+    "written column": lambda x, n: x.index_copy(1, (n[0, :1] > 1) + 2, x[:, :1]),
     "narrowing": lambda x, n: (n * 100).to(torch.int8).to(torch.int32),
     "any": lambda x, n: (n > 3).any(1) | ~(n > -2).all(1),
 }
@@ -201,6 +205,13 @@ def test_the_host_leaves_arithmetic_on_floats_to_the_device(function):
     module, _ = graphs.lower("inexact", [function(torch.randn(3).to("xla"))], [])
     with pytest.raises(evaluation.Inexact):
         evaluation.Program(proto.Module.FromString(module))
+
+
+def test_the_host_leaves_two_writes_to_one_element_to_the_device():
+    x, places = torch.randn(3).to("xla"), torch.tensor([1, 0, 1]).to("xla")
+    module, inputs = graphs.lower("twice", [x.scatter(0, places, x)], [])
+    with pytest.raises(evaluation.Inexact, match="two writes"):
+        evaluation.Program(proto.Module.FromString(module))([each.cpu() for each in inputs])
 
 
 def test_an_optimizer_counts_a_step_exactly_if_the_weights_took_it():

@@ -41,6 +41,7 @@ _BITWISE: dict[str, Any] = {
 # NumPy would treat booleans differently from XLA in these.
 _ARITHMETIC: dict[str, Any] = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply}
 _REDUCERS: dict[str, Any] = {"add": np.add, "maximum": np.maximum, "minimum": np.minimum}
+_CHOOSING = {"parameter", "compare", "select", "and", "or", "minimum", "maximum", "tuple"}
 _BOTH = (False, True)
 _BY_TRUTH_TABLE: dict[tuple[bool, ...], Any] = {
     (False, True, True, True): np.logical_or,
@@ -116,6 +117,8 @@ class Program:
             return lambda values: values[instruction.tuple_index]
         if instruction.opcode == "call":
             return self._translate(instruction.called_computation_ids[0])
+        if instruction.opcode == "reduce" and instruction.shape.tuple_shapes:
+            return self._reduction_of_several(instruction, operands)
         result = self._array(instruction.shape)
         dtypes = {result.dtype, *(self._array(operand).dtype for operand in operands)}
         if instruction.opcode == "convert" and len(dtypes) == 1:
@@ -123,11 +126,27 @@ class Program:
         if instruction.opcode == "convert" and not result.shape and result.dtype in _FLOATS:
             return functools.partial(_converted, self._array(operands[0]).dtype, result.dtype)
         step = _movement(instruction, result)
+        if instruction.opcode == "scatter" and self._overwrites(instruction):
+            step = functools.partial(_scattered, instruction.scatter)
         if step is None and dtypes <= _INTEGERS.keys():
             step = self._arithmetic(instruction, result)
         if step is None:
             raise Inexact(instruction.opcode)
         return lambda *values: np.asarray(step(*values), _HELD_AS[result.dtype])
+
+    def _overwrites(self, scatter: Any) -> bool:
+        body = self._computations[scatter.called_computation_ids[0]]
+        [root] = (each for each in body.instructions if each.id == body.root_id)
+        takes_update = (root.opcode, root.parameter_number) == ("parameter", 1)
+        return takes_update and not scatter.scatter.input_batching_dims
+
+    def _reduction_of_several(self, instruction: Any, operands: list[Any]) -> Step:
+        """Such as `argmax`. Its function only compares and chooses, so it takes whole arrays."""
+        body = self._computations[instruction.called_computation_ids[0]]
+        are_integers = all(self._array(each).dtype in _INTEGERS for each in operands)
+        if not (are_integers and {each.opcode for each in body.instructions} <= _CHOOSING):
+            raise Inexact("reduce")
+        return functools.partial(_folded, self._translate(body.id), tuple(instruction.dimensions))
 
     def _arithmetic(self, instruction: Any, result: Array) -> Step | None:
         held, opcode = _HELD_AS[result.dtype], instruction.opcode
@@ -250,6 +269,41 @@ def _padded(value: np.ndarray, fill: np.ndarray, sides: Any, sizes: Sequence[int
     kept = [(each >= 0) & (each < size) for each, size in zip(places, sizes, strict=True)]
     targets = [each[is_kept] for each, is_kept in zip(places, kept, strict=True)]
     result[np.ix_(*targets)] = value[np.ix_(*kept)]
+    return result
+
+
+def _folded(combine: Step, axes: tuple[int, ...], *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Combines halves until one element is left. An odd count gets the initial value once more."""
+    arrays, starts = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    moved = [np.moveaxis(each, axes, range(len(axes))) for each in arrays]
+    rows = [each.reshape(-1, *each.shape[len(axes) :]) for each in moved]
+    while len(rows[0]) > 1:
+        half = (len(rows[0]) + 1) // 2
+        pairs = zip(rows, starts, strict=True)
+        rows = [np.concatenate([each, np.full_like(each[:1], start)]) for each, start in pairs]
+        rows = combine(*(each[:half] for each in rows), *(each[half : 2 * half] for each in rows))
+    return combine(*starts, *(each[0] for each in rows))
+
+
+def _scattered(numbers: Any, value: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> Any:
+    """XLA skips a window that would stick out."""
+    if numbers.index_vector_dim == indices.ndim:
+        indices = indices[..., None]
+    vectors = np.moveaxis(indices.astype(np.int64), numbers.index_vector_dim, -1)
+    vectors = vectors.reshape(-1, vectors.shape[-1])
+    windows = list(numbers.update_window_dims)
+    widths = (updates.shape[axis] for axis in windows)
+    sizes = [1 if a in numbers.inserted_window_dims else next(widths) for a in range(value.ndim)]
+    updates = np.moveaxis(updates, windows, range(-len(windows), 0)).reshape(len(vectors), -1)
+    starts = np.zeros((len(vectors), value.ndim), np.int64)
+    starts[:, list(numbers.indexed_dims)] = vectors
+    is_inside = ((starts >= 0) & (starts <= np.subtract(value.shape, sizes))).all(1)
+    places = starts[is_inside].T[..., None] + np.indices(sizes).reshape(value.ndim, 1, -1)
+    flat = np.ravel_multi_index(tuple(places), value.shape)
+    if len(np.unique(flat)) < flat.size:
+        raise Inexact("two writes to one element")
+    result = value.copy()
+    result.flat[flat] = updates[is_inside]
     return result
 
 
