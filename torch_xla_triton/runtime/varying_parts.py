@@ -41,7 +41,7 @@ def note_padded(shape: Sequence[int]) -> None:
 
 
 def run(values: Tensors, earlier_runs: int, may_pad: bool) -> Tensors:
-    """The pending values as uploads, or as values that start with them. None if it must compile."""
+    """The pending values as uploads, or as values that start with them. Empty if that fails."""
     if not xlac.may_execute():
         return []
     try:
@@ -108,8 +108,9 @@ def _computation(module: bytes) -> Any:
 def _rewrite(key: bytes, module: Any) -> bool:
     try:
         found = rewriting.rewrite(module, _padded_shapes)
-    except Unpaddable as reason:
-        _log.debug("A graph beside a padded one is compiled, since it has %s.", reason)
+    except Exception as reason:
+        is_unforeseen = not isinstance(reason, Unpaddable)
+        _log.debug("A graph beside a padded one is compiled: %s.", reason, exc_info=is_unforeseen)
         return False
     if len(_rewritten) >= _MAX_REMEMBERED:
         del _rewritten[next(iter(_rewritten))]

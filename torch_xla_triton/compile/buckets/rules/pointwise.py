@@ -21,6 +21,9 @@ from torch_xla_triton.compile.buckets.sizes import (
 from torch_xla_triton.compile.buckets.steps import POINTWISE, named, result_shape, rule
 from torch_xla_triton.dispatch.widening import NARROW
 
+# The arguments that are a number in one overload of an operator, and a tensor in another.
+_OPERANDS = ("self", "other", "exponent", "min", "max", "value", "weight", "x", "n")
+
 
 def elementwise(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` on the tensors, once their real elements are in the same places."""
@@ -49,6 +52,10 @@ def _pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(isinstance(each, Size) for each in operands):
         return elementwise(op, *args, **kwargs)
 
+    if any(
+        isinstance(x, Size) and name not in _OPERANDS for name, x in named(op, args, kwargs).items()
+    ):
+        raise NoRule("a setting that changes")
     # PyTorch does not round a Python number to 16 bits before it computes, but it would a tensor.
     dtype = scope().example.dtype
     is_double = any(x.dtype == torch.float64 for x in operands if isinstance(x, Padded))
