@@ -38,7 +38,7 @@ def test_overlapping_frames():
     check(function, random(2, 11, 3).requires_grad_())
 
 
-@pytest.mark.parametrize("is_compiled", [True])
+@pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_spectrogram_and_back(is_compiled, fresh_compiler):
     def function(x, window):
         spectrum = torch.stft(x, 16, 4, 12, window, normalized=True, return_complex=True)
@@ -47,6 +47,23 @@ def test_a_spectrogram_and_back(is_compiled, fresh_compiler):
 
     compiled = torch.compile(function, fullgraph=True) if is_compiled else None
     check(function, random(2, 50).requires_grad_(), torch.hann_window(12), on_xla=compiled)
+
+
+def test_inverse_spectrograms_of_odd_sizes_and_other_lengths():
+    def function(z):
+        return (
+            torch.istft(z, 9, 2, length=30),
+            torch.istft(z[0], 5, 5, center=False, onesided=False),
+            torch.istft(z, 5, 2, 4, normalized=True, return_complex=True),
+        )
+
+    check(function, random(2, 5, 6, dtype=torch.complex64).requires_grad_())
+
+
+def test_windows_that_leave_gaps_raise():
+    z, window = random(5, 6, dtype=torch.complex64).to("xla"), torch.hann_window(8).to("xla")
+    with pytest.raises(RuntimeError, match="istft: the windows overlap and add to 0"):
+        torch.istft(z, 8, 8, window=window).cpu()
 
 
 class Speech(nn.Module):

@@ -107,6 +107,22 @@ def test_a_singular_matrix_raises_at_the_call(function):
         function(torch.tensor([[1.0, 2], [2, 4]]).to("xla"))
 
 
+def test_a_singular_matrix_raises_in_a_compiled_function(fresh_compiler):
+    function = torch.compile(lambda x: linalg.inv(x * 2) + 1, fullgraph=True)
+    x = torch.tensor([[1.0, 2], [2, 4]])
+    torch.testing.assert_close(function((x + 1).to("xla")).cpu(), linalg.inv(x * 2 + 2) + 1)
+    with pytest.raises(RuntimeError, match=r"linalg\.inv: the input matrix is singular"):
+        function(x.to("xla")).cpu()
+
+
+def test_nans_and_wrong_pivots_raise_when_they_are_read():
+    x = random(3, 3).to("xla")
+    with pytest.raises(RuntimeError, match=r"linalg\.svd: .* contains nan"):
+        linalg.svdvals(x * torch.nan).cpu()
+    with pytest.raises(RuntimeError, match="pivot 0 is not between 1 and 3"):
+        linalg.lu_solve(x, torch.arange(3).int().to("xla"), x).cpu()
+
+
 @sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
 def test_decompositions_of_degenerate_matrices(dtype):

@@ -152,6 +152,17 @@ def test_torchao_integer_product(few_configs):
     )
 
 
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_torchao_float8_training_uncompiled(recipe):
+    float8 = load("torchao.float8")
+    model, x = torch.nn.Sequential(torch.nn.Linear(32, 16)), torch.randn(2, 16, 32)
+    expected = torch.autograd.grad(model(x).square().sum(), model[0].weight)[0]
+    config = float8.Float8LinearConfig.from_recipe_name(recipe)
+    float8.convert_to_float8_training(model.to("xla"), config=config)
+    model(x.to("xla")).square().sum().backward()
+    assert (model[0].weight.grad.cpu() - expected).norm() < 0.1 * expected.norm()
+
+
 def test_torchao_blockwise_float8(few_configs):
     module, x = load("torchao.kernel.blockwise_quantization"), torch.randn(128, 256)
     codes, scales = launched(module.fp8_blockwise_weight_quant, x)

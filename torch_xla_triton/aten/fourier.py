@@ -87,3 +87,46 @@ def _short_time_transform(signal: Tensor, *args: Any, **options: Any) -> Any:
     if not signal.requires_grad or options.get("align_to_window"):
         return NotImplemented
     return _refs.stft(signal, center=False, **options)
+
+
+@override("istft", Stage.REWRITE)
+def _inverse_short_time_transform(
+    spectra: Tensor,
+    size: int,
+    hop: int | None = None,
+    width: int | None = None,
+    window: Tensor | None = None,
+    is_centered: bool = True,
+    is_normalized: bool = False,
+    is_one_sided: bool | None = None,
+    length: int | None = None,
+    is_complex: bool = False,
+) -> Any:
+    """PyTorch's kernel reads a value to check the window, and its decomposition fails for an odd
+    size. Arguments that do not fit are left to that kernel, for its error.
+    """
+    if not (spectra.is_complex() and spectra.dim() in (2, 3) and spectra.numel()):
+        return NotImplemented
+    hop, width = size // 4 if hop is None else hop, size if width is None else width
+    bins, count = spectra.shape[-2:]
+    is_one_sided = bins != size if is_one_sided is None else is_one_sided
+    if not 0 < hop <= width <= size or bins != (size // 2 + 1 if is_one_sided else size):
+        return NotImplemented
+    window = spectra.real.new_ones(width) if window is None else window
+    total, start = size + hop * (count - 1), size // 2 if is_centered else 0
+    length = total - 2 * start if length is None else length
+    fits = window.shape == (width,) and window.device == spectra.device and length > 0
+    if not fits or (is_one_sided if is_complex else window.is_complex()):
+        return NotImplemented
+
+    def added_up(frames: Tensor) -> Tensor:
+        shape = [*frames.shape[:-2], total]
+        whole = torch.ops.aten.unfold_backward(frames, shape, len(shape) - 1, size, hop)
+        return whole[..., start : start + length]
+
+    window = pad(window, ((size - width) // 2, (size - width + 1) // 2))
+    weights = added_up((window * window).expand(count, size))
+    torch._assert_async(~(weights.abs() < 1e-11).any(), "istft: the windows overlap and add to 0.")
+    inverse = torch.fft.ifft if is_complex else torch.fft.irfft
+    signal = added_up(inverse(spectra.mT, size, norm="ortho" if is_normalized else None) * window)
+    return pad(signal / weights, (0, length - signal.shape[-1]))

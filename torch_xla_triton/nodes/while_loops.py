@@ -1,12 +1,18 @@
 """A loop of XLA's whose end depends on its values."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch._higher_order_ops.while_loop import while_loop_dense
 from torch_xla.core import xla_builder
 from torch_xla.core.xla_builder import Op
 
 from torch_xla_triton.nodes import Function, Node
+from torch_xla_triton.patching import replace
+from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
 
@@ -54,3 +60,38 @@ def repeat_while(
     shapes = list(map(xla_builder.mkshape, types, (operand.shape for operand in operands)))
     computation = xla_builder.create_computation("repeat_while", loop, shapes)
     return xlac.apply_computation(computation, types, operands)
+
+
+@replace("torch_xla.experimental.fori_loop", "_xla_while_loop_wrapper")
+def _while_loop(
+    condition: Function,
+    function: Function,
+    carried: Sequence[Any],
+    outer: Sequence[Any] | None = None,
+    fake_tensor: bool = False,
+) -> tuple[Any, ...]:
+    """torch_xla's loop mixes up its operands if the functions read other tensors."""
+    outer = tuple(outer or ())
+    # `torch.while_loop` gives bare values, and functions that expect them. `fori_loop` does not.
+    is_bare = not storage.is_wrapper(next(filter(torch.is_tensor, (*carried, *outer))))
+    is_cast, dtype = torch.is_autocast_enabled("xla"), torch.get_autocast_dtype("xla")
+    others = [each for each in outer if torch.is_tensor(each) and each.is_xla]
+
+    def call(given: Function, *state: torch.Tensor) -> Any:
+        state = tuple(map(storage.unwrap, state)) if is_bare else state
+        stand_ins = dict(zip(map(id, others), state[len(carried) :], strict=True))
+        with (
+            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, is_bare),
+            torch.autocast("xla", dtype, is_cast, False),
+        ):
+            return given(*state[: len(carried)], *(stand_ins.get(id(x), x) for x in outer))
+
+    def advance(*state: torch.Tensor) -> list[torch.Tensor]:
+        return [*call(function, *state), *state[len(carried) :]]
+
+    if all(torch.is_tensor(each) and each.is_xla for each in carried):
+        # What cannot be a loop of XLA's, such as a random draw, runs in Python.
+        with contextlib.suppress(RuntimeError):
+            state = repeat_while(functools.partial(call, condition), advance, [*carried, *others])
+            return tuple(map(storage.unwrap, state) if is_bare else state)[: len(carried)]
+    return while_loop_dense(condition, function, tuple(carried), outer)

@@ -52,12 +52,19 @@ def _layer_norm_backward(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor |
 def _group_norm(
     tensor: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, *numbers: Any
 ) -> Any:
-    """torch_xla takes its sizes as plain numbers, so Dynamo would compile again for each."""
+    """torch_xla takes its sizes as plain numbers, so Dynamo would compile again for each. Its
+    gradient also divides by the size of an empty batch.
+    """
     batch, channels, area, groups, epsilon = numbers
-    if not any(isinstance(size, torch.SymInt) for size in (batch, channels, area)):
+    if not tensor.numel():
+        normal, statistics = tensor.clone(), [tensor.new_zeros(batch, groups) for _ in range(2)]
+    elif any(isinstance(size, torch.SymInt) for size in (batch, channels, area)):
+        rows = tensor.reshape(1, batch * groups, -1)
+        normal, *statistics = torch.native_batch_norm(
+            rows, None, None, None, None, True, 0, epsilon
+        )
+    else:
         return NotImplemented
-    rows = tensor.reshape(1, batch * groups, -1)
-    normal, *statistics = torch.native_batch_norm(rows, None, None, None, None, True, 0, epsilon)
     result, shape = normal.view(tensor.shape), [channels, *[1] * (tensor.dim() - 2)]
     if weight is not None:
         result = result * weight.view(shape)

@@ -1,6 +1,7 @@
 """LU factorization with row exchanges, and the solutions, inverses and determinants from it."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch_xla_triton.aten.linalg import matrices
 from torch_xla_triton.aten.linalg.matrices import as_kernel, diagonal, implement, solve_triangle
 from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.nodes import loops
+from torch_xla_triton.xla.checks import Range
 from torch_xla_triton.xla.numerics import slice_at
 
 Tensor = torch.Tensor
@@ -82,6 +84,14 @@ def _factorize(whole: Tensor, may_exchange: bool = True) -> Tensors:
 def _factorize_with_status(whole: Tensor, *, pivot: bool = True) -> Tensors:
     factors, pivots = _factorize(whole, pivot)
     return factors, pivots, matrices.first_zero(diagonal(factors))
+
+
+@dispatch.asserts("lu_unpack linalg_lu_solve")
+def _pivots_are_rows(
+    factors: Tensor, pivots: Tensor, *rest: Any, **options: Any
+) -> Iterator[Range]:
+    if factors.dim() >= 2 and all(rest[1:]):  # `lu_unpack` may be told to ignore them.
+        yield Range(pivots, 1, factors.shape[-2], "LU: pivot {value} is not between 1 and {high}")
 
 
 @implement("lu_unpack")

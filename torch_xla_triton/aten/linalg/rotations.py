@@ -5,14 +5,17 @@ rotated at once, and partners change as in a round-robin tournament.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from torch_xla_triton import dispatch
 from torch_xla_triton.aten.linalg import matrices
 from torch_xla_triton.aten.linalg.matrices import as_kernel, identity, implement, product
 from torch_xla_triton.nodes import as_node, loops
 from torch_xla_triton.nodes.while_loops import repeat_while
+from torch_xla_triton.xla.checks import Range
 
 Tensor = torch.Tensor
 Tensors = tuple[Tensor, ...]
@@ -129,6 +132,13 @@ def _decompose(whole: Tensor, is_full: bool, has_vectors: bool) -> Tensors:
     if not has_vectors:
         return whole.new_zeros(0), values, whole.new_zeros(0)
     return (right.mH, values, left.mH) if is_wide else (left, values, right)
+
+
+@dispatch.asserts("_linalg_svd")
+def _has_no_nan(whole: Tensor, *args: Any, **options: Any) -> Iterator[Range]:
+    if whole.dtype in matrices.DTYPES:
+        message = "linalg.svd: the algorithm failed to converge, as the matrix contains {value}"
+        yield Range(whole.abs(), 0, torch.inf, message, on=whole)
 
 
 @implement("_linalg_svd")

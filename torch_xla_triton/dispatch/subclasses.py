@@ -1,0 +1,59 @@
+"""Tensor subclasses that wrap XLA tensors, such as torchao's float8 and quantized tensors."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+import wrapt
+from torch._C import _TorchDispatchModeKey
+from torch.utils._pytree import tree_leaves, tree_map
+
+from torch_xla_triton.patching import Function, leave_uncompiled, patch
+from torch_xla_triton.tensors import storage
+
+# The subclasses of these packages expect to be called as they are.
+_LEFT_ALONE = ("torch._subclasses.", "torch_xla.", "torch_xla_triton.")
+_seen: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def _is_on_xla(tensor: torch.Tensor) -> bool:
+    """Asks no method of a subclass that is still being built."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.XLA)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and storage.is_on_xla(value)
+
+
+@leave_uncompiled
+def _dispatch(original: Function, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch._C._get_dispatch_mode(_TorchDispatchModeKey.FUNCTIONAL) is not None:
+        return original(*args, **kwargs)  # A compiler is tracing.
+    # If the call also has plain XLA tensors, functionalization has already made them bare values,
+    # and expects bare results.
+    is_below = any(_is_plain(x) and not storage.is_wrapper(x) for x in tree_leaves((args, kwargs)))
+    with storage.functionalization_enabled():
+        if not is_below:
+            return original(*args, **kwargs)
+        args, kwargs = tree_map(lambda x: storage.wrap(x) if _is_plain(x) else x, (args, kwargs))
+        return tree_map(
+            lambda x: storage.unwrap(x) if _is_plain(x) else x, original(*args, **kwargs)
+        )
+
+
+@patch(torch.Tensor, "_make_wrapper_subclass")
+def _keep_views_inside(make: Function) -> Any:
+    """PyTorch calls a subclass's `__torch_dispatch__` with functionalization off. The XLA tensors
+    inside it would then have no views, and would lose writes. See Note [Views].
+    """
+
+    @functools.wraps(make)
+    def wrapper(cls: type, *args: Any, **kwargs: Any) -> torch.Tensor:
+        tensor = make(cls, *args, **kwargs)
+        if cls not in _seen and not cls.__module__.startswith(_LEFT_ALONE) and _is_on_xla(tensor):
+            _seen.add(cls)
+            wrapt.wrap_function_wrapper(cls, "__torch_dispatch__", _dispatch)
+        return tensor
+
+    return staticmethod(leave_uncompiled(wrapper))
