@@ -24,27 +24,31 @@ def repeat_while(
 
     Both are pure, as in Note [Nodes]. They may read other tensors, but draw no random numbers.
     """
-    device = tensors[0].device
-    test = Node("condition", lambda *state: [condition(*state).reshape(())], tensors, device)
-    body = Node("repeated", function, tensors, device)
-    if test.needs_key or body.needs_key:
-        raise NotImplementedError("On XLA, a while loop cannot draw random numbers.")
-    # The loop's state is `tensors`, and then the others that the two functions read.
-    operands, positions = list(tensors), {test: list[int](), body: list[int]()}
-    for node, found in positions.items():
-        for source in node.sources:
-            found.append(source if isinstance(source, int) else len(operands))
-            if not isinstance(source, int):
-                operands.append(source)
 
-    def call(node: Node, state: Op) -> Op:
-        return Op.call(node.computation, list(map(state.get_tuple_element, positions[node])))
+    def with_condition(*state: torch.Tensor) -> list[torch.Tensor]:
+        # The body tests the condition, since a failed check is not reported from elsewhere.
+        return [*state, condition(*state).reshape(())]
+
+    operands = with_condition(*tensors)
+    count = len(operands)
+    body = Node(
+        "repeated", lambda *state: with_condition(*function(*state)), tensors, tensors[0].device
+    )
+    if body.needs_key:
+        raise NotImplementedError("On XLA, a while loop cannot draw random numbers.")
+    # The loop's state is `tensors`, the condition, and the other tensors that the body reads.
+    positions = []
+    for source in body.sources:
+        positions.append(source if isinstance(source, int) else len(operands))
+        if not isinstance(source, int):
+            operands.append(source)
 
     def is_unfinished(state: Op) -> Op:
-        return call(test, state).get_tuple_element(0)
+        return state.get_tuple_element(count - 1)
 
     def advance(state: Op) -> Op:
-        owners = [call(body, state)] * len(tensors) + [state] * (len(operands) - len(tensors))
+        results = Op.call(body.computation, list(map(state.get_tuple_element, positions)))
+        owners = [results] * count + [state] * (len(operands) - count)
         return Op.tuple([owner.get_tuple_element(i) for i, owner in enumerate(owners)])
 
     def loop(*inputs: Op) -> Op:

@@ -70,6 +70,15 @@ def _add_product(name: str, z: Tensor, left: Tensor, right: Tensor, factor: comp
     return z + _scaled(left * right if name == "addcmul" else left / right, factor)
 
 
+@formula("lerp.Scalar lerp.Tensor")
+def _interpolate(start: Tensor, end: Tensor, weight: Any) -> Any:
+    """From the nearer end, which a weight of 0 or 1 then gives exactly."""
+    if not start.is_complex() or end.dtype != start.dtype:
+        return NotImplemented
+    weight, gap = as_tensor(weight, start.dtype, start.device), end - start
+    return torch.where(weight.abs() < 0.5, start + weight * gap, end - gap * (1 - weight))
+
+
 @formula("pow.Tensor_Scalar")
 def _power(z: Tensor, exponent: complex) -> Tensor:
     """CUDA too spares these exponents the logarithm."""
@@ -143,6 +152,12 @@ formula("ne.Scalar ne.Tensor")(lambda left, right: ~_are_equal(left, right))
 formula("isnan")(lambda z: torch.logical_or(*map(torch.isnan, parts(z))))
 formula("isinf")(lambda z: torch.logical_or(*map(torch.isinf, parts(z))))
 formula("nan_to_num")(lambda z, *values: joined(*(x.nan_to_num(*values) for x in parts(z))))
+
+
+@override("_efficientzerotensor", Stage.IMPLEMENT, bare=True, complex="always")
+def _zeros(size: list[int], **options: Any) -> Tensor:
+    """This is the gradient of `sgn`, and a missing tangent. torch_xla would make it on the CPU."""
+    return torch.zeros(size, **options)
 
 
 @override("angle", Stage.IMPLEMENT, complex="always")

@@ -17,7 +17,7 @@ _DATA = ("self", "tensors", "other", "src", "source", "values", "value", "grad_o
 needs_no_formula(
     """block_diag col2im diag_embed diagonal_backward im2col pixel_shuffle pixel_unshuffle
     select_backward slice_backward trace ones_like zeros_like full_like empty_like new_empty_strided
-    lift_fresh_copy channel_shuffle _chunk_cat"""
+    lift_fresh_copy channel_shuffle _chunk_cat masked_scatter_backward"""
 )
 
 
@@ -95,13 +95,14 @@ def _on_each_part(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> t
 
 
 @formula(
-    """constant_pad_nd cumsum embedding_dense_backward fill_.Scalar fill_.Tensor flip gather
-    index.Tensor index_add index_copy index_fill.int_Scalar index_fill.int_Tensor index_put_
-    _index_put_impl_ index_select masked_fill.Scalar masked_fill.Tensor masked_scatter mean mean.dim
-    neg put_ reflection_pad1d reflection_pad1d_backward reflection_pad2d reflection_pad2d_backward
-    reflection_pad3d reflection_pad3d_backward repeat replication_pad1d replication_pad1d_backward
-    replication_pad2d replication_pad2d_backward replication_pad3d replication_pad3d_backward roll
-    scatter.src scatter.value scatter_add sum sum.dim_IntList take tril triu""",
+    """constant_pad_nd cumsum fill_.Scalar fill_.Tensor flip gather
+    index.Tensor index_add index_copy index_fill.int_Scalar index_fill.int_Tensor index_put
+    index_put_ _index_put_impl _index_put_impl_ index_select masked_fill.Scalar masked_fill.Tensor
+    masked_scatter mean mean.dim neg put put_ reflection_pad1d reflection_pad1d_backward
+    reflection_pad2d reflection_pad2d_backward reflection_pad3d reflection_pad3d_backward repeat
+    replication_pad1d replication_pad1d_backward replication_pad2d replication_pad2d_backward
+    replication_pad3d replication_pad3d_backward roll scatter.src scatter.value scatter_add sum
+    sum.dim_IntList take tril triu _unsafe_index.Tensor _unsafe_index_put""",
     with_name=True,
 )
 def _part_by_part(name: str, first: torch.Tensor, *args: Any) -> Any:
