@@ -87,6 +87,14 @@ def test_more_columns_than_a_block(dtype):
     check(function, random(size, size + 6, dtype=dtype))
 
 
+def test_forward_mode_and_mapped_gradients():
+    def function(x):
+        mapped = torch.vmap(torch.func.grad(lambda m: linalg.solve(m, m[0] + 1).sum()), 1)
+        return torch.func.jacfwd(linalg.inv)(x[:, 0]), mapped(x)
+
+    check(function, random(2, 3, 2))
+
+
 def test_each_matrix_has_its_status():
     rows = [
         [[1, 2, 3], [2, 4, 6], [3, 6, 8]],

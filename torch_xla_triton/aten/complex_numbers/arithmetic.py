@@ -154,12 +154,6 @@ formula("isinf")(lambda z: torch.logical_or(*map(torch.isinf, parts(z))))
 formula("nan_to_num")(lambda z, *values: joined(*(x.nan_to_num(*values) for x in parts(z))))
 
 
-@override("_efficientzerotensor", Stage.IMPLEMENT, bare=True, complex="always")
-def _zeros(size: list[int], **options: Any) -> Tensor:
-    """This is the gradient of `sgn`, and a missing tangent. torch_xla would make it on the CPU."""
-    return torch.zeros(size, **options)
-
-
 @override("angle", Stage.IMPLEMENT, complex="always")
 def _angle(z: Tensor) -> Tensor:
     """torch_xla would run it on the CPU."""
