@@ -58,6 +58,7 @@ def test_values_and_gradients(function, dtype):
     check(function, *(random(3, 4, dtype=dtype, seed=seed).requires_grad_() for seed in (0, 1)))
 
 
+@pytest.mark.sweep
 def test_complex_constants_of_a_compiled_function(fresh_compiler):
     inputs = (random(3, 4, dtype=torch.complex64, seed=seed).requires_grad_() for seed in (0, 1))
     check(arithmetic, *inputs, on_xla=torch.compile(arithmetic, fullgraph=True))

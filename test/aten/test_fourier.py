@@ -49,6 +49,7 @@ def test_a_spectrogram_and_back(is_compiled, fresh_compiler):
     check(function, random(2, 50).requires_grad_(), torch.hann_window(12), on_xla=compiled)
 
 
+@pytest.mark.filterwarnings("ignore:A window was not", "ignore:The length of signal")
 def test_inverse_spectrograms_of_odd_sizes_and_other_lengths():
     def function(z):
         return (

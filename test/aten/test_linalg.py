@@ -87,6 +87,7 @@ def test_more_columns_than_a_block(dtype):
     check(function, random(size, size + 6, dtype=dtype))
 
 
+@sweep
 def test_forward_mode_and_mapped_gradients():
     def function(x):
         mapped = torch.vmap(torch.func.grad(lambda m: linalg.solve(m, m[0] + 1).sum()), 1)

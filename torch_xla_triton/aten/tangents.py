@@ -1,17 +1,10 @@
-"""The zeros that autograd makes for missing gradients and tangents."""
+"""The zeros into which forward-mode autograd copies a tangent, to give it its primal's strides."""
 
 import math
-from typing import Any
 
 import torch
 
 from torch_xla_triton.dispatch import Stage, override
-
-
-@override("_efficientzerotensor", Stage.IMPLEMENT, bare=True, complex="always")
-def _zeros(size: list[int], **options: Any) -> torch.Tensor:
-    """torch_xla would make it on the CPU."""
-    return torch.zeros(size, **options)
 
 
 @override("_new_zeros_with_same_feature_meta", Stage.REWRITE)

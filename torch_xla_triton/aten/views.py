@@ -115,6 +115,12 @@ def _view_as_type(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     )
 
 
+@override("squeeze_copy.dim squeeze_copy.dims", Stage.REWRITE)
+def _squeeze(tensor: torch.Tensor, dims: Any) -> Any:
+    """torch_xla refuses the dimension 0 of a tensor that has none, which PyTorch allows."""
+    return NotImplemented if tensor.dim() else tensor.squeeze(dims).clone()
+
+
 @override("unfold_copy", Stage.IMPLEMENT)
 def _unfold(tensor: torch.Tensor, dim: int, size: int, step: int) -> torch.Tensor:
     """torch_xla would run it on the CPU."""

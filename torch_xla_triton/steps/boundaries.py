@@ -72,7 +72,6 @@ def _watch_after_backward(run_backward: Function) -> Function:
 
 
 @patch("torch_xla._dynamo.dynamo_bridge", "extract_compiled_graph_helper", "extract_graph_helper")
-@patch("torch_xla.experimental.fori_loop", "_xla_while_loop")
 @patch("torch_xla.experimental.gradient_accumulation", "_gradient_accumulation")
 @patch("torch_xla.experimental.scan", "_scan_impl_flat")
 @patch("torch_xla.stablehlo", "_exported_program_to_stablehlo_bundle")

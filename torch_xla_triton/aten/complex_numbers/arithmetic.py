@@ -190,6 +190,17 @@ def _product_along(z: Tensor, *args: Any) -> Any:
     return result.unsqueeze(dim) if keepdim and z.dim() else result
 
 
+@formula("cumprod")
+def _running_product(z: Tensor, dim: int, dtype: torch.dtype | None) -> Any:
+    """Each round doubles the number of factors in every element."""
+    if not (dtype or z.dtype).is_complex:
+        return NotImplemented
+    result, span = torch.atleast_1d(z).to(dtype or z.dtype).movedim(dim, 0), 1
+    while span < len(result):
+        result, span = torch.cat([result[:span], result[span:] * result[:-span]]), 2 * span
+    return result.movedim(0, dim).reshape(z.shape).clone()
+
+
 @formula("var.correction std.correction", with_name=True)
 def _spread(name: str, z: Tensor, dim: Any, correction: Any, keepdim: bool) -> Tensor:
     x, y = (part.var(dim, correction=correction, keepdim=keepdim) for part in parts(z))

@@ -110,6 +110,9 @@ def solve_triangle(
     return numerics.triangular_solve(matrices, sides, **flags)
 
 
+_solve_as_node = as_node(solve_triangle)
+
+
 def grid(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """The numbers of the rows, as a column, and those of the columns."""
     rows, columns = (torch.arange(size, device=matrices.device) for size in matrices.shape[-2:])
@@ -147,11 +150,11 @@ def size_of(matrices: Tensor, dims: tuple[int, ...]) -> Tensor:
 
 
 @implement("linalg_solve_triangular")
-@as_kernel
-def _solve_triangular(
-    matrices: Tensor, sides: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Tensor:
-    return solve_triangle(matrices, sides, not upper, unitriangular, left)
+def _solve_triangular(name: str, matrices: Tensor, sides: Tensor, **options: bool) -> Tensor:
+    """Alone among the solvers, this one casts its right-hand sides."""
+    require_dtype(name, matrices)
+    flags = not options["upper"], options.get("unitriangular", False), options.get("left", True)
+    return _solve_as_node(matrices, sides.to(matrices.dtype), *flags)
 
 
 @implement("triangular_solve", autocast="nothing")
