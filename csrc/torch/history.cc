@@ -125,7 +125,8 @@ void ForgetComputedWrites() {
   bool is_settled = true;
   for (const c10::Storage& storage : History::Storages()) {
     auto state = BaseStateOf(storage);
-    if (!state || !IsPending(*state)) {
+    // One that is set aside and still has a history is the start of a padded buffer.
+    if (!state || !IsPending(*state) || IsSetAside(*state)) {
       NotesOf(Functional(storage)).history.reset();
     } else if (IsSyncedHere(*state)) {
       is_settled = false;

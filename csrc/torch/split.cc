@@ -90,7 +90,6 @@ SplitGraph::SplitGraph(const Timeline& timeline, const States& roots, const Part
 SplitGraph::Result& SplitGraph::ResultAt(Timeline::Place place, const torch::lazy::Value& value) {
   Result& result = results_[parts_.part_of[place]][{place, value.index}];
   result.value = value;
-  result.needs_buffer |= timeline_.entries[place].is_written;
   return result;
 }
 

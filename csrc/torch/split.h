@@ -49,7 +49,7 @@ class SplitGraph {
     // The storages that had it as their value, before a write in a later part.
     std::vector<c10::Storage> storages;
     torch::lazy::Value value;
-    // Whether it may not keep any padding: a stable part uses it, or it was written in place.
+    // Whether a stable part uses it, so that it may not keep any padding.
     bool needs_buffer = false;
   };
   // By place and output, so that equal parts give their results in the same order.

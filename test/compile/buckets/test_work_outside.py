@@ -42,7 +42,8 @@ def read_at_the_end(logits, ids, update):
 def metrics_before_the_update(logits, ids, update):
     loss, mask = shifted_loss(logits, ids), ids[:, 1:] > 2
     with torch.no_grad():
-        logs = logits[:, :-1].contiguous().log_softmax(-1)
+        scaled = logits[:, :-1].clone().div_(0.7)
+        logs = scaled.log_softmax(-1)
         entropy = (-(logs.exp() * logs).sum(-1) * mask).sum() / mask.sum()
         found = [entropy.item(), ((logs.argmax(-1) == ids[:, 1:]) & mask).sum().item()]
     update(loss)
