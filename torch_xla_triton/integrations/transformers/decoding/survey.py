@@ -11,7 +11,7 @@ from torch_xla_triton.integrations.transformers.decoding import rope, support
 # A `forward` from one of these packages treats all tokens alike, and follows the attention mask.
 _KNOWN_FORWARDS = {
     *("torch", "transformers", "torch_xla_triton", "accelerate", "peft", "trl", "liger_kernel"),
-    *("timm", "torchao", "contextlib"),
+    *("kernels", "timm", "torchao", "contextlib"),
 }
 # Not peft, whose hooks hand each layer an adapter for each row, or a place in the prompt.
 _KNOWN_HOOKS = {"torch", "transformers", "torch_xla_triton"}
