@@ -338,7 +338,7 @@ class Checker {
       const Tensor& original = call[*written_].toTensor();
       at::DimVector sizes = sizes_of(original);
       memory = Zeros({c10::multiply_integers(sizes) + kSharedMemory}, original);
-      written = RepeatsElements(*digest.written) ? memory[0].expand(sizes) : in_memory(sizes, 0);
+      written = RepeatsElements(*digest.written) ? memory[0].expand(sizes) : in_memory(sizes, 1);
     }
     torch::jit::Stack stack = StandIns(call, at::kCPU, [&](const Tensor& tensor) {
       Tensor small = Zeros(sizes_of(tensor), tensor);
@@ -347,7 +347,8 @@ class Checker {
       if (overlap == Overlap::No || small.dtype() != written.dtype()) return small;
       if (overlap == Overlap::Full) return small.sizes() == written.sizes() ? written : small;
       if (small.numel() > kSharedMemory) return small;
-      return in_memory(small.sizes(), small.numel() == written.numel());
+      // It starts just before the written tensor, unless it would then also end there.
+      return in_memory(small.sizes(), small.numel() == 1);
     });
     for (auto [position, limit] : plan_.limits)
       stack[position] = Limited(stack[position], std::min(limit, most));

@@ -58,6 +58,7 @@ REJECTED = {
     "one of its own elements": overlapping(lambda x: x.sub_(x[0])),
     "slice_scatter": lambda new: new(4, 3).slice_scatter(new(1, 3), 0, 0, 2),
     "values for indices": lambda new: assign(new(5, 2), new(3, **long), new(2, 2)),
+    "values for a mask": lambda new: assign(new(5), new(5) > -1, new(2)),
     "values of another dtype": lambda new: assign(new(5), new(2, **long), new(2, **double)),
 }
 
@@ -99,11 +100,12 @@ def test_what_cuda_takes_still_runs():
         x[:1].clone().expand(2, 2).zero_(),
         F.batch_norm(x.half(), x[0] * 0, x[0] * 0 + 1, x[0].half(), eps=0),
         x.clone().uniform_(1, 1),
+        (x > 1).trace().bool(),
     ]
     torch_xla.sync()
     assert [each.flatten().tolist() for each in results] == [
         *([7, 10, 15, 22], [1, 2, 3, 4], [True] * 4, [2, 4, 6, 8], [0.5, 1, 1.5, 2]),
-        *([2, 4, 6, 8], [0] * 4, [1, 4, 3, 8], [1] * 4),
+        *([2, 4, 6, 8], [0] * 4, [1, 4, 3, 8], [1] * 4, [True]),
     ]
     assert torch.equal(state, torch.get_rng_state())
 

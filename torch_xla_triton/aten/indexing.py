@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torch_xla_triton.aten.argument_checks import check_values
 from torch_xla_triton.dispatch import Stage, declare, override, widening
 from torch_xla_triton.patching import Function
 from torch_xla_triton.runtime import cuts
@@ -144,7 +145,10 @@ def _index_put(
     """
     if (filled := _filled(tensor, indices, values, accumulate)) is not None:
         return tensor.copy_(filled)
+    has_mask = any(index is not None and index.itemsize == 1 for index in indices)
     indices = _as_positions(tensor, indices)
+    if has_mask:
+        check_values(tensor, indices, values)
     if not accumulate or tensor.dtype not in widening.NARROW:
         return kernel(tensor, indices, values, accumulate, *unsafe)
     return tensor.copy_(kernel(tensor.float(), indices, values.float(), True, *unsafe))

@@ -32,7 +32,7 @@ from torch_xla_triton.patching import Function, leave_uncompiled
 
 # These are about memory, which a stand-in does not share, or get their arguments from autograd.
 _UNCHECKED = re.compile(
-    r"set_|resize\w*|record_stream|is_set_to|lift\w*|clone|view_copy|.*(empty|_backward).*"
+    r"set_|resize\w*|record_stream|is_set_to|lift\w*|clone|.*(empty|_backward).*"
 )
 # Other private operators trust their callers, so the CPU's kernel could end the process.
 _PRIVATE_WITH_CHECKS = re.compile(
@@ -51,7 +51,7 @@ _ABOUT_KINDS = re.compile(
 # CUDA has kernels for more of the rarer dtypes, and for a few integers.
 _LACK_OF_THE_CPU = re.compile(
     r"not implemented for '(Half|BFloat16|ComplexHalf|Float\d\w+|UInt\d+)'|Could not run"
-    r'|not supported on CPU|deterministic|"(abs|histogram)_cpu" not implemented'
+    r'|on (the )?CPU|deterministic|"(abs_cpu|histogram_cpu|nansum_cpu|trace)" not implemented'
 )
 _OVERFLOW_OF_16_BITS = re.compile(r"type (at|c10)::(Half|BFloat16) without overflow")
 
@@ -91,10 +91,12 @@ def _install(name: str, schema: Any, key: str) -> None:
     family = name.partition(".")[0]
     tags = torch._C._get_operation_overload(schema.name, schema.overload_name)[2]
     types = {argument.name: str(argument.real_type) for argument in schema.arguments}
-    on_meta = not _UNCHECKED.fullmatch(family)
+    on_meta = not (_UNCHECKED.fullmatch(family) or name.startswith("view_copy.dtype"))
     on_cpu = (
         on_meta
         and (not family.startswith("_") or bool(_PRIVATE_WITH_CHECKS.fullmatch(family)))
+        # On these, with pivots of zero or with integers, the CPU's kernel ends the process.
+        and not (any("pivots" in each for each in types) or family == "mvlgamma_")
         and ("generator" in types or torch.Tag.nondeterministic_seeded not in tags)
     )
     inputs = [each for each, type_ in types.items() if "Tensor" in type_ and each != "out"]
@@ -103,7 +105,8 @@ def _install(name: str, schema: Any, key: str) -> None:
     limits = [
         (position, 0 if "pad" in argument else size + 1)
         for position, (argument, type_) in enumerate(types.items())
-        if type_.strip("]").endswith("int") and not re.search("dim|reduction|path", argument)
+        if type_.strip("]").lower().endswith("int")
+        and not re.search("dim|reduction|path", argument)
     ]
     _tensors.check_arguments(
         name,

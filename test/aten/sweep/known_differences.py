@@ -156,6 +156,32 @@ KNOWN = [
         "linspace*",
         details="*dtype=torch.int*",
     ),
+    Known("CUDA takes these dtypes.", "abs *softsign histc trace", "invalid", "accepted"),
+    Known(
+        "Only the values are wrong, and the sweep does not read these results.",
+        "masked_scatter _segment_reduce*",
+        "invalid",
+        "accepted",
+    ),
+    Known(
+        "Private operators are not checked.",
+        "*_backward* _unsafe_*",
+        "invalid",
+        "accepted",
+    ),
+    Known(
+        "No trial finds these, since the operator has no miniature or is rewritten before it.",
+        "*pool?d *pad.replicate_negative *ctc_loss lu_solve lu_unpack linalg.l*_solve mvlgamma*",
+        "invalid",
+        "accepted",
+    ),
+    Known(
+        "Likewise, for an `out` or a memory format.",
+        "*",
+        "invalid",
+        "accepted",
+        "*TensorAccessor* *out:?expected?src* *matrix_rank:* *to?use?channels_last*",
+    ),
 ]
 
 

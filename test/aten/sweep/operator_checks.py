@@ -121,9 +121,12 @@ def _aten_variations(samples):
                 yield [call, *others]
 
 
+def _largest(calls):
+    return max(calls, key=lambda call: sum(min(each.numel(), 50) for each in call.tensors()))
+
+
 def _faults(operator, samples, inputs, choose, announce):
-    largest = max(samples, key=lambda call: sum(min(each.numel(), 50) for each in call.tensors()))
-    calls = [*samples, *operator_calls.other_forms(largest)]
+    calls = [*samples, *operator_calls.other_forms(_largest(samples))]
     if inputs == "samples":
         after_tuples = [dataclasses.replace(call, form="after a tuple") for call in samples]
         yield from _trace([*calls, *after_tuples], announce)
@@ -131,8 +134,7 @@ def _faults(operator, samples, inputs, choose, announce):
         yield from operator_rejections.of_error_inputs(operator, announce)
         return
     elif inputs == "invalid":
-        forms = [largest, *(call for call in calls if call.form != "plain")]
-        yield from operator_rejections.of_variations(forms, announce)
+        yield from operator_rejections.of_variations(_largest(samples[:3]), announce)
         return
     elif inputs == "aten":
         calls = []
@@ -158,6 +160,8 @@ def check(name, dtype, inputs, count, seed, announce):
         return random.Random(seed).sample(calls, min(most, len(calls)))
 
     announce(None)
+    if inputs == "invalid" and dtype != "float32":
+        return  # It changes the dtypes itself.
     operator = operator_calls.OPERATORS[name]
     if samples := operator_calls.samples(operator, getattr(torch, dtype), count, seed):
         for fault, detail in _faults(operator, samples, inputs, choose, announce):

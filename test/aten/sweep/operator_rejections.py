@@ -2,6 +2,7 @@
 
 import re
 
+import known_differences
 import operator_calls
 import torch
 from operator_outcomes import on_cpu, summary
@@ -66,6 +67,8 @@ def _invalid(call):
 
 def _judge(call, announce, is_read=False):
     announce(None)
+    if known_differences.is_undefined(call):
+        return
     theirs = _error(call, "cpu")
     announce(call)
     ours = _error(call, "xla", is_read)
@@ -86,9 +89,9 @@ def of_error_inputs(operator, announce):
         yield from _judge(call, announce, is_read=True)
 
 
-def of_variations(calls, announce):
+def of_variations(sample, announce):
     """Nothing is compiled."""
-    for call in calls:
-        call = call.map(torch.detach)
+    sample = sample.map(torch.detach)
+    for call in sample, *operator_calls.other_forms(sample):
         for each in call, *_invalid(call):
             yield from _judge(each, announce)

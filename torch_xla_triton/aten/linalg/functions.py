@@ -71,8 +71,10 @@ def _least_squares(
     driver = (driver or "gelsy").lower()
     if driver not in ("gels", "gelsy", "gelsd", "gelss"):
         raise RuntimeError("torch.linalg.lstsq: `driver` must be gels, gelsy, gelsd or gelss.")
+    if whole.dim() < 2:
+        raise RuntimeError("torch.linalg.lstsq: input must have at least 2 dimensions.")
     are_vectors = sides.dim() == 1 or sides.shape == whole.shape[:-1]
-    fits = sides.dim() > 0 and whole.dim() >= 2 and whole.dim() - sides.dim() in (0, are_vectors)
+    fits = sides.dim() > 0 and whole.dim() - sides.dim() in (0, are_vectors)
     sides = sides[..., None] if are_vectors else sides
     if not fits or sides.shape[-2] != whole.shape[-2]:
         shapes = f"{[*whole.shape]} and {[*sides.shape]}"
