@@ -39,11 +39,12 @@ struct Plan {
 };
 
 // What PyTorch would find for two tensors on CUDA, short of the cases that it leaves open.
-Overlap OverlapOf(const Wrapper& written, const Wrapper* other) {
+// `grown` is the geometry that `written` is about to get, if any.
+Overlap OverlapOf(const Wrapper& written, const Wrapper* other, const Tensor& grown = {}) {
   if (!other || &StorageOf(written) != &StorageOf(*other)) return Overlap::No;
   if (other == &written) return Overlap::Full;
   if (RootOf(written) != RootOf(*other) || UnknownSince(written)) return Overlap::No;
-  Tensor first = GeometryOf(written), second = GeometryOf(*other);
+  Tensor first = grown.defined() ? grown : GeometryOf(written), second = GeometryOf(*other);
   if (!first.is_non_overlapping_and_dense() || !second.is_non_overlapping_and_dense())
     return Overlap::No;
   auto bytes = [](const Tensor& tensor) {
@@ -105,6 +106,8 @@ struct Digest {
   // False for a compiler's stand-ins, subclasses and sparse tensors.
   bool is_plain = true;
   bool has_overlap;
+  // Whether another tensor is in the storage that is written.
+  bool has_neighbor = false;
 
  private:
   static uint64_t Mixed(uint64_t digest, uint64_t word) {
@@ -122,6 +125,8 @@ struct Digest {
     if (!is_plain) return;
     Overlap overlap = written ? OverlapOf(*written, wrapper) : Overlap::No;
     has_overlap |= overlap == Overlap::Partial || (overlap == Overlap::Full && seen_whole++);
+    has_neighbor |=
+        written && wrapper && wrapper != written && &StorageOf(*wrapper) == &StorageOf(*written);
     at::IntArrayRef sizes = tensor.sizes();
     Mix(uint64_t(tensor.scalar_type()) | uint64_t(overlap) << 8 | sizes.size() << 16 |
         uint64_t(tensor.unsafeGetTensorImpl()->is_wrapped_number()) << 32);
@@ -247,7 +252,9 @@ class Checker {
     Digest digest(call, writes ? Followed(call[*written_].toTensor()) : nullptr);
     for (size_t i = 0; i < is_scalar_.size(); ++i) digest.Add(call[i], is_scalar_[i]);
     uint64_t whole = digest.of_kinds + digest.of_sizes;
-    if (!digest.is_plain || accepted.count(whole)) return;
+    if (!digest.is_plain) return;
+    if (digest.has_neighbor && shared_ && !outs_.empty()) RefuseGrowth(call, *digest.written);
+    if (accepted.count(whole)) return;
 
     Bare bare;
     if (shared_) RaiseIfCertain(Try(call.op, OnMeta(call), shared_), "meta");
@@ -259,6 +266,23 @@ class Checker {
     }
     if (accepted.size() >= kMaxAccepted) accepted.clear();
     accepted.insert({whole, ~digest.of_kinds});
+  }
+
+  // An `out` that is too small grows in its storage, where it may come to cover an input.
+  void RefuseGrowth(const OperatorCall& call, const Wrapper& out) const {
+    Bare bare;
+    torch::jit::Stack stack = OnMeta(call);
+    Tensor result = stack[*written_].toTensor();
+    if (Try(call.op, stack, shared_) || result.numel() <= out.numel()) return;
+    int64_t start = out.storage_offset();
+    Tensor grown = RowMajor({start + result.numel()}, result.scalar_type()).slice(0, start);
+    for (size_t i = 0; i < *written_; ++i) {
+      const Wrapper* input = call[i].isTensor() ? Followed(call[i].toTensor()) : nullptr;
+      TORCH_CHECK(OverlapOf(out, input, grown) != Overlap::Partial,
+                  "unsupported operation: some elements of the input tensor and the written-to "
+                  "tensor refer to a single memory location. Please clone() the tensor before "
+                  "performing the operation.");
+    }
   }
 
   bool IsClearedByOwnCheck(const OperatorCall& call) const {

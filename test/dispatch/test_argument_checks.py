@@ -44,6 +44,7 @@ REJECTED = {
     "a fill that overflows": lambda new: new(3, **half).fill_(1e9),
     "a masked fill that overflows": lambda new: new(3, **half).masked_fill(new(3) > 1, -1e9),
     "full": lambda new: torch.full([3], 300, **byte, device=new().device),
+    "padding that overflows": lambda new: F.pad(new(3, **half), (1, 1), value=1e9),
     "full_like": lambda new: torch.full_like(new(3, **half), 1e9),
     "a float alpha": lambda new: torch.add(new(3, **long), 1, alpha=0.5),
     "a negative power": lambda new: new(3, **long) ** -1,
@@ -56,6 +57,7 @@ REJECTED = {
     "a shifted copy": overlapping(lambda x: x[1:].copy_(x[:-1])),
     "a transposed operand": overlapping(lambda x: x[:4].view(2, 2).add_(x[:4].view(2, 2).t())),
     "one of its own elements": overlapping(lambda x: x.sub_(x[0])),
+    "an out that grows": lambda new: torch.gather(new(5), 0, (x := new(3, **long))[1:], out=x[:1]),
     "slice_scatter": lambda new: new(4, 3).slice_scatter(new(1, 3), 0, 0, 2),
     "values for indices": lambda new: assign(new(5, 2), new(3, **long), new(2, 2)),
     "values for a mask": lambda new: assign(new(5), new(5) > -1, new(2)),
@@ -63,6 +65,7 @@ REJECTED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 @pytest.mark.parametrize("name", REJECTED)
 def test_the_error_is_pytorchs(name):
     with pytest.raises(Exception) as expected:

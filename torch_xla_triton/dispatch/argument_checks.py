@@ -103,10 +103,9 @@ def _install(name: str, schema: Any, key: str) -> None:
     has_shapes = len(inputs) > 1 or (torch.Tag.pointwise not in tags and "device" not in types)
     size = next((size for words, size in _MINIATURE_SIZES.items() if re.search(words, family)), 1)
     limits = [
-        (position, 0 if "pad" in argument else size + 1)
+        (position, 0 if "padding" in argument else size + 1)
         for position, (argument, type_) in enumerate(types.items())
-        if type_.strip("]").lower().endswith("int")
-        and not re.search("dim|reduction|path", argument)
+        if type_.strip("]").endswith("int") and not re.search("dim|reduction|path", argument)
     ]
     _tensors.check_arguments(
         name,
