@@ -171,6 +171,13 @@ def test_a_full_cache_grows(monkeypatch):
     check_outputs(models("mistral"), prompts(5), max_new_tokens=70, min_new_tokens=70)
 
 
+def test_a_text_beyond_the_context_raises():
+    _, model = models("gpt2", n_positions=12, n_layer=1)
+    with pytest.raises(RuntimeError, match="embedding: index 12 is out of bounds for size 12"):
+        on_xla(model, prompts(5), max_new_tokens=9, min_new_tokens=9).cpu()
+    assert on_xla(model, prompts(5), max_new_tokens=8, min_new_tokens=8).cpu().shape == (1, 13)
+
+
 @sweep
 def test_a_text_may_fill_the_context():
     check(models("gpt2", n_positions=22), prompts(5, 3), max_new_tokens=17, min_new_tokens=17)

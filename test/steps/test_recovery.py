@@ -52,6 +52,15 @@ def train(model, optimizer, x, ending="sync"):
     optimizer.zero_grad()
 
 
+def test_an_assertion_of_a_failed_graph_is_dropped():
+    x = torch.rand(3).to("xla")
+    torch._assert_async(too_large(x) != 0)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch_xla.sync()
+    torch._assert_async(x.sum() >= 0)
+    assert (x * 2).sum().item() > 0
+
+
 OPTIMIZERS = {
     "AdamW": lambda parameters: torch.optim.AdamW(parameters, 0.01, eps=1e-3),
     "SGD": lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9),

@@ -162,6 +162,13 @@ def test_sharing_a_spoiled_tensor_raises(table, on_gpu):
         pytest.skip("needs a CUDA build of torch")
     with raising(SEVEN):
         torch.from_dlpack(xla(table)[xla([7])])
+    x = xla(table)
+    shared = torch.from_dlpack(x)
+    x += x[xla([7])]
+    with raising(SEVEN):
+        torch_xla.sync()
+    torch_xla.sync()
+    assert_close(shared, table)
 
 
 def test_a_loop_reports_its_first_failure(table):
@@ -219,6 +226,18 @@ def test_only_the_branch_that_runs_is_checked(table):
     assert_close(chosen(False), table[:1])
     with raising(SEVEN):
         chosen(True)
+
+
+def test_a_loss_beside_a_padded_graph(fresh_compiler):
+    """Its small graph is computed on the host, or padded too."""
+    double = torch.compile(lambda x: x * 2)
+    for rows in (3, 5, 6, 7):
+        x, targets = torch.randn(rows, 4), torch.randint(4, (rows,))
+        loss = F.cross_entropy(double(xla(x)), xla(targets))
+        assert_close(loss, F.cross_entropy(x * 2, targets))
+    for read in (F.cross_entropy, lambda x, i: x.gather(1, i[:, None])):
+        with raising("255 is out of bounds"):
+            read(double(xla(torch.randn(9, 4))), xla([0] * 8 + [255])).cpu()
 
 
 def test_eager_mode(table):

@@ -119,7 +119,7 @@ def _enough_to_scatter(tensor: Any, mask: Any, source: Any) -> Ranges:
 
 @asserts("repeat_interleave.Tensor")
 def _repeats(repeats: Any, *, output_size: int | None = None) -> Ranges:
-    if output_size is not None:  # Otherwise the host reads them.
+    if output_size is not None and repeats.numel():  # With no size, the host reads them.
         yield Range(repeats, 0, output_size, "{value} repeats do not fit an output_size of {high}")
         text = "the repeats add up to {value}, but output_size is {high}"
         yield Range(repeats.sum(), output_size, output_size, text, on=repeats)

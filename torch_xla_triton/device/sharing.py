@@ -55,7 +55,13 @@ class _Share:
             value = storage.unwrap(self.base)
             if xlac.are_pending([value])[0]:
                 return  # The sync was of another device.
-            self._window(self.ordinary).copy_(self._window(memory.as_ordinary(value)))
+            try:
+                written = memory.as_ordinary(value)
+            except RuntimeError:
+                # It is spoiled, so the write is dropped. Otherwise every later sync would raise.
+                self.point_at_memory()
+                raise
+            self._window(self.ordinary).copy_(self._window(written))
             memory.wait_for_stream(self.ordinary.device)
         self.point_at_memory()
 

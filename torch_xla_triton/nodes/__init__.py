@@ -123,14 +123,13 @@ def _isolated(device: torch.device) -> Iterator[None]:
         # While the collector is off, all new objects stay in its youngest generation.
         was_collecting = gc.isenabled()
         gc.disable()
-        assertions = checks.swap_assertions(None)
         try:
-            yield
+            with checks.apart():
+                yield
         except BaseException as error:
             _forget_local_variables(error)
             raise
         finally:
-            checks.swap_assertions(assertions)
             gc.collect(0)
             if was_collecting:
                 gc.enable()

@@ -84,7 +84,7 @@ def _ends_in_blank_report(computation: Any, layout: Layout) -> bool:
 
 
 def _reached(computation: Any, computations: dict[int, Any]) -> set[int]:
-    reached, waiting = set(), [computation]
+    reached, waiting = set[int](), [computation]
     while waiting:
         new = {i for each in waiting.pop().instructions for i in each.called_computation_ids}
         waiting += [computations[each] for each in new - reached]

@@ -28,7 +28,7 @@ from torch_xla_triton.steps import training_steps
 from torch_xla_triton.steps.recorder import live_objects
 from torch_xla_triton.steps.training_steps import HostState
 from torch_xla_triton.tensors import storage
-from torch_xla_triton.xla import graphs, xlac
+from torch_xla_triton.xla import checks, graphs, xlac
 
 _ADVICE = (
     "\nNothing of that graph has run. Writes in place and optimizers' steps are undone from the"
@@ -69,6 +69,8 @@ def recover(newest_read: int) -> str:
 
 def _go_back(newest_read: int) -> None:
     spans, host_states = training_steps.take()
+    if (chain := checks.assertions()) is not None and xlac.are_pending([chain])[0]:
+        checks.swap_assertions(None)  # The next read would try the failed work again.
     _tensors.settle_deferred()  # Otherwise the next sync would compute views of failed work.
     writes = [_Written(*each) for each in _tensors.take_writes()]
     _tensors.set_pending_aside()
