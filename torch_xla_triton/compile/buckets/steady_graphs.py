@@ -27,7 +27,7 @@ _graphs: weakref.WeakValueDictionary[Any, "Counted"] = weakref.WeakValueDictiona
 def current_function() -> int | None:
     """Dynamo's number for the function that it is compiling."""
     own = torch._guards.CompileContext.current_compile_id()
-    return own and own.frame_id
+    return own.frame_id if own else None
 
 
 class Counted:
