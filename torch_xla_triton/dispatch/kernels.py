@@ -114,7 +114,8 @@ def wrap(name: str, key: str, wrapper: Function) -> None:
     """
     before, takes_keys = _next_layer(name, key)
     before = functools.partial(before, key_set(key)) if takes_keys else before
-    register(name, key, functools.partial(leave_uncompiled(wrapper), before))
+    leave_uncompiled(getattr(wrapper, "func", wrapper))  # It may be a `partial`.
+    register(name, key, functools.partial(wrapper, before))
 
 
 def implement(name: str, function: Function, bare: bool = False) -> None:

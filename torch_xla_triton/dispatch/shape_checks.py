@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.dispatch import kernels
-from torch_xla_triton.patching import leave_uncompiled
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import modes
 
@@ -43,7 +42,6 @@ def on_meta(name: str, *args: Any, **kwargs: Any) -> Any:
     return results
 
 
-@leave_uncompiled
 def check(
     name: str, kernel: Callable[..., Any], first: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
