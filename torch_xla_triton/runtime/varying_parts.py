@@ -126,7 +126,9 @@ def _padded(
     earlier_runs: int,
 ) -> Tensors:
     """Inputs that have true sizes are padded on the host."""
-    operands = [inputs[each] if isinstance(each, int) else each for each in found.sources]
+    operands: list[Any] = [
+        inputs[each] if isinstance(each, int) else each for each in found.sources
+    ]
     short = [i for i, x in enumerate(operands) if x.is_xla and x.shape != found.shapes[i]]
     if (earlier_runs + 1) * sum(operands[i].nbytes for i in short) > _BYTES_PER_COMPILATION:
         return []

@@ -71,7 +71,8 @@ def _settings(instruction: Any) -> tuple[int, ...]:
 
 def steps_of(module: Any) -> list[Step]:
     """With all calls inlined. The last is the tuple of results."""
-    computations, steps = {each.id: each for each in module.computations}, []
+    computations = {each.id: each for each in module.computations}
+    steps: list[Step] = []
 
     def add(computation: Any, arguments: Sequence[int] | None) -> int:
         places: dict[int, int] = {}
