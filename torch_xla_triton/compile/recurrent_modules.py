@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.variables.builder import VariableBuilder
 
 from torch_xla_triton.patching import Function, patch
+from torch_xla_triton.tensors.storage import is_on_xla
 
 
 @patch(VariableBuilder, "wrap_module")
@@ -17,7 +18,7 @@ def _allow_recurrent_modules(wrap_module: Function) -> Function:
 
     @functools.wraps(wrap_module)
     def wrapper(self: Any, module: torch.nn.Module) -> Any:
-        if isinstance(module, torch.nn.RNNBase) and any(p.is_xla for p in module.parameters()):
+        if isinstance(module, torch.nn.RNNBase) and any(map(is_on_xla, module.parameters())):
             with torch._dynamo.config.patch(allow_rnn=True):
                 return wrap_module(self, module)
         return wrap_module(self, module)

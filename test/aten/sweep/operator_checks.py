@@ -80,6 +80,14 @@ def _trace(calls, announce):
                 yield "XLA type", f"{call}: {tensor.dtype} is held as {held}"
 
 
+def _read(found):
+    """An error that the device has found is raised only here."""
+    try:
+        return on_cpu(found)
+    except RuntimeError as error:
+        return {"error": summary(error)}
+
+
 def _compare(calls, announce):
     """All in one graph, unless that fails."""
     pairs = [(_expected(call, announce), outcome(call, "xla")) for call in calls]
@@ -87,7 +95,7 @@ def _compare(calls, announce):
     if message is None:
         for call, (theirs, ours) in zip(calls, pairs, strict=True):
             announce(None)
-            if fault := difference(call, on_cpu(ours), theirs):
+            if fault := difference(call, _read(ours), theirs):
                 yield fault[0], f"{call}: {fault[1]}"
         return
     # A graph may fail where PyTorch raises, but only once.
