@@ -156,6 +156,7 @@ KNOWN = [
         "linspace*",
         details="*dtype=torch.int*",
     ),
+    Known("A check on the device has its own words.", "*", "refused", "error", "*It?was?called*"),
     Known("CUDA takes these dtypes.", "abs *softsign histc trace", "invalid", "accepted"),
     Known(
         "Only the values are wrong, and the sweep does not read these results.",
