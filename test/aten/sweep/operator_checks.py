@@ -107,14 +107,6 @@ def _compare(calls, announce):
         yield from _compare([call], announce)
 
 
-def _read(found):
-    """A check on the device raises only now."""
-    try:
-        return on_cpu(found)
-    except RuntimeError as error:
-        return {"error": summary(error)}
-
-
 def _sync():
     """Gives the error's message, if there is one."""
     try:
