@@ -209,6 +209,8 @@ class Stepper:
         if mask is not None and mask.shape != (self._batch, self._length + 1):
             raise Unfit("its attention mask differs in length from its cache")
         constants = {n: value for n, value in inputs.items() if n not in names} | {name: None}
+        # transformers 5.17 hands some of these on whole.
+        constants |= {n: inputs[n][..., -1:] for n in TOKEN_TYPES if inputs.get(n) is not None}
         if self._constants is None:
             self._fix(constants, mask)
         elif constants.keys() != self._constants.keys():
