@@ -5,6 +5,7 @@ import torch
 from against_cpu import check, random
 from torch import linalg
 
+import torch_xla_triton
 from torch_xla_triton.aten.linalg import matrices
 
 pytestmark = pytest.mark.usefixtures("clean_graph", "full_precision")
@@ -122,6 +123,18 @@ def test_a_singular_matrix_raises_in_a_compiled_function(fresh_compiler):
     torch.testing.assert_close(function((x + 1).to("xla")).cpu(), linalg.inv(x * 2 + 2) + 1)
     with pytest.raises(RuntimeError, match=r"linalg\.inv: the input matrix is singular"):
         function(x.to("xla")).cpu()
+
+
+def test_a_recorded_step_solves_and_decomposes():
+    def function(x):
+        return linalg.solve(x, x[0] + 1), linalg.eigvalsh(x), torch.fft.rfft(x).abs()
+
+    step = torch_xla_triton.replay(function)
+    for seed in range(4):
+        x = positive(random(3, 3, seed=seed))
+        torch.testing.assert_close(step(x.to("xla")), function(x), check_device=False)
+    with pytest.raises(RuntimeError, match="singular"):
+        step(torch.ones(3, 3).to("xla"))[0].cpu()
 
 
 def test_nans_and_wrong_pivots_raise_when_they_are_read():

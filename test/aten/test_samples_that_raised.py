@@ -14,6 +14,8 @@ FUNCTIONS = {
     "sides of another dtype": lambda x: torch.linalg.solve_triangular(
         x, x.detach().double(), upper=True
     ).detach(),
+    "gathering nothing": lambda x: x[0].gather(0, x.new_zeros(2, 0, dtype=torch.uint8)),
+    "filling a scalar": lambda x: x[0, 0].index_fill(0, x.new_zeros(1, dtype=torch.long), x[1, 1]),
     "the gradient of sgn": lambda x: x.sgn() * x,
 }
 

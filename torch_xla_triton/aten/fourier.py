@@ -25,12 +25,12 @@ _RULES: dict[str, Any] = {"check": True, "layout": "always_meta", "complex": "al
 def _over(
     dims: Sequence[int], kind: numerics.Transform, tensor: Tensor, last_length: int | None = None
 ) -> Tensor:
-    last = tuple(range(-len(dims), 0))
+    dims, last = tuple(dims), tuple(range(-len(dims), 0))
     lengths = [tensor.shape[dim] for dim in dims]
     lengths[-1] = last_length or lengths[-1]
     if not all(lengths) or tensor.dtype.to_real() not in (torch.float32, torch.float64):
         raise RuntimeError(f"XLA has no Fourier transform of {lengths} points of {tensor.dtype}.")
-    return numerics.fourier(kind, tensor.movedim(tuple(dims), last), lengths).movedim(last, dims)
+    return numerics.fourier(kind, tensor.movedim(dims, last), lengths).movedim(last, dims)
 
 
 def _over_any_number(dims: Sequence[int], kind: numerics.Transform, tensor: Tensor) -> Tensor:

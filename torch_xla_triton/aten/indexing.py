@@ -79,8 +79,8 @@ def _with_index(
 def _gather(
     kernel: Function, tensor: torch.Tensor, dim: int, index: torch.Tensor, **options: Any
 ) -> torch.Tensor:
-    """torch_xla fails on an empty tensor, and ends the process as for `index_select`."""
-    if not (index.numel() or tensor.numel()):
+    """torch_xla fails on an empty index, and ends the process as for `index_select`."""
+    if not index.numel():
         return tensor.new_zeros(index.shape)
     return kernel(tensor, dim, _on_its_own(index), **options)
 
@@ -88,6 +88,8 @@ def _gather(
 @override("index_fill.int_Tensor", Stage.REWRITE)
 def _fill_with_gradient(x: torch.Tensor, dim: int, index: torch.Tensor, value: torch.Tensor) -> Any:
     """The gradient of `value` calls `unique`, whose size the CPU has to find."""
+    if not x.dim() and not value.dim():  # The rule `scalars` would give both a dimension.
+        return x.view(1).index_fill(dim, index, value).view(()).clone()
     if not (value.requires_grad and x.dim() and x.is_floating_point()) or value.dim():
         return NotImplemented
     is_filled = x.new_zeros(x.size(dim), dtype=torch.bool).index_fill(0, index, True)

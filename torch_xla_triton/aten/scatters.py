@@ -31,6 +31,8 @@ declare("scatter_add", autocast="widest")
 )
 def _scatter(kernel: Function, tensor: Tensor, *args: Any, **options: Any) -> Tensor:
     """For a vector, PyTorch takes an index and a source with no dimensions. torch_xla does not."""
+    if not args[1].numel():  # PyTorch then takes an index with any number of dimensions.
+        return tensor.clone()
     if tensor.dim() == 1:
         args = tuple(
             torch.view_copy(each, [1]) if torch.is_tensor(each) and not each.dim() else each

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import wrapt
-from torch._C import _TorchDispatchModeKey
+from torch._C import DispatchKey, _TorchDispatchModeKey
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_xla_triton.patching import Function, leave_uncompiled, patch
@@ -19,7 +19,7 @@ _seen: weakref.WeakSet[type] = weakref.WeakSet()
 
 def _is_on_xla(tensor: torch.Tensor) -> bool:
     """Asks no method of a subclass that is still being built."""
-    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.XLA)
+    return torch._C._dispatch_keys(tensor).has(DispatchKey.XLA)
 
 
 def _is_plain(value: Any) -> bool:
@@ -28,8 +28,9 @@ def _is_plain(value: Any) -> bool:
 
 @leave_uncompiled
 def _dispatch(original: Function, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch._C._get_dispatch_mode(_TorchDispatchModeKey.FUNCTIONAL) is not None:
-        return original(*args, **kwargs)  # A compiler is tracing.
+    is_compiling = torch._C._get_dispatch_mode(_TorchDispatchModeKey.FUNCTIONAL) is not None
+    if is_compiling or torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.Functionalize):
+        return original(*args, **kwargs)
     # If the call also has plain XLA tensors, functionalization has already made them bare values,
     # and expects bare results.
     is_below = any(_is_plain(x) and not storage.is_wrapper(x) for x in tree_leaves((args, kwargs)))

@@ -79,7 +79,7 @@ def _while_loop(
     # `torch.while_loop` gives bare values, and functions that expect them. `fori_loop` does not.
     is_bare = not storage.is_wrapper(next(filter(torch.is_tensor, (*carried, *outer))))
     is_cast, dtype = torch.is_autocast_enabled("xla"), torch.get_autocast_dtype("xla")
-    others = [each for each in outer if torch.is_tensor(each) and each.is_xla]
+    others = [each for each in outer if torch.is_tensor(each) and storage.is_on_xla(each)]
 
     def call(given: Function, *state: torch.Tensor) -> Any:
         state = tuple(map(storage.unwrap, state)) if is_bare else state
@@ -93,7 +93,7 @@ def _while_loop(
     def advance(*state: torch.Tensor) -> list[torch.Tensor]:
         return [*call(function, *state), *state[len(carried) :]]
 
-    if all(torch.is_tensor(each) and each.is_xla for each in carried):
+    if all(torch.is_tensor(each) and storage.is_on_xla(each) for each in carried):
         # What cannot be a loop of XLA's, such as a random draw, runs in Python.
         with contextlib.suppress(RuntimeError):
             state = repeat_while(functools.partial(call, condition), advance, [*carried, *others])

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map
 
 from torch_xla_triton.dispatch import Stage, kernels, override
 from torch_xla_triton.dispatch.complex_numbers import formula, needs_no_formula
+from torch_xla_triton.tensors.storage import is_on_xla
 from torch_xla_triton.xla import instructions
 from torch_xla_triton.xla.arrays import Array
 
@@ -81,7 +82,7 @@ def _eye(*arguments: Any) -> torch.Tensor:
 def _on_each_part(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> torch.Tensor:
     def part(value: Any, index: int) -> Any:
         if torch.is_tensor(value):
-            return parts(value.to(dtype))[index] if value.is_xla else part(value.item(), index)
+            return parts(value.to(dtype))[index] if is_on_xla(value) else part(value.item(), index)
         return (value.real, value.imag)[index]
 
     operator, data = kernels.find(name), {key: arguments[key] for key in _DATA if key in arguments}
@@ -107,18 +108,21 @@ def _on_each_part(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> t
 )
 def _part_by_part(name: str, first: torch.Tensor, *args: Any) -> Any:
     """Calls that mix dtypes are left to the CPU, which refuses most of them."""
-    arguments = dict(zip(kernels.argument_names(name), (first, *args), strict=True))
+    arguments: dict[str, Any] = dict(zip(kernels.argument_names(name), (first, *args), strict=True))
     dtype = arguments.get("dtype") or first.dtype
     others = (arguments.get(key) for key in ("src", "source", "values"))
-    fit = all(each.dtype == dtype and each.is_xla for each in others if torch.is_tensor(each))
-    if not (dtype.is_complex and first.is_xla and fit) or type(arguments.get("alpha")) is complex:
+    fit = all(each.dtype == dtype and is_on_xla(each) for each in others if torch.is_tensor(each))
+    if (
+        not (dtype.is_complex and is_on_xla(first) and fit)
+        or type(arguments.get("alpha")) is complex
+    ):
         return NotImplemented
     return _on_each_part(name, arguments, dtype)
 
 
 @formula("cat stack", with_name=True)
 def _join(name: str, tensors: list[torch.Tensor], dim: int) -> Any:
-    if not all(tensor.is_xla for tensor in tensors):
+    if not all(is_on_xla(tensor) for tensor in tensors):
         return NotImplemented
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     return _on_each_part(name, {"tensors": tensors, "dim": dim}, dtype)
@@ -128,5 +132,5 @@ def _join(name: str, tensors: list[torch.Tensor], dim: int) -> Any:
 def _where(condition: torch.Tensor, *choices: Any) -> torch.Tensor:
     dtype = torch.result_type(*choices)
     device = next(each.device for each in (condition, *choices) if not is_number(each))
-    halves = (parts(as_tensor(choice, dtype, device)) for choice in choices)
-    return joined(*(torch.where(condition, *pair) for pair in zip(*halves, strict=True)))
+    (a, b), (c, d) = (parts(as_tensor(choice, dtype, device)) for choice in choices)
+    return joined(torch.where(condition, a, c), torch.where(condition, b, d))

@@ -1,5 +1,6 @@
 """The exponential, the rank and least squares."""
 
+import functools
 import math
 from typing import Any
 
@@ -37,7 +38,10 @@ def _exponential(whole: Tensor) -> Tensor:
     while len(powers) <= _GROUP:
         powers.append(product(powers[-1], powers[1]))
     *groups, series = (
-        sum(powers[i] * (1 / math.factorial(start + i)) for i in reversed(range(_GROUP)))
+        functools.reduce(
+            torch.add,
+            (powers[i] * (1 / math.factorial(start + i)) for i in reversed(range(_GROUP))),
+        )
         for start in range(0, _TERMS, _GROUP)
     )
     for group in reversed(groups):

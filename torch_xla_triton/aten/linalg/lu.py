@@ -115,7 +115,8 @@ def _unpack(
 @implement("linalg_lu")
 @as_kernel
 def _three_factors(whole: Tensor, *, pivot: bool = True) -> Tensors:
-    return torch.lu_unpack(*_factorize(whole, pivot), unpack_pivots=pivot)
+    factors, pivots = _factorize(whole, pivot)
+    return torch.lu_unpack(factors, pivots, unpack_pivots=pivot)
 
 
 @implement("linalg_lu_solve")
