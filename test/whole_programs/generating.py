@@ -6,7 +6,7 @@ import random
 import torch
 from tensors.random_programs import BLOCK, RANK, repeats
 
-from whole_programs import checking, vocabulary
+from whole_programs import checking, templates, vocabulary
 from whole_programs.checking import Line, is_leaf
 
 SHAPES = [(4, 4), (4, 4), (2, 4), (3, 4), (6,), (2, 3, 4), ()]
@@ -14,166 +14,6 @@ DTYPES = [torch.float32] * 12 + [torch.int32, torch.int64, torch.bfloat16] * 2
 DTYPES += [torch.float16, torch.float64, torch.bool, torch.complex64]
 # Larger numbers could round differently, or overflow.
 LARGEST = 10_000
-
-COPIES = [
-    "{x}.clone()",
-    "{x}.detach().clone()",
-    "{x}.clone(memory_format=torch.contiguous_format)",
-    "{x}.to(copy=True)",
-    "{x}.to(device, {x}.dtype, copy=True)",
-    "torch.tensor({x})",
-    "torch.asarray({x}.detach(), copy=True)",
-    "{x}.new_tensor({x})",
-    "torch.empty_like({x}).copy_({x})",
-    "torch.zeros({x}.shape, dtype={x}.dtype, device=device).copy_({x})",
-    "copy.deepcopy({x})",
-    "pickle.loads(pickle.dumps({x}.detach().clone()))",
-    "{x}.to('cpu', copy=True).to(device)",
-    "{x}.double().to({x}.dtype)",
-    "{x} + 0",
-    "{x} * 1",
-    "torch.cat([{x}])",
-    "{x}.repeat([1] * {x}.dim())",
-    "torch.alias_copy({x})",
-    "torch.mul({x}, 1, out={x}.new_empty(0))",
-    "torch.stack([{x}])[0]",
-    "torch.nn.functional.pad({x}, (0, 0))",
-    "{x}.roll(0)",
-    "{x}.new_zeros({x}.shape).add_({x})",
-    "{x}.type(torch.complex128).to({x}.dtype)",
-    "torch.from_numpy({x}.numpy(force=True).copy()).to(device)",
-    "torch.tensor({x}.tolist(), dtype={x}.dtype, device=device)",
-    "torch.func.vmap(torch.clone)({x})",
-    "torch.slice_scatter({x}, {x})",
-    "Twice.apply({x})",
-]
-ALIASES = [
-    "{x}.detach()",
-    "{x}.data",
-    "{x}[...]",
-    "{x}.view_as({x})",
-    "{x}.to(device)",
-    "{x}.contiguous()",
-    "copy.copy({x}.detach())",
-    "torch.as_tensor({x})",
-    "torch.nn.Parameter({x}.detach())",
-    "{x}.detach().requires_grad_()",
-    "{x}.flatten()",
-    "{x}.reshape({x}.shape[::-1])",
-    "{x}.squeeze()",
-    "{x}[None]",
-    "{x}.expand(2, *{x}.shape)",
-    "{x}.transpose(0, -1)",
-    "{x}.transpose(0, -1)",
-    "{x}[1:]",
-    "{x}[:2]",
-    "{x}[..., ::2]",
-    "{x}[-1]",
-    "{x}[..., 1]",
-    "{x}.chunk(2)[-1]",
-    "{x}.unbind(-1)[0]",
-    "{x}.diagonal()",
-    "{x}.unfold(-1, 2, 2)",
-    "{x}.as_strided({x}.shape[::-1], {x}.stride()[::-1])",
-    "{x}.view(torch.uint8).view({x}.dtype)",
-    "{x}.conj()",
-    "{x}.imag",
-    "torch.view_as_real({x})",
-    "torch.view_as_complex({x}.float().unflatten(-1, (-1, 2)))",
-    "{x}[:0]",
-    "{x}.new_empty(0).set_({x}.detach())",
-    "torch.nn.functional.dropout({x}, 0.0)",
-]
-# These change which elements a tensor has, and no value.
-RESHAPINGS = [
-    "{x}.t_()",
-    "{x}.transpose_(0, -1)",
-    "{x}.unsqueeze_(0)",
-    "{x}.squeeze_()",
-    "{x}.resize_({x}.shape[::-1]) if {x}.is_contiguous() else None",
-    "{x}.resize_as_({x}[0]) if {x}.is_contiguous() else None",
-    "{x}.set_()",
-    "{x}.detach_()",
-    "{x}.requires_grad_()",
-    "{x}.requires_grad_(False)",
-    "{x}.grad = None",
-]
-# `y` has the shape and dtype of `x`, and `n` is a small number.
-RESULTS = [
-    "{x} + {y}",
-    "{x} - {n}",
-    "{x} * {y}",
-    "-{x}",
-    "{x}.sum(0, dtype={x}.dtype)",
-    "{x}.flip(0)",
-    "{x}.detach().float().round().to(torch.int32)",
-    "{x}.detach().float().round().bfloat16()",
-    "{x}.float()",
-    "torch.stack([{x}, {y}])",
-    "torch.full_like({x}, {n})",
-    "{x}[[1, 0]]",
-    "{x}.float() @ {y}.float().mT",
-]
-# Here `y` also has memory of its own.
-WRITES = [
-    "{x}.add_({n})",
-    "{x}.mul_(2)",
-    "{x}.neg_()",
-    "{x}.sub_({y})",
-    "{x}.copy_({y})",
-    "{x}.copy_({y})",
-    "{x}.copy_(data({n}, {x}.shape, {x}.dtype))",
-    "{x}.fill_({n})",
-    "{x}.zero_()",
-    "{x}.data.add_({y}.detach())",
-    "{x}.detach().mul_(-1)",
-    "{x}[0] = {y}[-1]",
-    "{x}[..., 1:] += {n}",
-    "{x}[[1, 0]] = {y}[:2]",
-    "{x}.masked_fill_(data({n}, {x}.shape).to(device) > 0, {n})",
-    "{x}.clamp_(-{n}.5, {n}.5)",
-    "torch.add({y}, {n}, out={x})",
-    "torch._foreach_add_([{x}], [{y}])",
-    "torch._foreach_copy_([{x}], [{y}])",
-    "{x}.copy_({y}[0])",
-    "{x}.copy_({y}.double())",
-    "{x}.fill_({y}.detach().flatten()[0])",
-    "{x}.index_add_(0, torch.tensor([1, 0]).to(device), {y}[:2])",
-    "{x}[data({n}, {x}.shape).to(device) > 0] = {n}",
-    "{x}.addcmul_({y}, {y}, value=-1)",
-    "{x}.tril_()",
-    "torch.cat([{y}[1:], {y}[:1]], out={x})",
-    "torch.nn.init.constant_({x}, {n})",
-]
-READS = [
-    "{x}.detach().cpu().clone()",
-    "{x}.tolist()",
-    "{x}.sum().item()",
-    "{x}.flatten()[-1].item()",
-    "printed({x})",
-    "{x}.to('cpu', copy=True).detach().mul_(2)",
-    "torch.zeros({x}.shape, dtype={x}.dtype).copy_({x}.detach())",
-    "torch.equal({x}, {x}.clone())",
-]
-MODEL_CHANGES = [
-    "{m}.double().float()",
-    "{m}.cpu()._apply(torch.clone).to(device)",
-    "{m}.train(not {m}.training)",
-    "{m}.load_state_dict(Model({n}).state_dict())",
-    "{m}.first.bias.requires_grad_(False)",
-    "{m}.first.weight.data[0].mul_(0.5)",
-    "utils.clip_grad_norm_({m}.parameters(), 0.1)",
-    "utils.vector_to_parameters(data({n}, (28,)).to(device) / 8, {m}.parameters())",
-    "{o}.param_groups[0]['lr'] /= 2",
-]
-OPTIMIZERS = [
-    "SGD({p}, 0.25)",
-    "SGD({p}, 0.25, momentum=0.5)",
-    # A large epsilon keeps the rounding of a gradient near zero from deciding the step.
-    "Adam({p}, 0.03, eps=0.1)",
-    "AdamW({p}, 0.03, eps=0.1, amsgrad=True)",
-    "RMSprop({p}, 0.03, eps=0.1)",
-]
 
 
 class Writer:
@@ -254,18 +94,18 @@ class Writer:
             self.add(f"{name}.requires_grad_()")
 
     def copy(self):
-        self.assign("t", self.fill(COPIES, x=self.tensor()))
+        self.assign("t", self.fill(templates.COPIES, x=self.tensor()))
 
     def alias(self):
-        self.assign("t", self.fill(ALIASES, x=self.tensor()))
+        self.assign("t", self.fill(templates.ALIASES, x=self.tensor()))
 
     def compute(self):
         x = self.tensor()
-        self.assign("t", self.fill(RESULTS, x=x, y=self.alike(x)))
+        self.assign("t", self.fill(templates.RESULTS, x=x, y=self.alike(x)))
 
     def write(self):
         x = self.tensor(written=True)
-        statement = self.fill(WRITES, x=x, y=self.alike(x, apart=True))
+        statement = self.fill(templates.WRITES, x=x, y=self.alike(x, apart=True))
         if self.rng.random() < 0.3 or not self.add(statement):
             mode = self.rng.choice(["no_grad", "no_grad", "inference_mode"])
             self.add(f"with torch.{mode}(): {statement}")
@@ -282,13 +122,13 @@ class Writer:
         self.add(self.fill(ways, x=x, y=self.alike(x, written=True)))
 
     def reshape(self):
-        self.add(self.fill(RESHAPINGS, x=self.tensor(written=True)))
+        self.add(self.fill(templates.RESHAPINGS, x=self.tensor(written=True)))
 
     def forget(self):
         self.add(f"del {self.tensor(written=bool(self.thread))}")
 
     def read(self):
-        self.add(f"see({next(self.numbers)}, {self.fill(READS, x=self.tensor())})")
+        self.add(f"see({next(self.numbers)}, {self.fill(templates.READS, x=self.tensor())})")
 
     def sync(self):
         self.add(self.rng.choice(["sync()", "sync()", "sync(wait=True)"]))
@@ -362,7 +202,8 @@ class Writer:
         if any(name[0] == "m" for name in self.run.own()):
             return self.pick("m")
         model = self.assign("m", f"Model({self.rng.randrange(99)}).to(device)")
-        self.add(f"o{model[1:]} = torch.optim.{self.fill(OPTIMIZERS, p=f'{model}.parameters()')}")
+        optimizer = self.fill(templates.OPTIMIZERS, p=f"{model}.parameters()")
+        self.add(f"o{model[1:]} = torch.optim.{optimizer}")
         return model
 
     def train(self):
@@ -380,7 +221,7 @@ class Writer:
 
     def change_model(self):
         model = self.model()
-        self.add(self.fill(MODEL_CHANGES, m=model, o=f"o{model[1:]}"))
+        self.add(self.fill(templates.MODEL_CHANGES, m=model, o=f"o{model[1:]}"))
 
     def replay_training(self):
         model = self.model()
