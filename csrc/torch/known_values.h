@@ -1,4 +1,19 @@
-// Values that the host can work out by itself. See Note [Known values] in tensors/known_values.py.
+// Reads that the host can answer by itself.
+//
+// Note [Known values]
+//
+// Code written for CUDA often asks about its batch: `(labels != -100).sum().item()`, `mask.all()`.
+// As a graph, such a read queues behind the last step. The GPU would then idle while the rest of
+// this step is traced, and the host while it runs.
+//
+// So a small integer tensor that came from the host, or was made from numbers, keeps a formula: a
+// copy of the upload, and the operators since. `item` and `equal` follow the formula with PyTorch's
+// CPU kernels. Integer arithmetic is exact, so the answer is the device's. A single float has a
+// formula too, but only until something computes with it. Operators take part if they are declared
+// as `known`. None of those divides or indexes, since the device answers bad operands of those in
+// its own way.
+//
+// The lazy graph is traced as ever, and everything else uses the device's value, even `cpu()`.
 #pragma once
 
 #include <functional>

@@ -1,5 +1,5 @@
 // Ties a formula to what a bare value holds now. See Note [Known values] in
-// tensors/known_values.py.
+// known_values.h.
 //
 // torch_xla's own functions, such as its collectives, change a value in place without the
 // dispatcher. So a label holds only while the value has the same lazy node or buffer.
