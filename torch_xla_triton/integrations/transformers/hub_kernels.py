@@ -7,6 +7,7 @@ import torch
 
 from torch_xla_triton.integrations.transformers import releases
 from torch_xla_triton.patching import after_import, at_init
+from torch_xla_triton.tensors import storage
 
 
 @at_init()
@@ -24,7 +25,7 @@ def _wrap(module: Any) -> None:
 
     @functools.wraps(kernelize)
     def wrapper(model: torch.nn.Module, **options: Any) -> Any:
-        if any(parameter.is_xla for parameter in model.parameters()):
+        if any(map(storage.is_on_xla, model.parameters())):
             # Only a name is checked. A device that has no kernels gets PyTorch's layers.
             options["device"] = torch.device("xla")
         return kernelize(model, **options)
