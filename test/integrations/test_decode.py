@@ -385,11 +385,11 @@ def test_whisper():
 
 @pytest.mark.parametrize("kind", ["dynamic", pytest.param("longrope", marks=sweep)])
 def test_rope_that_changes_with_the_length(kind):
-    rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 1e2}
+    rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 1e2}
     if kind == "longrope":
         rope |= {"original_max_position_embeddings": 10}
         rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-    context = 10 if kind == "dynamic" else 20
+    context = 10 if kind == "dynamic" else 40
     pair = models(rope_parameters=rope, max_position_embeddings=context, num_hidden_layers=1)
     for count in 12, 12, 3:
         check(pair, prompts(5), max_new_tokens=count, min_new_tokens=count)
