@@ -11,7 +11,7 @@ import architectures
 import pytest
 import torch
 import transformers
-from kernels import assert_close, assert_equal, compilations, executions
+from kernels import assert_close, assert_equal, compilations, counter, executions
 from torch.utils._pytree import tree_map_only
 
 import torch_xla_triton
@@ -131,6 +131,11 @@ def assert_same(actual, expected):
         assert actual == expected
 
 
+def traces():
+    """Grows whenever a model's Python runs on XLA."""
+    return counter("xla::embedding_symint")
+
+
 def cache_of(outputs):
     return next(value for value in outputs.values() if isinstance(value, transformers.Cache))
 
@@ -142,9 +147,14 @@ def test_greedy_tokens_are_transformers_own(name, request):
     pair = models(name)
     tokens = check(pair, prompts(7, 3, 9), **EXACTLY_12)
     assert len(tokens[:, -12:].unique()) > 2
-    before = compilations()
-    check(pair, prompts(6, 13, 2, 5), max_new_tokens=20, min_new_tokens=20)
+    before, traced = compilations(), traces()
+    inputs = prompts(6, 13, 2, 5)
+    if name == "t5":  # As from Seq2SeqTrainer.
+        inputs["labels"] = inputs["input_ids"][:, :3]
+    check(pair, inputs, max_new_tokens=20, min_new_tokens=20)
+    # An encoder-decoder makes its first tokens on the device, at the batch's true size.
     assert compilations() <= before + 1
+    assert traces() == traced
 
 
 @sweep

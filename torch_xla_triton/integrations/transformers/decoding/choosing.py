@@ -76,7 +76,8 @@ def choose(logits: torch.Tensor, text: Text, rules: Rules) -> tuple[torch.Tensor
     scores, vocabulary = logits, torch.arange(logits.shape[1], device=logits.device)
     for rule in rules.processors:
         if isinstance(rule, _Processor):
-            vars(processor := object.__new__(rule.kind)).update(rule.attributes)
+            processor: Any = object.__new__(rule.kind)
+            processor.__dict__.update(rule.attributes)
             scores = processor(text.history, scores)
             continue
         acts = (rule.lengths[0] <= text.length) & (text.length < rule.lengths[1])

@@ -56,10 +56,12 @@ def with_padded_encoder(model: Any, survey: Survey) -> Any:
 
 
 def _encode_padded(model: Any, survey: Survey, inputs: dict[str, Any]) -> Any:
+    # Seq2SeqTrainer passes its labels, which reach the encoder's `**kwargs` and go unused.
+    inputs = {name: value for name, value in inputs.items() if name != "labels"}
     given = {name: value for name, value in inputs.items() if support.is_data(value)}
     mask, device = given.pop(_MASK, None), model.device
     wants_more = inputs.get("output_attentions") or inputs.get("output_hidden_states")
-    if wants_more or len(given) != 1 or not isinstance(*given.values(), torch.Tensor):
+    if wants_more or len(given) != 1 or not all(map(torch.is_tensor, given.values())):
         raise Unfit("its encoder has other inputs or outputs")
     [(name, source)] = given.items()
     batch, length = source.shape[:2]

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -53,7 +52,9 @@ class _StandIn:
         self._is_first = True
         self.processors: list[Any] = []
         self.chooser: choosing.Chooser | None = None
-        self.may_run_ahead, self.pad, self.is_drawing = False, None, False
+        self.may_run_ahead = self.is_drawing = False
+        # The token that the loop gives a finished row.
+        self.pad: int | None = None
         # What the chooser has made of the last call.
         self._chosen: rules.Chosen | None = None
         # For the outputs, on `device`.
@@ -65,7 +66,7 @@ class _StandIn:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:  # type: ignore[override]
         return type(self._model)
 
@@ -168,7 +169,7 @@ class _StandIn:
             stepper.close()
         if isinstance(result, torch.Tensor):
             return result.to(self._device)
-        fields = {}
+        fields: dict[str, Any] = {}
         for name, value in result.items():
             if name in self.kept:
                 fields[name] = tuple(self.kept[name])
@@ -177,12 +178,6 @@ class _StandIn:
             elif not (hides_cache and name in releases.CACHE_NAMES):
                 fields[name] = cache if value is shadow else value
         return type(result)(**fields)
-
-
-@contextlib.contextmanager
-def _drawing(stand_in: _StandIn, device: torch.device) -> Iterator[None]:
-    with rules.DrawingAsOn(device) if stand_in.is_drawing else contextlib.nullcontext():
-        yield
 
 
 def search(
@@ -225,7 +220,8 @@ def search(
         }
     # `generate` hands its tokenizer to every search, and these would pass it on to the model.
     options = with_text_on_the_cpu({n: v for n, v in options.items() if n != "tokenizer"})
-    with graphs.default_device(model.device), _drawing(stand_in, model.device):
+    drawing = rules.DrawingAsOn(model.device) if stand_in.is_drawing else contextlib.nullcontext()
+    with graphs.default_device(model.device), drawing:
         result = loop(stand_in, read(tokens), stand_in.process, criteria, config, **options)
     return stand_in.finish(result, wants_cache, hides_cache=not config.use_cache)
 

@@ -45,7 +45,7 @@ def _is_of_a_cache(kind: type) -> bool:
     return any(base.__module__ == "transformers.cache_utils" for base in kind.__mro__)
 
 
-def _describe(value: Any, tensors: list[torch.Tensor]) -> Hashable:
+def _describe(value: Any, tensors: list[torch.Tensor]) -> Any:
     kind = type(value)
     if isinstance(value, torch.Tensor):
         if storage.is_on_xla(value):

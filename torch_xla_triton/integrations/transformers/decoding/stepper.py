@@ -62,7 +62,7 @@ class Stepper:
         self.cache: Any = None
         self.shadow: Any = None
         self._own = self._rest = pack(None)
-        self._batch = self.rows = self._length = self._slots = 0
+        self._batch = self.rows = self._length = self._slots = self._steady_length = 0
         self._attends = self._is_recurrent = False
         self._order: torch.Tensor | None = None
         # The padded arguments that come from an encoder, and their true length.

@@ -96,9 +96,11 @@ def read_prompt(model: Any, inputs: Inputs, own: Any, rest: Any, at: Prompt) -> 
         caches.check_lengths(own, at.width)
         if cause := caches.obstacle(own):
             raise Unfit(cause)
-    for layer in caches.attending(own) if at.shift is not None else ():
-        slots = (torch.arange(at.width, device=at.shift.device) + at.shift) % at.width  # type: ignore[union-attr]
-        layer.keys, layer.values = (t.index_select(2, slots) for t in (layer.keys, layer.values))
+    if at.shift is not None:
+        slots = (torch.arange(at.width, device=at.shift.device) + at.shift) % at.width
+        for layer in caches.attending(own):
+            layer.keys = layer.keys.index_select(2, slots)
+            layer.values = layer.values.index_select(2, slots)
     logits = outputs.logits
     if at.last is not None and logits.shape[1] != (1 if last is None else at.width):
         raise Unfit("it does not give logits for each token")

@@ -16,9 +16,13 @@ _ALSO_FIT = """
     switch_transformers trocr video_llama_3 xglm xlm-roberta zamba2
 """.split()  # noqa: SIM905
 # These give other logits if the cache has empty slots.
-_UNFIT = ("gpt_neo", "prophetnet")
+_UNFIT = ("fsmt", "git", "gpt_neo", "prophetnet")
 # The blocks of their attention, or the capacity of their experts, depend on the input's sizes.
-NEED_TRUE_SIZES = ("bigbird_pegasus", "longt5", "nllb-moe", "pegasus_x", "switch_transformers")
+# The last may have any encoder.
+NEED_TRUE_SIZES = (
+    *("bigbird_pegasus", "longt5", "nllb-moe", "pegasus_x", "switch_transformers"),
+    "encoder-decoder",
+)
 
 _told: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
