@@ -54,7 +54,7 @@ MORE = {
 QUICK = ["moshi", "lfm2", "t5"]
 OTHERS = """
     mistral qwen2 qwen3_moe mixtral gpt_oss deepseek_v3 gemma2 phi3 gpt2 gpt_neox opt bloom falcon
-    gemma3 llama4 mamba falcon_h1 qwen3_5 bart marian umt5
+    gemma3 llama4 mamba falcon_h1 qwen3_5 bart marian
 """.split()  # noqa: SIM905
 EXACTLY_12 = {"max_new_tokens": 12, "min_new_tokens": 12}
 

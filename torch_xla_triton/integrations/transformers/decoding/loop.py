@@ -66,8 +66,8 @@ class _StandIn:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         return type(self._model)
 
     def _valid_auto_compile_criteria(self, *_: Any) -> bool:
