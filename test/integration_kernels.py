@@ -3,7 +3,7 @@
 import torch
 import triton
 import triton.language as tl
-from kernels import block_of
+from support import block_of
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from integration_kernels import SQUARES
-from kernels import add, affine, block_of, fill, over, row_sum
+from support import add, affine, block_of, fill, over, row_sum
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton import triton_call

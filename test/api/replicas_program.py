@@ -8,8 +8,8 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_backend
 import torch_xla.runtime as xr
 from integration_kernels import Square
-from kernels import affine, assert_close, over
 from report import run_checks
+from support import affine, assert_close, over
 from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 
 import torch_xla_triton

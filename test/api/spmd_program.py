@@ -13,8 +13,8 @@ import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from integration_kernels import SQUARES, Square, leaves
-from kernels import add, affine, assert_close, fill, over, row_sum, xla
 from report import run_checks
+from support import add, affine, assert_close, fill, over, row_sum, xla
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, assert_equal, pending_hlo, xla
+from support import assert_close, assert_equal, pending_hlo, xla
 
 from torch_xla_triton import custom_call, register_custom_call_target
 

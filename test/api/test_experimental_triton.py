@@ -7,7 +7,7 @@ import torch_xla
 import torch_xla.experimental.triton as xla_triton
 import triton
 import triton.language as tl
-from kernels import add, assert_close, assert_equal, xla
+from support import add, assert_close, assert_equal, xla
 
 gpu_custom_call = torch_xla._XLAC._xla_gpu_custom_call
 

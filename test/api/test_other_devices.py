@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_xla
-from kernels import affine, assert_equal, counter
+from support import affine, assert_equal, counter
 
 import torch_xla_triton
 

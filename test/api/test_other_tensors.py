@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from kernels import fill
+from support import fill
 from torch.overrides import TorchFunctionMode
 
 FUNCTIONS = {

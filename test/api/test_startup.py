@@ -23,7 +23,7 @@ def test_importing_starts_nothing_so_a_fork_can_launch(run_program, on_gpu):
     process = run_program(
         """
         import os, sys, torch, torch_xla, torch_xla_triton, triton
-        from kernels import affine, xla
+        from support import affine, xla
 
         tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (2, 4)], key=[])(affine)
         assert not torch_xla._XLAC._xla_runtime_is_initialized()
@@ -69,7 +69,7 @@ def test_only_the_host_back_end_imports_the_interpreter(run_program, on_gpu):
         from torch_xla_triton import init, ops, replay, triton_call
         print("torch_xla_triton.host" in sys.modules)
         init()
-        from kernels import affine, xla
+        from support import affine, xla
         affine[(1,)](x := xla([1.0]), x, 2.0, 1.0, 1, BLOCK=2)
         print(x.item(), "torch_xla_triton.host" in sys.modules)
         """
@@ -107,7 +107,7 @@ def test_the_variable_alone_starts_the_device(run_program, device):
     process = run_program(
         """
         import torch, torch_xla
-        from kernels import affine, xla
+        from support import affine, xla
 
         x = xla([1.0, 2.0])
         affine[(1,)](x, x, 2.0, 1.0, 2, BLOCK=2)
@@ -143,7 +143,7 @@ def test_variables_that_change_xlas_types(run_program):
         """
         import torch, torch_xla_triton
         torch_xla_triton.init()
-        from kernels import affine, xla
+        from support import affine, xla
 
         for dtype in torch.float32, torch.int64, torch.int32:
             x = xla([1, 2, 3, 4], dtype)
@@ -210,7 +210,7 @@ def test_jax_keeps_working_on_the_same_plugin(run_program, package, jax_first):
         f"""
         import os, jax, {package}, torch, torch_xla_triton
         os.environ.pop("TRITON_CACHE_DIR", None)  # jax-triton empties it, which breaks Triton.
-        from kernels import copy, xla
+        from support import copy, xla
 
         def use_jax():
             x = jax.numpy.arange(4.0) * 2

@@ -3,7 +3,7 @@ import torch
 import torch_xla
 import triton
 import triton.language as tl
-from kernels import add, assert_equal, fill, pending_hlo, xla
+from support import add, assert_equal, fill, pending_hlo, xla
 
 from torch_xla_triton import triton_call
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from compile.buckets.padded_calls import assert_all_padded, padding_at_once, with_changing_sizes
 from failures import no_failure_is_left, raising  # noqa: F401
-from kernels import assert_close
+from support import assert_close
 from torch.nn import functional as F
 
 NAN = float("nan")

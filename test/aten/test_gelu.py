@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernels import assert_close, assert_equal
+from support import assert_close, assert_equal
 from torch.nn import functional as F
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch_xla
 import torch_xla.debug.metrics as metrics
-from kernels import affine, assert_close, assert_equal, over
+from support import affine, assert_close, assert_equal, over
 from torch.nn import functional as F
 from torch.nn.utils import rnn
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_xla
-from kernels import assert_equal
+from support import assert_equal
 from torch.nn import functional as F
 
 HALVES = [torch.bfloat16, torch.float16]

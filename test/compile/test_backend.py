@@ -9,7 +9,7 @@ import torch
 import torch_xla
 import torch_xla.debug.metrics as metrics
 import triton
-from kernels import affine, assert_close, assert_equal, compilations, counter, executions, over, xla
+from support import affine, assert_close, assert_equal, compilations, counter, executions, over, xla
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, counter, executions, xla
+from support import assert_close, counter, executions, xla
 from whole_programs import vocabulary
 
 import torch_xla_triton

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, assert_equal, counter, xla
+from support import assert_close, assert_equal, counter, xla
 
 import torch_xla_triton
 

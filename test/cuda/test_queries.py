@@ -3,7 +3,7 @@
 import pytest
 import torch
 import triton
-from kernels import assert_close, assert_equal, xla
+from support import assert_close, assert_equal, xla
 from triton._C.libtriton import nvidia
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch_xla
-from kernels import affine, assert_equal, downloads, xla
+from support import affine, assert_equal, downloads, xla
 from torch_xla.utils import dlpack
 
 import torch_xla_triton

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
-from kernels import assert_equal, compilations, counter, xla
+from support import assert_equal, compilations, counter, xla
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch_xla._dynamo import dynamo_bridge

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, assert_equal, pending_hlo, xla
+from support import assert_close, assert_equal, pending_hlo, xla
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from integration_kernels import SQUARES, double_into, leaves, store_then_scale
-from kernels import affine, assert_close, assert_equal, over, xla
+from support import affine, assert_close, assert_equal, over, xla
 from torch.library import custom_op, triton_op, wrap_triton
 
 

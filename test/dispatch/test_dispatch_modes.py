@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from kernels import assert_close, assert_equal, copy, xla
+from support import assert_close, assert_equal, copy, xla
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves

@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from kernels import assert_close, xla
+from support import assert_close, xla
 
 _SOFTPLUS = """{
     .reg .pred large;  // Where the function is the identity.

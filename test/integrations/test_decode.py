@@ -11,7 +11,7 @@ import architectures
 import pytest
 import torch
 import transformers
-from kernels import assert_close, assert_equal, compilations, counter, executions
+from support import assert_close, assert_equal, compilations, counter, executions
 from torch.utils._pytree import tree_map_only
 
 import torch_xla_triton

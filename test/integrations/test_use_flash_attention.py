@@ -8,7 +8,7 @@ import torch
 import torch_xla
 import torch_xla.debug.metrics as metrics
 from attention_reference import relative_error
-from kernels import counter, pending_hlo
+from support import counter, pending_hlo
 
 from torch_xla_triton.integrations.transformers import releases
 from torch_xla_triton.ops import use_flash_attention

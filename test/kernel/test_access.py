@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from kernels import assert_equal, xla
+from support import assert_equal, xla
 
 from torch_xla_triton.kernel import access
 from torch_xla_triton.kernel.compiled import Kernel

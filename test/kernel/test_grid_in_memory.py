@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from kernels import assert_equal, xla
+from support import assert_equal, xla
 
 from torch_xla_triton.kernel.compiled import GRID, Kernel
 from torch_xla_triton.kernel.parameters import Address

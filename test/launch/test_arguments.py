@@ -9,7 +9,7 @@ import torch
 import torch_xla
 import triton
 import triton.language as tl
-from kernels import (
+from support import (
     add,
     affine,
     assert_close,

@@ -5,7 +5,7 @@ import torch
 import torch_xla
 import triton
 import triton.language as tl
-from kernels import assert_equal, counter, pending_hlo, xla
+from support import assert_equal, counter, pending_hlo, xla
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_xla_triton import triton_call

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from kernels import assert_equal, copy, counter, xla
+from support import assert_equal, copy, counter, xla
 
 from torch_xla_triton.launch import driver
 

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 import triton.testing
-from kernels import assert_equal, copy, counter, xla
+from support import assert_equal, copy, counter, xla
 from triton import knobs
 from triton.backends.driver import DriverBase
 
@@ -87,7 +87,7 @@ def test_an_override_may_write_what_the_source_only_reads(stage, tmp_path):
 def test_compiling_does_not_start_tritons_own_driver(run_program):
     run_program("""
         import torch, torch_xla_triton, triton
-        from kernels import copy
+        from support import copy
 
         torch_xla_triton.init()
         x = torch.compile(torch.sin)(torch.ones(8, device="xla"))

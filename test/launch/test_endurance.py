@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from kernels import add, affine, assert_equal, over, xla
+from support import add, affine, assert_equal, over, xla
 
 
 def test_eight_threads_launch_at_once():
@@ -29,7 +29,7 @@ def test_memory_stays_flat_while_scalars_change(run_program, on_gpu):
     process = run_program(
         f"""
         import ctypes, json, torch, torch_xla, torch_xla_triton
-        from kernels import affine, compilations, xla
+        from support import affine, compilations, xla
         torch_xla_triton.init()
 
         def usage():
@@ -64,7 +64,7 @@ def test_leaving_with_work_pending(run_program, ending):
     process = run_program(
         f"""
         import os, signal, torch, torch_xla, torch_xla_triton
-        from kernels import affine, over
+        from support import affine, over
         torch_xla_triton.init()
         # A shell makes its background jobs ignore this signal.
         signal.signal(signal.SIGINT, signal.default_int_handler)

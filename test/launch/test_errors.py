@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from kernels import assert_equal, copy, over, xla
+from support import assert_equal, copy, over, xla
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 

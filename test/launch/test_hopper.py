@@ -7,7 +7,7 @@ import torch
 import torch_xla
 import triton
 import triton.language as tl
-from kernels import assert_close, assert_equal, xla
+from support import assert_close, assert_equal, xla
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma

@@ -5,7 +5,7 @@ import torch
 import torch_xla.debug.metrics as metrics
 import triton
 import triton.language as tl
-from kernels import counter, over
+from support import counter, over
 
 
 def make_kernel():

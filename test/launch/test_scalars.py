@@ -4,7 +4,7 @@ import torch
 import torch_xla
 import triton
 import triton.language as tl
-from kernels import affine, assert_close, assert_equal, compilations, over, pending_hlo, xla
+from support import affine, assert_close, assert_equal, compilations, over, pending_hlo, xla
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from kernels import add, assert_equal, over, stored, xla
+from support import add, assert_equal, over, stored, xla
 
 
 def store_source(out, a=1, b=2, TYPE: tl.constexpr = tl.int64, SIGN: tl.constexpr = "plus"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from kernels import (
+from support import (
     add,
     affine,
     assert_close,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, counter
+from support import assert_close, counter
 
 both_dtypes = pytest.mark.parametrize(
     "dtype",

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch_xla
-from kernels import compilations, counter
 from library_check import FLOAT32, TF32, assert_all_near
 from liger_kernel.transformers import functional as liger
+from support import compilations, counter
 from torch.nn.functional import cross_entropy
 from transformers.models.llama import modeling_llama
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_xla
-from kernels import compilations
 from library_check import FLOAT32, TF32, assert_all_near, both_dtypes, check
 from liger_kernel.transformers import functional as liger
+from support import compilations
 
 import torch_xla_triton
 

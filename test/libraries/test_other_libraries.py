@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
-from kernels import assert_close, counter, xla
 from library_check import TF32, check
 from library_references import EPS, rms_norm
+from support import assert_close, counter, xla
 
 pytestmark = pytest.mark.sweep
 

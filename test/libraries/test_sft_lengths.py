@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 from accelerate.state import AcceleratorState
-from kernels import compilations
+from support import compilations
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import assert_close, xla
+from support import assert_close, xla
 
 
 def loss_and_gradient(logits, targets, **options):

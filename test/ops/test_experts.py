@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, compilations, executions, xla
+from support import assert_close, compilations, executions, xla
 
 ENDS = [3, 3, 140, 150]
 

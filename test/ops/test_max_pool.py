@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import assert_close
+from support import assert_close
 
 
 def value_and_gradient(pool, image, device):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernels import assert_close
+from support import assert_close
 from torch.nn import functional as F
 
 DTYPES = [

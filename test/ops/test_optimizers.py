@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, compilations, xla
+from support import assert_close, compilations, xla
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
 from torch_xla_triton import replay

@@ -8,7 +8,7 @@ import torch_xla
 import torch_xla.debug.metrics as metrics
 import triton
 import triton.language as tl
-from kernels import add, affine, assert_equal, counter, fill, over, xla
+from support import add, affine, assert_equal, counter, fill, over, xla
 
 import torch_xla_triton
 
@@ -120,7 +120,7 @@ def test_a_failure_names_its_own_kernel(run_program):
     process = run_program(
         """
         import torch, torch_xla_triton
-        from kernels import affine, copy, over
+        from support import affine, copy, over
         torch_xla_triton.init()
 
         x, out = torch.ones(4, device="xla"), torch.empty(4, device="xla")

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close
 from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+from support import assert_close
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 

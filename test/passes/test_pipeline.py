@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, assert_equal, xla
+from support import assert_close, assert_equal, xla
 
 from torch_xla_triton import replay
 from torch_xla_triton.passes import pipeline

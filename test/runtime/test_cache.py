@@ -10,7 +10,7 @@ from torch_xla_triton.runtime import cache
 
 PROGRAM = """
     import torch, torch_xla, torch_xla_triton, triton, triton.language as tl
-    from kernels import counter, xla
+    from support import counter, xla
     {start}
 
     @triton.jit
@@ -51,7 +51,7 @@ def test_tritons_cache_may_come_from_an_installation_that_is_gone(run_program, t
         import os, torch
         os.environ["TRITON_CACHE_DIR"] = {str(tmp_path / "kernels")!r}
         import torch_xla_triton
-        from kernels import add, xla
+        from support import add, xla
         torch_xla_triton.init()
 
         x = torch.randn(80)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_xla
-from kernels import compilations, counter, executions
+from support import compilations, counter, executions
 from torch import nn
 
 from torch_xla_triton.xla import evaluation, graphs, proto

@@ -5,8 +5,8 @@ import io
 import pickle
 import threading
 
-import kernels
 import pytest
+import support
 import torch
 import torch_xla
 
@@ -137,7 +137,7 @@ HOLDERS = {
 UPDATES = {
     "operator": lambda x: x.mul_(2),
     "through data": lambda x: x.data.mul_(2),
-    "launch": lambda x: kernels.add[(1,)](x, x, x, x.numel(), 64),
+    "launch": lambda x: support.add[(1,)](x, x, x, x.numel(), 64),
 }
 
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from kernels import assert_equal, xla
+from support import assert_equal, xla
 
 from torch_xla_triton.passes import pipeline
 from torch_xla_triton.runtime import cache

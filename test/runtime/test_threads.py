@@ -3,8 +3,8 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import kernels
 import pytest
+import support
 import torch
 import torch_xla
 import torch_xla.debug.metrics as metrics
@@ -40,7 +40,7 @@ def test_threads_that_serve_one_model_get_their_own_values(compiles, clean_graph
         answers = []
         for x in requests:
             y = model(x.to("xla"))
-            kernels.add[(1,)](y, y, y, y.numel(), 32)
+            support.add[(1,)](y, y, y, y.numel(), 32)
             y += 1
             torch_xla.sync()
             answers.append(y.cpu())
@@ -99,12 +99,12 @@ def test_an_end_during_a_sharded_launch(run_program, attempt):
         """
         import torch, torch_xla, torch_xla_triton
         import torch_xla.distributed.spmd as xs
-        import kernels
+        import support
         torch_xla_triton.init()
         torch_xla.runtime.use_spmd()
         x = torch.randn(8, 16).to("xla")
         xs.mark_sharding(x, xs.Mesh([0, 1, 2, 3], (4,)), (0, None))
-        kernels.over(kernels.add, x, x, x, x, block=8)
+        support.over(support.add, x, x, x, x, block=8)
         torch_xla.sync()
         """,
         CPU_NUM_DEVICES=4,
@@ -117,7 +117,7 @@ def test_forks_and_a_busy_end(run_program):
         import os, sys, threading
         import pytest, torch, torch_xla, torch_xla_triton
         from torch.utils.data import DataLoader, TensorDataset
-        import kernels
+        import support
         torch_xla_triton.init()
 
         values = torch.randn(8, 4)
@@ -138,14 +138,14 @@ def test_forks_and_a_busy_end(run_program):
         def serve():
             while True:
                 y = on_xla + 1
-                kernels.add[(1,)](y, y, y, y.numel(), 32)
+                support.add[(1,)](y, y, y, y.numel(), 32)
                 y.cpu()
                 has_served.set()
 
         has_served = threading.Event()
         threading.Thread(target=serve, daemon=True).start()
         has_served.wait()
-        kernels.add[(1,)](on_xla, on_xla, on_xla, on_xla.numel(), 32)
+        support.add[(1,)](on_xla, on_xla, on_xla, on_xla.numel(), 32)
         torch_xla.sync()
         """
     )

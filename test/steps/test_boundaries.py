@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_xla
-from kernels import compilations, executions
+from support import compilations, executions
 from torch import nn
 
 import torch_xla_triton

@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 import torch_xla
-from kernels import affine, assert_close, assert_equal, counter, over, xla
+from support import affine, assert_close, assert_equal, counter, over, xla
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint

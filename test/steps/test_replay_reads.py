@@ -17,7 +17,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from kernels import assert_close, assert_equal, counter, xla
+from support import assert_close, assert_equal, counter, xla
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_xla_triton import replay

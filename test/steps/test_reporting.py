@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch_xla
-from kernels import xla
+from support import xla
 
 from torch_xla_triton.steps import progress, recompiling, reporting
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import triton.language as tl
-from kernels import assert_equal, copy, xla
+from support import assert_equal, copy, xla
 
 
 class Pointer:

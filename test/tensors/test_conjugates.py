@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import torch_xla.core.xla_model as xm
-from kernels import affine, over
+from support import affine, over
 from torch_xla.utils import dlpack
 
 VIEWS = {

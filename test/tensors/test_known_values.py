@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_xla
-from kernels import assert_equal, downloads, executions, fill, xla
+from support import assert_equal, downloads, executions, fill, xla
 
 from torch_xla_triton import replay
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from kernels import assert_close, assert_equal, copy, over, xla
 from operator_layouts import layouts_of
+from support import assert_close, assert_equal, copy, over, xla
 from torch.nn import functional
 
 WEIGHT = torch.randn(4, 3, 3, 3)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_xla
-from kernels import affine, assert_close, assert_equal, compilations, counter, executions
+from support import affine, assert_close, assert_equal, compilations, counter, executions
 
 from torch_xla_triton import replay
 from torch_xla_triton.tensors import positions

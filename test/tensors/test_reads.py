@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_xla
-from kernels import affine, assert_close, assert_equal, compilations, fill, over, xla
+from support import affine, assert_close, assert_equal, compilations, fill, over, xla
 
 VIEWS = {
     "row": lambda x: x[2],

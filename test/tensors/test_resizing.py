@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernels import assert_equal, xla
+from support import assert_equal, xla
 from whole_programs import checking
 
 pytestmark = pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")

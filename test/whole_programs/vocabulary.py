@@ -9,7 +9,7 @@ import types
 
 import torch
 import torch_xla
-from kernels import affine, over
+from support import affine, over
 from tensors import random_programs
 from torch import nn
 from torch.utils.checkpoint import checkpoint

@@ -9,7 +9,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 from failures import no_failure_is_left, raising  # noqa: F401
-from kernels import affine, assert_close, over, xla
+from support import affine, assert_close, over, xla
 from torch.nn import functional as F
 from torch_xla.core import xla_builder
 from torch_xla.experimental.scan import scan

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, compilations
+from support import assert_close, compilations
 
 from torch_xla_triton.xla import graphs, xlac
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernels import assert_close, compilations, counter
+from support import assert_close, compilations, counter
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

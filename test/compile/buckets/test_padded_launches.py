@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch_xla
 from integration_kernels import SQUARES, leaves
-from kernels import affine, assert_close, compilations, over, row_sum, xla
 from padded_calls import (
     assert_all_padded,
     count,
@@ -13,6 +12,7 @@ from padded_calls import (
     without_a_rule,
 )
 from sized_launches import CASES, note_width, strided_sums
+from support import affine, assert_close, compilations, over, row_sum, xla
 from torch._dynamo.utils import counters
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*first valid config")

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_xla
-from kernels import assert_equal, counter
 from padded_calls import assert_all_padded, count, padding_at_once
+from support import assert_equal, counter
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import BertConfig, BertModel
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_xla
-from kernels import compilations, counter
+from support import compilations, counter
 from torch import nn
 
 from torch_xla_triton.compile.buckets import steps

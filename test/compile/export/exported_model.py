@@ -3,7 +3,7 @@
 import sys
 from typing import NamedTuple
 
-import kernels
+import support
 import torch
 import triton
 import triton.language as tl
@@ -33,7 +33,7 @@ def squash(x, gain=2.0):
 @triton.autotune([triton.Config({"BLOCK": 512})], key=[])
 @triton.jit
 def activate(x, n, out, FUNCTION: tl.constexpr, TYPE: tl.constexpr, BLOCK: tl.constexpr):
-    index, inside = kernels.block_of(n, half(BLOCK))
+    index, inside = support.block_of(n, half(BLOCK))
     tl.store(out + index, FUNCTION(tl.load(x + index, inside).to(TYPE)), inside)
 
 
@@ -46,7 +46,7 @@ def rescale_rows(rows, line):
 @torch.library.triton_op("exported::add", mutates_args=())
 def add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     out = torch.empty_like(x)
-    kernels.over(torch.library.wrap_triton(kernels.add), x, x, y, out)
+    support.over(torch.library.wrap_triton(support.add), x, x, y, out)
     return out
 
 

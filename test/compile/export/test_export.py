@@ -10,7 +10,7 @@ from pathlib import Path
 import exported_model
 import pytest
 import torch
-from kernels import add, assert_close, over, xla
+from support import add, assert_close, over, xla
 
 from torch_xla_triton.launch import device
 
@@ -51,7 +51,7 @@ def test_a_process_that_has_never_seen_the_source(run_program, tmp_path):
         x = torch.load("{tmp_path}/x").to("xla")
         modules = [torch.export.load(file).module() for file in {list(map(str, files))}]
         torch.save([[part.cpu() for part in module(x)] for module in modules], "{tmp_path}/y")
-        assert not {{"kernels", "exported_model"}} & set(sys.modules)
+        assert not {{"support", "exported_model"}} & set(sys.modules)
         """
     )
     for results in torch.load(tmp_path / "y"):

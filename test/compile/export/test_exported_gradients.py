@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from kernels import affine, assert_close, over, xla
+from support import affine, assert_close, over, xla
 
 
 class Double(torch.autograd.Function):

@@ -9,7 +9,7 @@ import torch_xla
 import torch_xla.utils.checkpoint
 import triton
 from integration_kernels import SQUARES, Square, double_into, elementwise, leaves, square_forward
-from kernels import affine, assert_close, assert_equal, compilations, executions, over, xla
+from support import affine, assert_close, assert_equal, compilations, executions, over, xla
 from torch_xla.experimental.scan import scan
 from torch_xla.experimental.scan_layers import scan_layers
 from torch_xla.stablehlo import exported_program_to_stablehlo

@@ -13,7 +13,7 @@ from integration_kernels import (
     double_into,
     two_results,
 )
-from kernels import (
+from support import (
     add,
     affine,
     assert_close,

@@ -11,7 +11,7 @@ from integration_kernels import (
     square_backward,
     square_forward,
 )
-from kernels import (
+from support import (
     assert_close,
     over,
     xla,

@@ -8,7 +8,7 @@ from integration_kernels import (
     store_then_scale,
     two_results,
 )
-from kernels import (
+from support import (
     add,
     affine,
     assert_close,

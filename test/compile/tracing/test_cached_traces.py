@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from kernels import assert_close, counter
+from support import assert_close, counter
 from torch.utils.checkpoint import checkpoint
 
 from torch_xla_triton.compile import partitioning

@@ -7,7 +7,7 @@ import architectures
 import pytest
 import torch
 import transformers
-from kernels import assert_close, counter
+from support import assert_close, counter
 from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint

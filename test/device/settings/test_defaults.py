@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import assert_close, assert_equal, counter
+from support import assert_close, assert_equal, counter
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_xla_triton import nodes

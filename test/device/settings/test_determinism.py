@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_xla
-from kernels import affine, assert_close, assert_equal, pending_hlo
+from support import affine, assert_close, assert_equal, pending_hlo
 from torch.backends import cudnn
 
 from torch_xla_triton import ops, replay

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import torch_xla
 import torch_xla.backends
-from kernels import assert_close
+from support import assert_close
 from torch.backends import cuda, cudnn
 
 from torch_xla_triton import replay

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch_xla
 from attention_reference import TOLERANCES, relative_error
-from kernels import assert_close, counter, executions
+from support import assert_close, counter, executions
 
 from torch_xla_triton.launch import device
 from torch_xla_triton.ops import flash_attention

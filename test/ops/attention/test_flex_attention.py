@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernels import assert_close
+from support import assert_close
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch_xla
-from kernels import assert_close, counter, pending_hlo
+from support import assert_close, counter, pending_hlo
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attention
 

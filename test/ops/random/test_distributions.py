@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from kernels import assert_close, assert_equal, xla
+from support import assert_close, assert_equal, xla
 from torch import distributions as D
 from torch import nn
 from torch.nn import functional as F

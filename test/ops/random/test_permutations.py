@@ -1,7 +1,7 @@
 """A pending `randperm` has one value, however it is read."""
 
 import torch
-from kernels import assert_equal, copy
+from support import assert_equal, copy
 
 
 def test_reads_and_launches_agree_and_follow_the_seed():

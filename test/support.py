@@ -1,21 +1,10 @@
 """Kernels and helpers that several test files use."""
 
-import os
-import sys
-from importlib.machinery import PathFinder
-
 import torch
 import torch_xla
 import torch_xla.debug.metrics as metrics
 import triton
 import triton.language as tl
-
-# From 5.25, transformers imports a package of this file's name. This file would hide it, and so
-# takes in its contents.
-_OTHER_FOLDERS = [path for path in sys.path if os.path.abspath(path) != os.path.dirname(__file__)]
-if (_hidden := PathFinder.find_spec("kernels", _OTHER_FOLDERS)) and _hidden.loader:
-    __path__ = _hidden.submodule_search_locations
-    exec(_hidden.loader.get_code("kernels"))
 
 
 @triton.jit
