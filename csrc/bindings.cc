@@ -103,12 +103,12 @@ std::shared_ptr<void> ReportCompilation(std::string_view program) {
 }
 
 Rewrite WrapRewrite(Callback rewrite) {
-  return [rewrite](std::string_view program, int64_t room) {
+  return [rewrite](std::string_view program, int64_t room, const Rehearsal& rehearsal) {
     std::shared_ptr<void> report = ReportCompilation(program);
     return rewrite.WithoutSignals([&](py::handle function) {
       using Results = std::vector<std::pair<int64_t, int64_t>>;
       auto [rewritten, options, results, report_length] =
-          function(py::bytes(program), room)
+          function(py::bytes(program), room, Rehearsal(rehearsal))
               .cast<std::tuple<std::string, std::string, Results, size_t>>();
       Changes changes{std::move(rewritten), std::move(options)};
       for (auto [bytes, donor] : results) changes.results.push_back({bytes, donor});
@@ -184,6 +184,16 @@ Function* FromCapsule(const std::optional<py::capsule>& capsule) {
 
 void BindPlugin(py::module_& module) {
   using Stage = std::optional<py::capsule>;
+  py::class_<Rehearsal>(module, "Rehearsal")
+      .def_property_readonly("options",
+                             [](const Rehearsal& self) { return py::bytes(self.options); })
+      .def("optimize", [](const Rehearsal& self, std::string program) {
+        {
+          py::gil_scoped_release release;
+          program = self.Optimize(std::move(program));
+        }
+        return py::bytes(program);
+      });
   py::class_<Plugin>(module, "Plugin")
       .def(py::init([](const std::string& path) { return Plugin{OpenPlugin(path)}; }))
       .def_property_readonly("api_version",

@@ -5,6 +5,10 @@ from torch import Tensor
 # The address of a C++ function, for `_tensors.install_executor`.
 SET_EXECUTION_REQUEST: int
 
+class Rehearsal:
+    options: bytes
+    def optimize(self, program: bytes) -> bytes: ...
+
 class Plugin:
     def __init__(self, path: str) -> None: ...
     @property
@@ -14,7 +18,7 @@ class Plugin:
         platform_name: str,
         compile_options: bytes,
         store: object,
-        rewrite: Callable[[bytes, int], tuple[bytes, bytes, list[tuple[int, int]], int]],
+        rewrite: Callable[[bytes, int, Rehearsal], tuple[bytes, bytes, list[tuple[int, int]], int]],
     ) -> None: ...
     def register_gpu_kernels(self, record: bool, blocking: bool) -> None: ...
     def register_host_kernels(self, interpreter: Callable[..., None]) -> None: ...

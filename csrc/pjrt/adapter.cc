@@ -123,11 +123,15 @@ PJRT_Error* GiveAddress(PJRT_Buffer_UnsafePointer_Args* args) {
 
 PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
   PJRT_Program program = *args->program;
+  // Joining serialized messages merges them.
+  std::string options =
+      std::string(args->compile_options, args->compile_options_size) + adapter.compile_options;
   Changes changes;
   if (std::string_view(program.format, program.format_size) == "hlo") {
     try {
       changes = adapter.rewrite({program.code, program.code_size},
-                                LargestAllocation(*adapter.plugin, args->client));
+                                LargestAllocation(*adapter.plugin, args->client),
+                                {*adapter.plugin, adapter.store, args->client, options});
     } catch (const std::exception& failure) {
       // Some passes change results, so the original program must not run instead.
       return Fail(PJRT_Error_Code_INTERNAL,
@@ -136,9 +140,7 @@ PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
     program.code = changes.program.data();
     program.code_size = changes.program.size();
   }
-  // Joining serialized messages merges them.
-  std::string options = std::string(args->compile_options, args->compile_options_size) +
-                        adapter.compile_options + changes.compile_options;
+  options += changes.compile_options;
   PJRT_Client_Compile_Args adapted = *args;
   adapted.program = &program;
   adapted.compile_options = options.data();

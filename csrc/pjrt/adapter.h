@@ -10,6 +10,7 @@
 #include "csrc/linking/execution_request.h"
 #include "csrc/pjrt/admission.h"
 #include "csrc/pjrt/compile_cache.h"
+#include "csrc/pjrt/rehearsal.h"
 #include "pjrt_c_api.h"
 
 namespace torch_xla_triton {
@@ -26,9 +27,9 @@ struct Changes {
   std::shared_ptr<void> report = {};
 };
 
-// Takes a serialized HloModuleProto, and the size of the largest buffer that the device has room
-// for. If it throws, the compilation fails with its message.
-using Rewrite = std::function<Changes(std::string_view program, int64_t room)>;
+// Takes a serialized HloModuleProto, the size of the largest buffer that the device has room for,
+// and a way to try programs out. If it throws, the compilation fails with its message.
+using Rewrite = std::function<Changes(std::string_view program, int64_t room, const Rehearsal&)>;
 
 // Makes GetPjrtApi() serve `plugin` under `platform_name`. torch_xla aborts on the name "cuda".
 // `compile_options`, a serialized CompileOptionsProto, is merged into those of every compilation.

@@ -64,7 +64,7 @@ def expecting_collectives(expected, marker="triton_kernel_call"):
 
 def sharded_operand():
     x = torch.randn(8, 4)
-    with expecting_collectives(True):
+    with expecting_collectives(False):
         result = sum_rows(sharded(x))
     assert_close(result, x.sum(1))
     assert_close(sum_rows(xs.mark_sharding(xla(x), MESH, (None, "data"))), x.sum(1))

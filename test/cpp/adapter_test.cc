@@ -15,7 +15,9 @@ namespace {
 
 PJRT_Api plugin;
 
-Changes Unchanged(std::string_view program, int64_t) { return {std::string(program), ""}; }
+Changes Unchanged(std::string_view program, int64_t, const Rehearsal&) {
+  return {std::string(program), ""};
+}
 
 const PJRT_Api& Adapt(const PJRT_Api& api = plugin, ExecutableStore store = {}) {
   AdaptPlugin(api, "gpu", "", std::move(store), Unchanged);
@@ -151,7 +153,7 @@ TEST(AddsItsOwnCompileOptions) {
   ExecutableStore store;
   store.key = [](auto, auto) { return std::nullopt; };
   AdaptPlugin(plugin, "gpu", " and ours", store,
-              [](auto, auto) { return Changes{"", " and its own"}; });
+              [](auto...) { return Changes{"", " and its own"}; });
   PJRT_Program program{0, nullptr, nullptr, 0, "hlo", 3};
   PJRT_Client_Compile_Args args{0, nullptr, nullptr, &program, "theirs", 6, nullptr};
   CHECK_THROWS("theirs and ours and its own",
@@ -175,15 +177,14 @@ std::string CompiledProgram(std::string_view format, Rewrite rewrite) {
 }
 
 TEST(RewritesHloWhereItCan) {
-  auto extend = [](std::string_view program, int64_t) {
+  auto extend = [](std::string_view program, auto...) {
     return Changes{std::string(program) + ", rewritten", ""};
   };
   CHECK(CompiledProgram("hlo", extend) == "original, rewritten");
   CHECK(CompiledProgram("mlir", extend) == "original");
   CHECK(CompiledProgram("hlo", Unchanged) == "original");
-  CHECK(CompiledProgram("hlo", [](auto, auto) -> Changes {
-          throw std::runtime_error("planned");
-        }) == "torch_xla_triton could not rewrite a graph. planned");
+  CHECK(CompiledProgram("hlo", [](auto...) -> Changes { throw std::runtime_error("planned"); }) ==
+        "torch_xla_triton could not rewrite a graph. planned");
 }
 
 TEST(OffersAProfilerOfTheSizeThatTorchXlaWants) {

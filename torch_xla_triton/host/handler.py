@@ -4,7 +4,7 @@ import ctypes
 import itertools
 
 from torch_xla_triton.host import interpreter
-from torch_xla_triton.kernel.compiled import GRID, Binary
+from torch_xla_triton.kernel.compiled import GRID, PART, Binary
 from torch_xla_triton.kernel.signature import Leaf
 
 _binaries: dict[str, Binary] = {}
@@ -49,8 +49,13 @@ def run(
         if any(size > launched for size, launched in zip(own, grid, strict=True)):
             raise ValueError(f"its grid {own} is larger than the {grid} that it was launched with")
         grid = own[0], own[1], own[2]
+    part = None
+    if PART in binary.indirect:
+        words = (ctypes.c_int64 * 6).from_address(_integer(parameters[-1]))
+        part = [range(first, first + size) for first, size in zip(words[:3], grid, strict=True)]
+        grid = words[3], words[4], words[5]
     regions = [interpreter.Region(*buffer) for buffer in buffers]
-    interpreter.interpret(binary.kernel.compiled, grid, values, regions)
+    interpreter.interpret(binary.kernel.compiled, grid, values, regions, part)
 
 
 def _integer(data: bytes) -> int:

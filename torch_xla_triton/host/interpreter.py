@@ -1,5 +1,6 @@
 """Runs a compiled Triton kernel on host memory, one program after another."""
 
+import itertools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -58,7 +59,11 @@ def check_interpretable(compiled: Any) -> None:
 
 
 def interpret(
-    compiled: Any, grid: tuple[int, int, int], leaves: Sequence[Value], regions: Sequence[Region]
+    compiled: Any,
+    grid: tuple[int, int, int],
+    leaves: Sequence[Value],
+    regions: Sequence[Region],
+    part: Sequence[range] | None = None,
 ) -> None:
     """Runs every program of `grid`, or raises KernelError.
 
@@ -68,6 +73,7 @@ def interpret(
         leaves: a value for each leaf of the signature that is not a constant: an address for a
             pointer, little-endian bytes for a scalar, or a `Descriptor`.
         regions: all the memory that the kernel may touch.
+        part: the ids to run along each axis, if not all.
     """
     kernel = _prepare(compiled)
     builder = HostBuilder(kernel.options, Memory(regions))
@@ -78,7 +84,7 @@ def interpret(
         try:
             arguments = kernel.parameters.bind(semantic, leaves)
             # The first axis runs fastest, which is the order in which a GPU starts programs.
-            for z, y, x in np.ndindex(*grid[::-1]):
+            for z, y, x in itertools.product(*reversed(part or [*map(range, grid)])):
                 program = (x, y, z)
                 builder.set_grid_idx(*program)
                 Evaluator(semantic, kernel.sources, kernel.source).run(arguments)

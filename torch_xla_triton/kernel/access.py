@@ -50,6 +50,10 @@ def is_overridden_late(compiled: Any) -> bool:
     return knobs.compilation.override or _override(compiled).endswith((".llir", ".ptx", ".cubin"))
 
 
+def runs_its_ttir(compiled: Any) -> bool:
+    return "ttir" in compiled.asm and not (knobs.compilation.override or _override(compiled))
+
+
 def analyze(compiled: Any) -> Access:
     is_source = "ttir" in compiled.asm and not _override(compiled).endswith(".ttgir")
     text = compiled.asm["ttir" if is_source else "ttgir"]

@@ -18,6 +18,8 @@ from torch_xla_triton.kernel import access, ptx, signature
 
 # Among the paths of the scalars that a binary takes by address, this stands for its grid.
 GRID = (-1,)
+# And this for its place in a larger grid, of which it runs a part. See Note [Sharded launches].
+PART = (-2,)
 
 # Triton appends a pointer to global scratch memory, and one to the profiler's.
 _SCRATCH_POINTERS = [signature.POINTER_BYTES] * 2
@@ -106,7 +108,9 @@ class Kernel:
             [signature.POINTER_BYTES] if leaf.path in indirect else leaf.sizes
             for leaf in self.leaves
         )
-        added = [signature.POINTER_BYTES] * ((GRID in indirect) + len(self.moving(indirect)))
+        added = [signature.POINTER_BYTES] * (
+            len(indirect & {GRID, PART}) + len(self.moving(indirect))
+        )
         return [*itertools.chain.from_iterable(sizes), *_SCRATCH_POINTERS, *added]
 
     def moving(self, indirect: frozenset[tuple[int, ...]]) -> list[int]:
@@ -184,8 +188,10 @@ class Kernel:
             if self.cooperative or self.compiled.metadata.num_ctas > 1:
                 raise NotImplementedError("its programs run together, so none can leave early")
             text = ptx.load_grid_from_memory(text)
+        if PART in indirect:
+            text = ptx.run_part_of_grid(text)
         text = ptx.add_offsets_from_memory(text, pointers)
-        has_more = GRID in indirect or pointers
+        has_more = GRID in indirect or PART in indirect or pointers
         if has_more and ptx.parameter_sizes(text) != self.parameter_sizes(indirect):
             raise NotImplementedError("its PTX leaves out the pointers to scratch memory")
 

@@ -62,6 +62,13 @@ def pointer_record(address: Address | None) -> list[int]:
     return scalar_record(POINTER_BYTES, 0) if address is None else [_POINTER, *address]
 
 
+def read_record(words: list[int]) -> Address | int:
+    """Where a pointer's record points, or the bits in a scalar's."""
+    kind, first, second = words
+    assert kind in (_SCALAR, _POINTER)
+    return Address(first, second) if kind == _POINTER else second
+
+
 def descriptor_records(leaf: Leaf, address: Address, fields: DescriptorFields) -> list[int]:
     shape = list(fields.shape)
     scalars = [*shape, *fields.strides]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 _DECLARATION = re.compile(r"\.param\b[^,)]*?\.[busf](\d+)\b[^,)]*?([\w$]+)(?:\[(\d+)\])?\s*(?=,|$)")
 _GRID = "true_grid$address"
+_PART = "part_of_grid$address"
 _AXES = "xyz"
 
 
@@ -108,3 +109,40 @@ def load_grid_from_memory(ptx: str) -> str:
     body = ptx.index("{", end) + 1
     lines = "".join(f"\n\t{line}" for line in start)
     return f"{ptx[:end].rstrip()},\n\t.param .u64 {_GRID}\n{ptx[end:body]}{lines}{ptx[body:]}"
+
+
+def run_part_of_grid(ptx: str) -> str:
+    """The same kernel, with one more parameter: the address of six 64-bit words.
+
+    They are the ids of its first program, and the sizes of the whole grid. Launched with a part of
+    that grid, each program sees the id and the grid that it would have in the whole.
+    """
+    code = re.sub(r"//.*", "", ptx)
+    if re.search(r"%n?cluster|clusterlaunchcontrol", code):
+        raise NotImplementedError("its PTX depends on the clusters of its grid")
+    functions = re.findall(r"\.func\b[^{;]*\{.*?^\}", code, re.S | re.M)
+    if any("ctaid" in function for function in functions):
+        raise NotImplementedError("a function that is not inlined reads its grid")
+
+    def replacement(read: re.Match[str]) -> str:
+        register, is_size, axis = read.groups()
+        word = _AXES.index(axis) + (3 if is_size else 0)
+        own = "" if is_size else f" mov.u32 %part_own, %ctaid.{axis};"
+        total = (
+            f"mov.u32 {register}, %part_word;"
+            if is_size
+            else f"add.u32 {register}, %part_word, %part_own;"
+        )
+        return (
+            "{ .reg .b64 %part_address; .reg .b32 %part_word, %part_own;"
+            f" ld.param.b64 %part_address, [{_PART}];"
+            f" ld.global.nc.b32 %part_word, [%part_address+{8 * word}];{own} {total} }}"
+        )
+
+    # A move under a predicate does not start its line, so it is left over, and refused.
+    pattern = r"^[ \t]*mov\.[bus]32\s+([%\w$]+)\s*,\s*%(n?)ctaid\.([xyz])\s*;"
+    ptx, reads = re.subn(pattern, replacement, ptx, flags=re.M)
+    if reads != len(re.findall(r"%n?ctaid", code)):
+        raise NotImplementedError("its PTX uses its grid in an unknown way")
+    end = _entry(ptx).end(1)
+    return f"{ptx[:end].rstrip()},\n\t.param .u64 {_PART}\n{ptx[end:]}"

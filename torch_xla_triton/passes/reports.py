@@ -9,15 +9,12 @@ from typing import Any
 
 import torch
 
-from torch_xla_triton.xla import checks, proto
+from torch_xla_triton.xla import checks, proto, tiling
 from torch_xla_triton.xla.building import Body, array
 
 # csrc/torch/executor.cc makes this constant the last result of a graph that may have checks.
 _BLANK_REPORT = 0x5EC7C4EC
 _NAME = "report"
-_TO_SHARDS, _FROM_SHARDS = "SPMDFullToShardShape", "SPMDShardToFullShape"
-# Serialized OpShardings.
-_MANUAL, _REPLICATED = b"\x08\x04", b""
 
 
 class Layout:
@@ -69,7 +66,7 @@ def gather_checks(module: Any) -> None:
     # torch_xla has chosen the layouts of the other results.
     module.host_program_shape.result.tuple_shapes[-1].CopyFrom(records.shape)
     module.entry_computation_id, module.entry_computation_name = new.id, new.name
-    kept = _reached(new, layout.computations | {each.id: each for each in rewriter.added})
+    kept = proto.reached(new, layout.computations | {each.id: each for each in rewriter.added})
     ordered = [each for each in (*module.computations, *rewriter.added) if each.id in kept]
     del module.computations[:]
     module.computations.extend([*ordered, new])
@@ -81,15 +78,6 @@ def _ends_in_blank_report(computation: Any, layout: Layout) -> bool:
     if root.opcode == "call":  # torch_xla wraps a graph that has thousands of parameters.
         return _ends_in_blank_report(layout.callees(root)[0], layout)
     return root.opcode == "tuple" and by_id[root.operand_ids[-1]].literal.s32s == [_BLANK_REPORT]
-
-
-def _reached(computation: Any, computations: dict[int, Any]) -> set[int]:
-    reached, waiting = set[int](), [computation]
-    while waiting:
-        new = {i for each in waiting.pop().instructions for i in each.called_computation_ids}
-        waiting += [computations[each] for each in new - reached]
-        reached |= new
-    return reached
 
 
 class _Rewriter:
@@ -111,8 +99,8 @@ class _Rewriter:
         local: set[int] = set()
         for each in computation.instructions:
             target = each.custom_call_target
-            if target == _TO_SHARDS or (
-                local and target != _FROM_SHARDS and not local.isdisjoint(each.operand_ids)
+            if target == tiling.TO_SHARDS or (
+                local and target != tiling.FROM_SHARDS and not local.isdisjoint(each.operand_ids)
             ):
                 local.add(each.id)
             if not self._layout.length_in(each):
@@ -207,8 +195,4 @@ def _joined(body: Body, records: list[Any]) -> Any:
 
 def _as_if_replicated(body: Body, records: Any) -> Any:
     """Each device keeps its own records, and the adapter reads them all."""
-    for target, sharding in (("Sharding", _MANUAL), (_FROM_SHARDS, _REPLICATED)):
-        records = body.add("custom-call", records.shape, records, custom_call_target=target)
-        records.sharding.SetInParent()
-        records.sharding.MergeFromString(sharding)
-    return records
+    return tiling.from_shards(body, records, records.shape, tiling.REPLICATED)

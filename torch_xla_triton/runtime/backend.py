@@ -1,14 +1,15 @@
 """The back end of this process: its plugin, loaded and adapted, and its GPUs."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch_xla_triton import _C
 from torch_xla_triton.kernel.compiled import Binary
 from torch_xla_triton.passes import pipeline, reports, spoiling
 from torch_xla_triton.runtime import cache, discovery, libraries, options
-from torch_xla_triton.xla import memory_needs, xlac
+from torch_xla_triton.xla import memory_needs, proto, xlac
 
 
 class Interpreter(Protocol):
@@ -45,6 +46,8 @@ class Backend:
 
 
 _current: Backend | None = None
+# What edits a program for several devices, after the passes. launch/sharded/rewriting.py adds one.
+spmd_rewrites: list[Callable[[Any, _C.Rehearsal], None]] = []
 _settled_gpus = functools.cache(options.local_gpus)
 
 
@@ -102,8 +105,13 @@ def _adopt(backend: Backend, machine: str, one_at_a_time: bool = False) -> None:
     environment = f"{backend.file.package} {backend.file.version} {machine}"
     skipped = ["batching"] if _is_blocking() else []
 
-    def changes(program: bytes, room: int) -> tuple[bytes, bytes, list[tuple[int, int]], int]:
+    def changes(
+        program: bytes, room: int, rehearsal: _C.Rehearsal
+    ) -> tuple[bytes, bytes, list[tuple[int, int]], int]:
         module = pipeline.rewrite(program, skipped)
+        if proto.CompileOptions.FromString(rehearsal.options).build.partitions > 1:
+            for rewrite in spmd_rewrites:
+                rewrite(module, rehearsal)
         flags = options.for_program(backend.name, program)
         if backend.on_gpu and memory_needs.for_tuning(module) > room:
             flags += options.without_tuning()

@@ -34,7 +34,16 @@ _MESSAGES = {
         "parameter_names": (3, "string*"),
     },
     "Metadata": {"op_type": (1, "string"), "op_name": (2, "string")},
-    "Sharding": {},
+    "Sharding": {
+        "kind": (1, "int"),
+        "tiles": (3, "int*"),
+        "devices": (4, "int*"),
+        "items": (5, "Sharding*"),
+        "ends_in_copies": (6, "bool"),
+        "subgroup_kinds": (8, "int*"),
+        "iota_shape": (9, "int*"),
+        "iota_order": (10, "int*"),
+    },
     "Alias": {"output_shape_index": (1, "int*"), "operand_index": (2, "int")},
     "DotDimensions": {
         "left_summed": (1, "int*"),
@@ -145,11 +154,14 @@ _MESSAGES = {
         "id": (5, "int"),
         "entry_computation_id": (6, "int"),
         "input_output_alias": (8, "Pairings"),
+        "result_sharding": (12, "Sharding"),
         "buffer_donor": (18, "Donors"),
     },
+    "ModuleWithConfig": {"module": (1, "Module")},
     "OptionValue": {"text": (1, "string"), "flag": (2, "bool"), "number": (3, "int")},
     "Option": {"name": (1, "string"), "value": (2, "OptionValue")},
-    "CompileOptions": {"overrides": (7, "Option*")},
+    "BuildOptions": {"partitions": (5, "int"), "shards_by_itself": (7, "bool")},
+    "CompileOptions": {"build": (3, "BuildOptions"), "overrides": (7, "Option*")},
 }
 
 
@@ -170,6 +182,7 @@ def _message_classes() -> dict[str, Any]:
 _classes = _message_classes()
 Instruction = _classes["Instruction"]
 Module = _classes["Module"]
+ModuleWithConfig = _classes["ModuleWithConfig"]
 CompileOptions = _classes["CompileOptions"]
 
 
@@ -177,6 +190,16 @@ def new_ids(module: Any) -> Iterator[int]:
     """Ids that no computation or instruction of the module has."""
     parts = (part for each in module.computations for part in (each, *each.instructions))
     return itertools.count(1 + max(part.id for part in parts))
+
+
+def reached(computation: Any, computations: dict[int, Any]) -> set[int]:
+    """The ids of the computations that it calls, directly or not."""
+    found, waiting = set[int](), [computation]
+    while waiting:
+        new = {i for each in waiting.pop().instructions for i in each.called_computation_ids}
+        waiting += [computations[each] for each in new - found]
+        found |= new
+    return found
 
 
 def tuple_shape(shapes: list[Any]) -> dict[str, Any]:

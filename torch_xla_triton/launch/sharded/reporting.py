@@ -1,0 +1,70 @@
+"""Says once for each kernel and argument that a large tensor is gathered, and why."""
+
+import functools
+import logging
+import math
+
+import numpy as np
+
+from torch_xla_triton.kernel.footprint.ttir import Unproved
+from torch_xla_triton.launch.sharded import splits
+from torch_xla_triton.launch.sharded.calls import Split, WholeLaunch
+from torch_xla_triton.xla import tiling
+
+LARGE_BYTES = 1 << 20
+
+_logger = logging.getLogger("torch_xla_triton")
+_REMEDY = (
+    "To avoid that, shard it evenly along its outermost dimension, with a grid that divides in the"
+    " same way, or call the kernel in torch_xla_triton.shard_map."
+)
+
+
+def note_operand(
+    launch: WholeLaunch, operand: int, devices: np.ndarray, split: Split | None, refusal: str | None
+) -> None:
+    """`devices` hold the operand's tiles. `refusal` is why a split that was proved is not made."""
+    array, tiles = launch.arrays[operand], devices.shape[:-1]
+    count = math.prod(tiles)
+    is_in_runs = tiles == tiling.tiles_for_runs(array, count)
+    if count == 1 or (split and operand in split.following and split.count >= count):
+        return
+    binary = launch.binary
+    kernel, argument = binary.kernel.name if binary else launch.call.name, launch.name_of(operand)
+    said = _said(kernel, argument)
+    if said:
+        return
+    said.append(True)
+    reason = f"its {count} shards are uneven, or are not runs of its memory"
+    if is_in_runs:
+        reason = refusal or _obstacle(launch, operand, count)
+    _logger.warning(
+        "Triton kernel '%s': %s (%.1f MiB) is gathered on each device, because %s. %s",
+        *(kernel, argument, array.byte_count / 2**20, reason, _REMEDY),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _said(kernel: str, argument: str) -> list[bool]:
+    """Empty until the warning has been given."""
+    return []
+
+
+def _obstacle(launch: WholeLaunch, operand: int, count: int) -> str:
+    first = None
+    for axis in sorted(range(3), key=lambda axis: launch.grid[axis] % count != 0):
+        try:
+            if operand in splits.prove(launch, axis, count).following:
+                return "the kernel's other arguments are sharded in another way"
+            return "a range of programs is not proved to read only its own shard"
+        except Unproved as obstacle:
+            first = first or obstacle
+    return f"the kernel {first}"
+
+
+def note_failure(error: Exception) -> None:
+    _logger.warning(
+        "Every Triton kernel of this graph gathers its sharded arguments, because XLA could not"
+        " work out their shardings: %s",
+        error,
+    )
