@@ -24,7 +24,7 @@ _RECORD_WORDS = 3
 
 class Split(NamedTuple):
     axis: int
-    count: int
+    ranges: int
     # The buffers that follow, by their positions among the operands and then the results.
     following: frozenset[int]
 
@@ -119,16 +119,16 @@ class WholeLaunch:
         misaligned = frozenset(
             leaf.path
             for leaf, address in moved.items()
-            if leaf.is_hinted and self.breaks_alignment(address.buffer, split.count)
+            if leaf.is_hinted and self.breaks_alignment(address.buffer, split.ranges)
         )
         indirect = whole.indirect | {PART} | {leaf.path for leaf in moved}
         binary = kernel.without_hints(misaligned).binary(indirect)
         device.load(binary)
 
-        grid, ranges = list(self.grid), np.arange(split.count)
-        grid[split.axis] //= split.count
+        grid, ranges = list(self.grid), np.arange(split.ranges)
+        grid[split.axis] //= split.ranges
         columns = [ranges * size * (axis == split.axis) for axis, size in enumerate(grid)]
-        columns += [np.full(split.count, size) for size in self.grid]
+        columns += [np.full(split.ranges, size) for size in self.grid]
         slots = [0, *range(len(columns), len(columns) + len(moved))]
         columns += [a.byte_offset - ranges * arrays[a.buffer].byte_count for a in moved.values()]
 

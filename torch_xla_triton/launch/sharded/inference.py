@@ -102,15 +102,15 @@ class _Sketch(Body):
 
     def launch(self, call: Any, operands: list[Any], launch: WholeLaunch, split: Split) -> Any:
         """Adds what takes the place of `call`, and returns its link."""
-        link = self.full(0, torch.float32, split.count)
+        link = self.full(0, torch.float32, split.ranges)
         for position, operand in enumerate(operands):
             if position in split.following:
-                sums = self._to_link(operand, launch.arrays[position], split.count)
-                link = self._floats("add", [split.count], link, sums)
+                sums = self._to_link(operand, launch.arrays[position], split.ranges)
+                link = self._floats("add", [split.ranges], link, sums)
         results = []
         for position, result in enumerate(launch.call.results, len(operands)):
             if position in split.following:
-                value = self._from_link(link, result, split.count)
+                value = self._from_link(link, result, split.ranges)
             else:
                 value = self.full(0, torch.float32, *result.shape)
             results.append(self.add("convert", result.to_proto(), value))

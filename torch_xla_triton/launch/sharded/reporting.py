@@ -27,7 +27,7 @@ def note_operand(
     array, tiles = launch.arrays[operand], devices.shape[:-1]
     count = math.prod(tiles)
     is_in_runs = tiles == tiling.tiles_for_runs(array, count)
-    if count == 1 or (split and operand in split.following and split.count >= count):
+    if count == 1 or (split and operand in split.following and split.ranges >= count):
         return
     binary = launch.binary
     kernel, argument = binary.kernel.name if binary else launch.call.name, launch.name_of(operand)

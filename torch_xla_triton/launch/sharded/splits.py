@@ -83,6 +83,6 @@ def best(launch: WholeLaunch, devices: int) -> Split | None:
                     found.append(prove(launch, axis, count))
 
     def merit(split: Split) -> tuple[int, int]:
-        return sum(launch.arrays[buffer].byte_count for buffer in split.following), split.count
+        return sum(launch.arrays[buffer].byte_count for buffer in split.following), split.ranges
 
     return max(found, key=merit, default=None)
