@@ -11,12 +11,16 @@ namespace {
 
 // That of CUDA's caching allocator.
 constexpr uint64_t kAlignment = 512;
+// So that an address which is somewhat outside its memory belongs to no other.
+constexpr uint64_t kGap = 1 << 20;
+// No mapped address has bit 62, so code that reads through one faults at once. The other bits keep
+// addresses apart from what else a table may hold, such as the bits of 2.0.
+constexpr uint64_t kFirstAddress = uint64_t{0x4A5A} << 48;
 
 // Never destroyed, since tensors outlive static objects.
 std::mutex& mutex = *new std::mutex;
 std::map<uint64_t, Addresses*>& ranges = *new std::map<uint64_t, Addresses*>;
-// No mapped address has this bit, so code that reads through one faults at once.
-uint64_t next_start = uint64_t{1} << 62;
+uint64_t next_start = kFirstAddress + kGap;
 
 Addresses& OwnedBy(c10::StorageImpl& storage) {
   std::unique_ptr<Addresses>& addresses = NotesOf(storage).addresses;
@@ -30,8 +34,7 @@ Addresses::Addresses(c10::StorageImpl* storage, const ViewPtr& root, size_t byte
     : storage_(storage), root_(root), byte_count_(byte_count) {
   std::lock_guard lock(mutex);
   start_ = next_start;
-  // With a gap, so that the address just past the end belongs to no other.
-  next_start += (byte_count / kAlignment + 2) * kAlignment;
+  next_start += byte_count / kAlignment * kAlignment + kGap;
   ranges[start_] = this;
 }
 
@@ -55,9 +58,21 @@ Tensor Addresses::MemoryAt(uint64_t address) {
   return storage ? MemoryOf(storage, std::move(root)) : Tensor();
 }
 
-uint64_t StartOf(c10::StorageImpl& storage) { return OwnedBy(storage).start(); }
+std::pair<uint64_t, uint64_t> Addresses::Issued() {
+  std::lock_guard lock(mutex);
+  return {kFirstAddress, next_start};
+}
+
+uint64_t StartOf(c10::StorageImpl& storage) {
+  Addresses& addresses = OwnedBy(storage);
+  std::lock_guard lock(mutex);
+  if (addresses.root_.expired()) addresses.root_ = NotesOf(storage).layout;
+  return addresses.start();
+}
 
 uint64_t StartOf(const Wrapper& wrapper) {
+  // A write through the address will make it stale, and its old value must then be dropped.
+  NoteAliases(wrapper, const_cast<Wrapper&>(wrapper));
   ViewPtr root = RootOf(wrapper);
   if (IsLikeBase(root.get())) {
     Addresses& addresses = OwnedBy(StorageOf(wrapper));

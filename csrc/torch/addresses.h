@@ -14,11 +14,14 @@ class Addresses {
 
   // All of the memory that has `address`, or an undefined tensor.
   static Tensor MemoryAt(uint64_t address);
+  // The bounds of all the addresses that any memory has had.
+  static std::pair<uint64_t, uint64_t> Issued();
 
   uint64_t start() const { return start_; }
 
  private:
   friend uint64_t StartOf(const Wrapper& wrapper);
+  friend uint64_t StartOf(c10::StorageImpl& storage);
 
   c10::StorageImpl* storage_;
   std::weak_ptr<View> root_;

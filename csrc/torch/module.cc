@@ -179,6 +179,7 @@ void BindStorage(py::module_& module) {
   });
   DefineLocked(module, "memory_at",
                [](uint64_t address) { return Wrap(Addresses::MemoryAt(address)); });
+  module.def("issued_addresses", Addresses::Issued);
   DefineLocked(module, "storage_address", [](uintptr_t storage) {
     return StartOf(*reinterpret_cast<c10::StorageImpl*>(storage));
   });

@@ -8,6 +8,8 @@ namespace torch_xla_triton::tensors {
 
 struct StorageNotes {
   std::unique_ptr<Addresses> addresses;
+  // Its order in memory, unless that is row-major.
+  std::weak_ptr<View> layout;
   std::unique_ptr<History> history;
   std::shared_ptr<StoragePositions> positions;
   // Identifies the storage. Unlike its address, this is never used again.

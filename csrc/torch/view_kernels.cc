@@ -290,6 +290,9 @@ void PlaceGradient(const OperatorCall& call, View::Kind kind) {
 
 void InstallViewKernels() {
   for (const char* name : {"alias", "detach", "lift_fresh"}) OnWrappers(name, SameAgain);
+  // `torch.tensor` ends with this, which gets here in inference mode and in a custom operator.
+  OnWrappers("detach_",
+             [](const OperatorCall& call, Wrapper&) { call.Return(Tensor(call[0].toTensor())); });
   for (const char* name : {"_fw_primal", "_make_dual"}) OnWrappers(name, Foreign);
   for (const char* name : {"_conj", "_neg_view"}) OnWrappers(name, Computed);
   for (auto [name, recipe] : std::initializer_list<std::pair<const char*, Recipe>>{

@@ -13,6 +13,7 @@
 #include "csrc/torch/edges.h"
 #include "csrc/torch/history.h"
 #include "csrc/torch/pending.h"
+#include "csrc/torch/storage_notes.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -109,6 +110,12 @@ struct AliasMark final : c10::BackendMeta {
 void SetView(Wrapper& wrapper, ViewPtr view) {
   wrapper.view_metas_.clear();
   if (view) wrapper.view_metas_.push_back(std::move(view));
+}
+
+// For the first wrapper of a storage.
+void SetLayout(Wrapper& wrapper, ViewPtr layout) {
+  NotesOf(StorageOf(wrapper)).layout = layout;
+  SetView(wrapper, std::move(layout));
 }
 
 void SetValue(Wrapper& wrapper, Tensor value, size_t generation) {
@@ -282,7 +289,8 @@ Tensor Empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type
   Tensor hollow = at::detail::make_tensor<Hollow>(sizes, c10::scalarTypeToTypeMeta(type), place);
   auto empty = c10::make_intrusive<Deferred>(hollow);
   StorageOf(*empty).updates_.push_back({hollow, {allocation}});
-  if (geometry.defined()) SetView(*empty, std::make_shared<View>(View::kLayout, nullptr, geometry));
+  if (geometry.defined())
+    SetLayout(*empty, std::make_shared<View>(View::kLayout, nullptr, geometry));
   if (undeferred_depth) empty->sync_();
   return Tensor(std::move(empty));
 }
@@ -294,7 +302,7 @@ Tensor Trimmed(const Tensor& padded, at::IntArrayRef sizes, at::IntArrayRef stri
   StorageOf(*trimmed).updates_.push_back({padded, {trimming}});
   if (!HasRowMajorStrides(sizes, strides)) {
     Tensor geometry = Strided(sizes, strides, padded.scalar_type());
-    SetView(*trimmed, std::make_shared<View>(View::kLayout, nullptr, geometry));
+    SetLayout(*trimmed, std::make_shared<View>(View::kLayout, nullptr, geometry));
   }
   return Tensor(std::move(trimmed));
 }
@@ -334,7 +342,7 @@ void LayOut(Wrapper& result, at::IntArrayRef strides, const std::string* unknown
     result.sync_();
     result._unsafe_reset_storage();
   }
-  SetView(result, std::move(layout));
+  SetLayout(result, std::move(layout));
 }
 
 const Tensor& CurrentBase(const Wrapper& wrapper) {

@@ -107,17 +107,6 @@ def test_a_failed_analysis_counts_everything_as_written(monkeypatch):
     assert_equal(on_device, x)
 
 
-def test_a_table_of_addresses_is_refused():
-    @triton.jit
-    def gather(table, out):
-        pointer = tl.load(table + tl.program_id(0)).to(tl.pointer_type(tl.float32))
-        tl.store(out + tl.program_id(0), tl.load(pointer))
-
-    table = xla([xla([value]).data_ptr() for value in (1.0, 2.0)])
-    with pytest.raises(NotImplementedError, match=r"'gather' makes a pointer .* no address until"):
-        gather[(2,)](table, torch.empty(2, device="xla"))
-
-
 # Each moves pointers among the variables a, b and c, or writes through one. `k` is 3.
 STATEMENTS = [
     "{x} = {y} + 1",

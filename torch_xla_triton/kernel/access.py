@@ -5,9 +5,10 @@ of which the same holds. An operation that is not listed here can therefore cost
 hide a write.
 """
 
+import contextlib
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from triton import knobs
@@ -37,8 +38,8 @@ class Access(NamedTuple):
     written: tuple[bool, ...]
     # Whether it prints or asserts.
     has_effects: bool
-    # Whether it makes a pointer from a number that came from no pointer argument.
-    forges_pointers: bool
+    # Whether it makes a pointer from a number, or loads one.
+    makes_pointers: bool
 
 
 def _override(compiled: Any) -> str:
@@ -54,7 +55,9 @@ def runs_its_ttir(compiled: Any) -> bool:
     return "ttir" in compiled.asm and not (knobs.compilation.override or _override(compiled))
 
 
-def analyze(compiled: Any) -> Access:
+@contextlib.contextmanager
+def walked(compiled: Any, flow: "Flow") -> Iterator[list[Any]]:
+    """Shows `flow` the kernel's IR, and gives its arguments, which live as long as that IR."""
     is_source = "ttir" in compiled.asm and not _override(compiled).endswith(".ttgir")
     text = compiled.asm["ttir" if is_source else "ttgir"]
     context = ir.context()
@@ -65,15 +68,19 @@ def analyze(compiled: Any) -> Access:
         file.flush()
         module = ir.parse_mlir_module(file.name, context)
 
-    flow = _Flow()
     module.walk(flow.visit)
     entry = module.get_function(module.get_entry_func_name())
-    arguments = [entry.args(index) for index in range(entry.get_num_args())]
-    roots = [argument.id() for argument in arguments if _is_pointer(argument)]
+    yield [entry.args(index) for index in range(entry.get_num_args())]
+
+
+def analyze(compiled: Any) -> Access:
+    flow = Flow()
+    with walked(compiled, flow) as arguments:
+        roots = [argument.id() for argument in arguments if _is_pointer(argument)]
     return Access(
-        tuple(not flow.escaped.isdisjoint(_reach([root], flow.derived)) for root in roots),
+        tuple(not flow.escaped.isdisjoint(reach([root], flow.derived)) for root in roots),
         flow.has_effects,
-        not flow.conjured <= _reach(flow.addresses, flow.computed),
+        bool(flow.conjured),
     )
 
 
@@ -82,7 +89,7 @@ def _is_pointer(value: Any) -> bool:
     return "!tt.ptr" in name or "tensordesc" in name
 
 
-def _reach(starts: Iterable[int], edges: dict[int, list[int]]) -> set[int]:
+def reach(starts: Iterable[int], edges: dict[int, list[int]]) -> set[int]:
     seen = set(starts)
     frontier = list(seen)
     while frontier:
@@ -92,7 +99,7 @@ def _reach(starts: Iterable[int], edges: dict[int, list[int]]) -> set[int]:
     return seen
 
 
-class _Flow:
+class Flow:
     """How values pass through a module. `visit` sees an operation after those nested in it."""
 
     def __init__(self) -> None:

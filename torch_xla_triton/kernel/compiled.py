@@ -14,7 +14,7 @@ from triton.backends.nvidia.compiler import CUDAOptions
 from triton.compiler import make_backend
 from triton.runtime.cache import get_cache_manager
 
-from torch_xla_triton.kernel import access, ptx, signature
+from torch_xla_triton.kernel import access, address_sources, ptx, signature
 
 # Among the paths of the scalars that a binary takes by address, this stands for its grid.
 GRID = (-1,)
@@ -50,6 +50,8 @@ class Kernel:
         self.cooperative: bool = metadata.launch_cooperative_grid
         self.scratch_bytes_per_program: int = metadata.global_scratch_size * metadata.num_ctas
         self.access = self._analyze()
+        # None unless it may take a table of pointers.
+        self.address_sources = self._find_address_sources()
         self._check_supported()
         self._without_hints: dict[frozenset[tuple[int, ...]], Kernel] = {frozenset(): self}
         self._binaries: dict[frozenset[tuple[int, ...]], Binary] = {}
@@ -60,7 +62,7 @@ class Kernel:
 
     def _analyze(self) -> access.Access:
         if access.is_overridden_late(self.compiled):
-            return access.Access((True,) * len(self.memory), False, forges_pointers=False)
+            return access.Access((True,) * len(self.memory), False, makes_pointers=False)
         try:
             found = access.analyze(self.compiled)
             if len(found.written) != len(self.memory):
@@ -72,18 +74,24 @@ class Kernel:
                 stacklevel=1,
             )
             return access.Access(
-                (True,) * len(self.memory), has_effects=False, forges_pointers=False
+                (True,) * len(self.memory), has_effects=False, makes_pointers=False
             )
 
-    def _check_supported(self) -> None:
-        if self.access.forges_pointers:
+    def _find_address_sources(self) -> address_sources.Sources | None:
+        if not self.access.makes_pointers:
+            return None
+        try:
+            return address_sources.find(self.compiled, self.leaves)
+        except address_sources.Untraceable:
             raise NotImplementedError(
                 self.describe(
-                    "makes a pointer from a number, as with a table of data_ptr() values. An XLA"
-                    " tensor has no address until its graph runs: pass the tensors themselves, in a"
-                    " tuple if there are many."
+                    "makes a pointer from a number that cannot be traced to an argument. An XLA"
+                    " tensor has no address until its graph runs: load addresses as 64-bit integers"
+                    " from a table of data_ptr() values, in a function that is inlined."
                 )
-            )
+            ) from None
+
+    def _check_supported(self) -> None:
         if self.compiled.metadata.profile_scratch_size:
             raise NotImplementedError(
                 self.describe("is instrumented, which XLA launches do not support.")

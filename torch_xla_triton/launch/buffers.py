@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from torch_xla_triton.kernel.parameters import Address
+from torch_xla_triton.kernel.signature import Leaf
 from torch_xla_triton.launch.request import Launch
 from torch_xla_triton.tensors import addresses, geometry, layouts, storage
 from torch_xla_triton.xla.arrays import Array
@@ -34,15 +35,27 @@ class Placement(NamedTuple):
     addresses: tuple[Address | None, ...]
 
 
+class Named(NamedTuple):
+    """A memory that the argument `leaf` holds an address of. See Note [Tables of pointers]."""
+
+    memory: torch.Tensor
+    is_written: bool
+    leaf: Leaf
+
+
 class Buffers:
     """The buffers of one launch."""
 
-    def __init__(self, launch: Launch) -> None:
-        kernel, arguments = launch.kernel, launch.tensors
+    def __init__(self, launch: Launch, named: Sequence[Named] = ()) -> None:
+        kernel, arguments, count = launch.kernel, launch.tensors, len(launch.tensors)
         # The tensor whose value each buffer is.
         self.tensors: list[torch.Tensor] = []
         self._kernel = kernel
         self._written = {index for index, written in enumerate(kernel.access.written) if written}
+        self._named = named
+        if named:
+            arguments = [*arguments, *(each.memory for each in named)]
+            self._written.update(i for i, each in enumerate(named, count) if each.is_written)
         self._buffers: list[Buffer] = []
         self._addresses: list[Address | None] = [None] * len(arguments)
         self._written_views: list[torch.Tensor] = []
@@ -53,7 +66,8 @@ class Buffers:
                 sharing[id(tensor.untyped_storage())][index] = tensor
         for aliases in sharing.values():
             self._place(aliases)
-        self.placement = Placement(tuple(self._buffers), tuple(self._addresses))
+        self.placement = Placement(tuple(self._buffers), tuple(self._addresses[:count]))
+        self.named_addresses = self._addresses[count:]
         self.has_written = any(buffer.role is not Role.READ for buffer in self._buffers)
 
     def write_back(self, outputs: Sequence[int], values: Sequence[torch.Tensor]) -> None:
@@ -98,4 +112,7 @@ class Buffers:
         self.tensors.append(tensor)
 
     def _refusal(self, index: int, problem: str) -> Exception:
-        return NotImplementedError(self._kernel.describe(problem, self._kernel.memory[index]))
+        leaves = [*self._kernel.memory, *(each.leaf for each in self._named)]
+        if index >= len(self._kernel.memory):
+            problem = f"points to a tensor that {problem}"
+        return NotImplementedError(self._kernel.describe(problem, leaves[index]))

@@ -7,7 +7,16 @@ from triton.compiler import CompiledKernel
 
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.kernel.compiled import Kernel
-from torch_xla_triton.launch import driver, effects, pointers, shortcut, sites, symbolic, trials
+from torch_xla_triton.launch import (
+    driver,
+    effects,
+    pointers,
+    shortcut,
+    sites,
+    symbolic,
+    tables,
+    trials,
+)
 from torch_xla_triton.launch.buffers import Buffers
 from torch_xla_triton.launch.plan import Outline
 from torch_xla_triton.launch.request import Launch, plain_values
@@ -59,6 +68,10 @@ class Launcher:
         if trial is not None and trial.function is kernel.function:
             trial.run(launch)
             return compiled
+        if kernel.address_sources:  # See Note [Tables of pointers].
+            if tables.add_to_graph(launch):
+                return compiled
+            fingerprint = None  # The next launch's arguments may hold addresses.
         if launch.is_traced:
             self.trace(launch, numbers)
             return compiled

@@ -34,6 +34,9 @@ class Outline(NamedTuple):
     descriptors: tuple[DescriptorFields, ...]
     # The pointers whose offsets come from memory. Their addresses here are their buffers' starts.
     moving: frozenset[int] = frozenset()
+    # The scalars that are addresses, by their positions, and where the true ones are loaded from.
+    # See Note [Tables of pointers].
+    relocated: tuple[tuple[int, Address], ...] = ()
 
     @staticmethod
     def of(launch: Launch, buffers: Buffers) -> "Outline":
@@ -107,6 +110,8 @@ def build(binary: Binary, outline: Outline, scalars: Sequence[int]) -> Plan:
     operands = [buffers[index].array for index in inputs]
     results = [buffers[index].array for index in outputs]
     runtime = [i for i, leaf in enumerate(kernel.scalars) if leaf.path in binary.indirect]
+    if relocated := dict(outline.relocated):
+        runtime = [i for i in runtime if i not in relocated]
     # The true grid follows those scalars, as three more words, and then the offsets that move.
     loads_grid, moving = GRID in binary.indirect, kernel.moving(binary.indirect)
     first_offset = len(runtime) + 3 * loads_grid
@@ -128,6 +133,7 @@ def build(binary: Binary, outline: Outline, scalars: Sequence[int]) -> Plan:
         a and Address(position[a.buffer], a.byte_offset) for a in outline.placement.addresses
     ]
     slots = {i: Address(len(inputs), _WORD_BYTES * slot) for slot, i in enumerate(runtime)}
+    slots |= {i: Address(position[a.buffer], a.byte_offset) for i, a in relocated.items()}
     words = _records(binary, outline, addresses, scalars, slots)
     words += parameters.pointer_record(scratch) + parameters.pointer_record(None)
     if loads_grid:

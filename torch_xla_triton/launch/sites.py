@@ -64,6 +64,7 @@ def constant_plan(
     launch: Launch, outline: plan.Outline, except_for: frozenset[Path] = frozenset()
 ) -> plan.Plan:
     """A plan that has its scalars built in, and that no site remembers."""
+    except_for = except_for.union(launch.kernel.scalars[i].path for i, _ in outline.relocated)
     binary = aligned_variant(launch.kernel, outline).binary(except_for)
     return plan.build(binary, outline, launch.scalars)
 
@@ -119,7 +120,8 @@ class Site:
     def _binary(self, kernel: Kernel) -> Binary:
         hinted = frozenset(leaf.path for leaf in kernel.leaves if leaf.is_hinted)
         variant = aligned_variant(kernel, self._outline, hinted & self._uneven & self._varying)
-        return variant.binary(self._varying)
+        relocated = (kernel.scalars[index].path for index, _ in self._outline.relocated)
+        return variant.binary(self._varying.union(relocated))
 
 
 def _moving_pointers(launch: Launch, outline: plan.Outline) -> frozenset[int]:

@@ -225,6 +225,10 @@ class _MappedCall:
             for examples in map(_Examples.of, self._tensors.values())
             for level, dim in examples.dims.items()
         }
+        for source in kernel.address_sources.all if kernel.address_sources and self._counts else ():
+            if any(source.writes):
+                problem = "is a table of pointers that every example of vmap would write through."
+                raise NotImplementedError(kernel.describe(problem, source.leaf))
         for leaf in self._written:
             self._make_room(leaf)
         self._examples = {id(t): _Examples.of(t) for t in arguments.tensors_in(values)}

@@ -6,6 +6,7 @@ from typing import Any
 from torch_xla_triton.launch import plan, sites
 from torch_xla_triton.launch.buffers import Buffers
 from torch_xla_triton.launch.request import Launch
+from torch_xla_triton.launch.tables import timing
 
 
 class Trial:
@@ -19,6 +20,9 @@ class Trial:
     def run(self, launch: Launch) -> None:
         """A trial that is not timed has done its job once the launch has passed its checks."""
         if not self.timed:
+            return
+        if launch.kernel.address_sources and (time := timing.milliseconds(launch)) is not None:
+            self.milliseconds = time
             return
         buffers = Buffers(launch)
         if buffers.has_written or launch.kernel.access.has_effects:

@@ -25,6 +25,7 @@ import torch
 
 from torch_xla_triton import _tensors, dispatch
 from torch_xla_triton.dispatch import argument_checks
+from torch_xla_triton.launch.tables import contents
 from torch_xla_triton.tensors import positions, storage
 from torch_xla_triton.xla import checks, counters, graphs, modes, proto, random_state, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES
@@ -119,6 +120,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
         graphs.numbers_as_constants(),
         positions.mode(positions.Mode.FIXED),
         graphs.tracing_only(),
+        contents.reported_to(_refuse_tables),
     ):
         # While the collector is off, all new objects stay in its youngest generation.
         was_collecting = gc.isenabled()
@@ -133,6 +135,12 @@ def _isolated(device: torch.device) -> Iterator[None]:
             gc.collect(0)
             if was_collecting:
                 gc.enable()
+
+
+def _refuse_tables(launch: Any, _: contents.Contents) -> None:
+    """A node cannot write to the tensors that a table names, or follow their later values."""
+    problem = "takes a table of pointers, so it cannot be in the body of a scan or a while_loop."
+    raise NotImplementedError(launch.kernel.describe(problem))
 
 
 def _forget_local_variables(error: BaseException | None) -> None:

@@ -16,7 +16,9 @@ import torch_xla.debug.metrics as metrics
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from torch_xla_triton.launch.tables import contents
 from torch_xla_triton.ops.optimizers import torch_optim
+from torch_xla_triton.xla import counters
 
 # The settings that reach the device in an optimizer's upload.
 _UPLOADED = ("lr", "betas", "eps", "weight_decay", "dampening", "momentum")
@@ -33,7 +35,8 @@ def _random_states() -> tuple[Any, ...]:
 
 
 def _reads() -> int:
-    return (metrics.metric_data("TransferFromDeviceTime") or [0])[0]
+    """Tables of pointers do not count, since a recording checks that they stay the same."""
+    return counters.downloads() - (metrics.counter_value(contents.DOWNLOADS) or 0)
 
 
 def _followed_keys(group: dict[str, Any]) -> list[str]:

@@ -12,9 +12,11 @@ import torch_xla
 from torch.utils import _pytree as pytree
 
 from torch_xla_triton import _tensors
+from torch_xla_triton.launch.tables import contents
 from torch_xla_triton.steps import shared_results
 from torch_xla_triton.steps.recording import Leaf, Place, Recording, held
 from torch_xla_triton.steps.shared_results import View
+from torch_xla_triton.steps.table_guards import TableGuards
 from torch_xla_triton.tensors import positions, storage
 from torch_xla_triton.xla import checks, graphs, random_state, xlac
 
@@ -72,7 +74,7 @@ class Recorder:
     def __init__(self, given: Sequence[torch.Tensor]) -> None:
         checks.read_assertions()  # Earlier ones are no part of the step.
         gc.collect()
-        self._given = given
+        self._given, self._tables = given, TableGuards()
         device = torch_xla.device()
         alive = [
             tensor
@@ -135,10 +137,18 @@ class Recorder:
         with (
             graphs.tracing_only(),
             positions.mode(positions.Mode.ONE_GRAPH),
+            contents.reported_to(self._guard_tables),
             random_state.under_one_root(torch_xla.device()) as self._random,
         ):
             self._first_state = self._random.state
             yield
+
+    def _guard_tables(self, _: Any, tables: contents.Contents) -> None:
+        self._tables.add(
+            tables,
+            lambda buffer: self._by_handle.get(_handle(buffer)),
+            lambda tensor: self._bases.get(id(tensor.untyped_storage())),
+        )
 
     def sets_random_state(self) -> bool:
         """Restoring a state that the step saved itself, as checkpointing does, does not count."""
@@ -320,6 +330,7 @@ class Recorder:
             strides=strides,
             draws=self._random.count,
             has_report=report is not None,
+            tables=self._tables,
         )
         self.undo()
         return recording

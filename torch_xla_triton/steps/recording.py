@@ -13,6 +13,7 @@ import torch_xla
 from torch.utils import _pytree as pytree
 
 from torch_xla_triton.steps.shared_results import View
+from torch_xla_triton.steps.table_guards import TableGuards
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import graphs, random_state
 from torch_xla_triton.xla.locking import exclusive
@@ -81,6 +82,7 @@ class Recording:
     draws: int
     # Whether the graph has one more result, which is the report of Note [Checks].
     has_report: bool
+    tables: TableGuards
 
     def gather(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Finds and checks the tensors that `run` takes. Sync between the two calls."""
@@ -98,6 +100,8 @@ class Recording:
     @exclusive  # Other threads must not see an updated tensor between its donation and its update.
     def run(self, tensors: Sequence[torch.Tensor], given: Sequence[torch.Tensor]) -> Any:
         """Changes nothing if it raises Expired."""
+        if not self.tables.hold(given):
+            raise Expired
         is_random = self.draws or self._takes_root
         drawing = random_state.root_for(torch_xla.device(), self.draws)
         try:

@@ -135,6 +135,8 @@ class _Replayer:
                 self._fail("its arguments keep changing")
         elif cause := entry.recording.difference(earlier.recording):
             self._fail(cause)
+        elif not entry.recording.tables.reconcile(earlier.recording.tables):
+            self._fail("a table of pointers that it is given keeps changing")
         else:
             entry.is_trusted = True
             changed_settings = earlier.host.differences(entry.host.settings)

@@ -32,6 +32,11 @@ def adder(name: str) -> Callable[[], object]:
     return _steps[name].__next__
 
 
+def downloads() -> int:
+    """How often torch_xla has read from a device."""
+    return (xlac.BINDINGS._xla_metric_data("TransferFromDeviceTime") or [0])[0]
+
+
 @patch(xlac.BINDINGS, *_READERS)
 def report_first(read_metrics: Function) -> Function:
     """Our counts reach torch_xla only when they are read, since each increment leaks memory."""

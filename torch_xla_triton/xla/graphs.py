@@ -68,6 +68,11 @@ def tracing_only() -> Iterator[None]:
         yield
 
 
+def allowing_execution() -> contextlib.AbstractContextManager[None]:
+    """Lifts the ban of `tracing_only`, which also hides known values."""
+    return _setting("_{}_allow_execution", True)
+
+
 def placeholder(shape: Sequence[int], type_name: str) -> torch.Tensor:
     """A tensor of the default device with no buffer. A graph that uses it cannot run."""
     return BINDINGS._xla_create_placeholder_tensor(xla_builder.mkshape(type_name, shape).shape)

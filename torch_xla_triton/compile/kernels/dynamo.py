@@ -28,7 +28,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from torch_xla_triton.compile.kernels import changing_scalars, formulas, tuning
 from torch_xla_triton.compile.kernels.captured import CapturedCall, launch_captured
 from torch_xla_triton.kernel import arguments
-from torch_xla_triton.launch import shortcut, symbolic
+from torch_xla_triton.launch import shortcut, symbolic, tables
 from torch_xla_triton.patching import Function, patch
 
 Variables = dict[str, VariableTracker]
@@ -130,7 +130,10 @@ class _KernelVariable(functions.TritonKernelVariable):
 
     def call_function(self, tx: Any, args: Any, kwargs: Variables) -> VariableTracker:
         if self.grid is not None and _has_xla_tensor(tx, [*args, *kwargs.values()]):
-            _record(tx, self.kernel, self.grid, args, kwargs)
+            try:
+                _record(tx, self.kernel, self.grid, args, kwargs)
+            except tables.NeedsValues as error:
+                raise Unsupported(str(error)) from None
             return variables.ConstantVariable.create(None)
         if self._torch_refusal:
             raise Unsupported(self._torch_refusal)
