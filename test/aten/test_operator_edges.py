@@ -245,3 +245,20 @@ def test_a_loss_of_logits_has_the_dtype_of_its_target(dtype):
     loss = F.binary_cross_entropy_with_logits(logits.to("xla"), target.to("xla"))
     exact = F.binary_cross_entropy_with_logits(logits.double(), target.double())
     torch.testing.assert_close(loss.cpu(), exact.to(dtype), rtol=1e-3, atol=0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.std(False),
+        lambda x: x.std(1),
+        lambda x: torch.cross(x, x.flip(0), 1),
+        lambda x: x.diag(),
+        lambda x: x[0].diag(1),
+        lambda x: F.selu(x * 2, inplace=True),
+        lambda x: F.kl_div(x, x.softmax(1), reduction="none"),
+    ],
+)
+def test_operators_that_pytorch_defines_by_others_have_a_gradient_and_no_warning(function):
+    torch.testing.assert_close(*both(lambda x: with_gradient(function, x), torch.randn(4, 3)))

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 import torch_xla
+from support import counter
 from torch import distributions as D
 from torch import nn
 from torch_xla.debug import metrics
@@ -121,3 +122,12 @@ def test_a_variational_autoencoder_trains_with_no_trip(monkeypatch):
     monkeypatch.setattr(D.Distribution, "_validate_args", False)
     losses = losses_of(Autoencoder(), [torch.poisson(torch.full((64, 6), 4.0))], "xla", 12)
     assert losses[-3:].mean() < 0.8 * losses[0]
+
+
+@pytest.mark.parametrize("number", [1.0, 0.1])
+def test_comparing_two_numbers_of_different_dtypes_is_a_read(number):
+    values = torch.tensor([number, 0.0])
+    pair = values.to("xla").sum(), values.to("xla").bfloat16().sum()
+    before = counter("TritonCpuTrips")
+    assert torch.equal(*pair) == torch.equal(values.sum(), values.bfloat16().sum())
+    assert counter("TritonCpuTrips") == before

@@ -52,6 +52,7 @@ def _is_minus_infinity(kernel: Function, tensor: torch.Tensor) -> torch.Tensor:
 @override("equal", Stage.REPAIR)
 def _equal(kernel: Function, first: torch.Tensor, second: torch.Tensor) -> bool:
     """PyTorch's own operators, such as `cov`, ask so for one number. That needs only a read."""
-    if first.dim() or second.dim() or first.dtype != second.dtype:
+    if first.dim() or second.dim():
         return kernel(first, second)
-    return first.item() == second.item()
+    first, second = (torch.tensor(x.item(), dtype=x.dtype, device="cpu") for x in (first, second))
+    return torch.equal(first, second)

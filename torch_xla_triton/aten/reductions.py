@@ -16,7 +16,7 @@ declare(
     std_mean sum trace var var_mean""",
     layout="row_major",
 )
-declare("sum mean prod prod.dim_int std", widen=True)
+declare("sum mean prod prod.dim_int", widen=True)
 declare(
     """sum.dim_IntList mean.dim prod.dim_int all.dim any.dim std.correction var.correction
     std_mean.correction var_mean.correction""",
@@ -43,7 +43,7 @@ decompose(
 
 
 @override(
-    """sum.dim_IntList mean.dim std.dim std.correction var.correction std_mean.correction
+    """sum.dim_IntList mean.dim std.correction var.correction std_mean.correction
     var_mean.correction""",
     Stage.REPAIR,
     widen=True,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Stage, declare, decompose, install_with, kernels, override
+from torch_xla_triton.dispatch import Stage, declare, decompose, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops.batch_norm import train_in_one_pass
 from torch_xla_triton.ops.row_major import in_rows
@@ -25,12 +25,6 @@ declare(
 declare("layer_norm native_layer_norm group_norm", autocast="float32")
 declare("batch_norm", autocast="nothing")
 decompose("_weight_norm_interface", Stage.REWRITE, cause="Its gradient would run on the CPU.")
-
-
-@install_with("native_layer_norm", Stage.GRADIENT)
-def _use_standard_gradient(name: str) -> None:
-    """torch_xla differentiates its batch norm, where other devices call the operator below."""
-    kernels.register(name, "AutogradXLA", kernels.kernel_of(name, "AutogradCPU"), with_keyset=True)
 
 
 @override("native_layer_norm", Stage.IMPLEMENT, bare=True, layout="row_major")
