@@ -117,3 +117,16 @@ def test_a_compiled_product_of_mixed_dtypes_raises(fresh_compiler):
     new = maker("xla")
     with pytest.raises(RuntimeError, match="same dtype"):
         torch.compile(lambda x, y: x @ y, backend="openxla")(new(2, 3), new(3, 2, **half))
+
+
+def test_a_transposed_convolution_refuses_a_bias_of_another_dtype():
+    new = maker("xla")
+    with pytest.raises(RuntimeError, match="bias type"):
+        F.conv_transpose1d(new(2, 4), new(2, 2, 4), new(4, **double), groups=2)
+
+
+@pytest.mark.parametrize("name", ["native_batch_norm", "_native_batch_norm_legit"])
+def test_statistics_that_are_too_short_are_refused(name):
+    new = maker("xla")
+    with pytest.raises(RuntimeError, match="running_mean should contain 300 elements not 3"):
+        getattr(torch, name)(new(4, 300), None, None, new(3), new(3), True, 0.1, 1e-5)

@@ -11,10 +11,24 @@ from torch_xla_triton.dispatch import widening
 from torch_xla_triton.dispatch.argument_checks import own_check
 
 
-@own_check("native_batch_norm _native_batch_norm_legit")
-def _has_16_bits(tensor: Tensor, *_: Any) -> bool:
-    """Beside such an input, CUDA takes weights and statistics of different dtypes."""
+@own_check("native_batch_norm _native_batch_norm_legit _batch_norm_with_update")
+def _check_channels(tensor: Tensor, *args: Any) -> bool:
+    """The CPU's kernel would write past the end of statistics that are too short."""
+    for name, each in zip(("weight", "bias", "running_mean", "running_var"), args, strict=False):
+        if isinstance(each, Tensor) and each.numel() != (channels := tensor.size(1)):
+            raise RuntimeError(f"{name} should contain {channels} elements not {each.numel()}")
+    # Beside a 16-bit input, CUDA takes weights and statistics of different dtypes.
     return tensor.dtype in widening.NARROW
+
+
+@own_check("convolution")
+def _check_bias(tensor: Tensor, _weight: Tensor, bias: Tensor | None, *args: Any) -> None:
+    """The CPU's kernel for a small transposed convolution takes a bias of any dtype."""
+    _stride, _padding, _dilation, is_transposed, *_ = args
+    if is_transposed and bias is not None and bias.dtype != tensor.dtype:
+        raise RuntimeError(
+            f"Input type ({tensor.dtype}) and bias type ({bias.dtype}) should be the same"
+        )
 
 
 @own_check("index_put index_put_ _index_put_impl_")

@@ -157,12 +157,26 @@ KNOWN = [
         details="*dtype=torch.int*",
     ),
     Known("A check on the device has its own words.", "*", "refused", "error", "*It?was?called*"),
-    Known("CUDA takes these dtypes.", "abs *softsign histc trace", "invalid", "accepted"),
+    Known("CUDA takes these dtypes.", "abs *softsign histc nansum trace", "invalid", "accepted"),
     Known(
         "Only the values are wrong, and the sweep does not read these results.",
-        "masked_scatter _segment_reduce*",
+        "masked_scatter _segment_reduce* linalg.tensorsolve",
         "invalid",
         "accepted",
+    ),
+    Known(
+        "PyTorch fails to broadcast with `equal_nan`, which is its own fault.",
+        "isclose",
+        "invalid",
+        "accepted",
+        "*equal_nan=True*",
+    ),
+    Known(
+        "cuDNN's path refuses such a bias, and only some of the CPU's do.",
+        "*conv_transpose?d",
+        "invalid",
+        "rejected",
+        "*bias?type*",
     ),
     Known(
         "Private operators are not checked.",
@@ -212,6 +226,11 @@ def is_undefined(call):
         factors, pivots = tensors[:2]
         fits = pivots.shape == (*factors.shape[:-2], min(factors.shape[-2:]))
         return not fits and all(call.args[3:4])
+    if "batch_norm" in str(call.operator.name) and tensors and tensors[0].dim() > 1:
+        # So do weights or statistics that do not fit the channels, except in the public function.
+        is_public = call.operator.name == "nn.functional.batch_norm"
+        others = [each for each in call.args[1:5] if torch.is_tensor(each)]
+        return not is_public and any(each.numel() != tensors[0].size(1) for each in others)
     if pooling := re.match(r"(?:nn\.functional\.)?max_pool(\d)d", str(call.operator.name)):
         return _pools_past_the_image(call, int(pooling[1]))
     if call.kwargs.get("dtype") is torch.int32 and tensors and tensors[0].is_floating_point():
