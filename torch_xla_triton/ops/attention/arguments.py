@@ -76,6 +76,20 @@ def pad_to_tiles(tensor: torch.Tensor, dims: int = 1, value: float = 0) -> torch
     return pad(tensor, amounts, value=value) if any(amounts) else tensor
 
 
+def tiled(
+    tensor: torch.Tensor, heads_last: bool, rows: int, tma: bool
+) -> torch.Tensor | TensorDescriptor:
+    """The kernel argument that `load_tile` and `store_tile` take."""
+    first, second, third, size = tensor.shape
+    # contiguous() leaves any stride on a dimension of size 1, and TMA checks them all.
+    flat = tensor.view(-1)
+    if heads_last:
+        tensor = flat.view(first, second, third * size)
+    else:
+        tensor = flat.view(first * second, third, size)
+    return TensorDescriptor.from_tensor(tensor, [1, rows, size]) if tma else tensor
+
+
 class TiledCall:
     """A call, with its tensors in the form that the kernels take."""
 
@@ -119,15 +133,7 @@ class TiledCall:
         return (pad(tensor, (0, extra)) if extra else tensor).contiguous()
 
     def tiled(self, tensor: torch.Tensor, rows: int) -> torch.Tensor | TensorDescriptor:
-        """The kernel argument that `load_tile` and `store_tile` take."""
-        first, second, third, size = tensor.shape
-        # contiguous() leaves any stride on a dimension of size 1, and TMA checks them all.
-        flat = tensor.view(-1)
-        if self._settings.heads_last:
-            tensor = flat.view(first, second, third * size)
-        else:
-            tensor = flat.view(first * second, third, size)
-        return TensorDescriptor.from_tensor(tensor, [1, rows, size]) if self.config.tma else tensor
+        return tiled(tensor, self._settings.heads_last, rows, self.config.tma)
 
     def common_arguments(self, tiling: Tiling, keys_first: bool = False) -> dict[str, Any]:
         heads_last = self._settings.heads_last
