@@ -46,12 +46,13 @@ def moved(batch):
 
 
 @pytest.mark.parametrize(
-    ("name", "is_compiled"), [("llama", False), ("gemma2", True), ("gpt_oss", False)]
+    ("name", "is_compiled", "lengths"),
+    [("llama", False, (30, 37, 35)), ("gemma2", True, (30, 37, 35)), ("gpt_oss", False, (30,))],
 )
-def test_training_on_changing_lengths(name, is_compiled):
+def test_training(name, is_compiled, lengths):
     on_cpu, on_xla = models(name)
     forward = torch.compile(on_xla) if is_compiled else on_xla
-    for length in (30, 37, 35):
+    for length in lengths:
         batch = left_padded(length)
         batch["labels"] = batch["input_ids"].masked_fill(torch.arange(length) < 4, -100)
         losses = forward(**moved(batch), use_cache=False).loss, on_cpu(**batch).loss

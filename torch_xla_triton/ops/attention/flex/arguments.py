@@ -20,12 +20,14 @@ from torch_xla_triton.xla import modes
 SMALLEST_TILE = 16
 # By head size. These fit the 99 KiB of shared memory that compute capabilities 8.6 and 8.9 allow.
 _FLOAT32 = {
+    32: Config(False, Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2)),
     64: Config(False, Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2)),
     128: Config(False, Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 2), Tiling(16, 32, 4, 2)),
     256: Config(False, Tiling(16, 16, 4, 2), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
 }
 # The configs leave room in shared memory for a pipeline of so many bytes for each score.
 _PIPELINED_BYTES = 4
+_MOST_KEYS = 64
 
 
 class Sizes(NamedTuple):
@@ -84,7 +86,9 @@ class TiledCall:
     def __init__(self, inputs: Inputs, settings: Settings, may_use_tma: bool = True) -> None:
         self._inputs, self._settings = inputs, settings
         query, key, value = inputs[:3]
-        self.head_size = next(n for n in HEAD_SIZES if n >= max(key.shape[3], value.shape[3]))
+        is_float32 = query.dtype == torch.float32
+        head_sizes = _FLOAT32 if is_float32 else HEAD_SIZES
+        self.head_size = next(n for n in head_sizes if n >= max(key.shape[3], value.shape[3]))
         self.query = self.laid_out(query, settings.query_heads_last)
         self.key, self.value = (self.laid_out(t, settings.key_heads_last) for t in (key, value))
         self.heads = query.shape[0] * query.shape[1]
@@ -93,10 +97,14 @@ class TiledCall:
 
         tables = (inputs.captured[position] for position in settings.mods.tables())
         self._bytes_per_score = sum(table.element_size() for table in tables)
-        # How many keys a query sees is not known here, so this takes the tiles for few.
-        config = select_config(self.head_size, self._bytes_per_score > 0, 0)
-        if query.dtype == torch.float32:
+        if is_float32:
             config = _FLOAT32[self.head_size]
+        else:
+            # How many keys a query sees is not known here, so this takes the tiles for few.
+            config = select_config(self.head_size, self._bytes_per_score > 0, 0)
+            # With more keys at once, the mods' own values would spill from the registers.
+            if config.forward.keys > _MOST_KEYS:
+                config = config._replace(forward=config.forward._replace(keys=_MOST_KEYS, stages=3))
         self.config = config._replace(tma=config.tma and may_use_tma)
 
     def fitted(self, tiling: Tiling) -> Tiling:

@@ -96,13 +96,14 @@ def flex_attention_query_gradient(
         weights_grad = tl.dot(out_grad, v.T, input_precision=sizes.PRECISION)
         grad = tl.exp2(scores - log_sum[:, None]) * (weights_grad - baseline[:, None])
         given = products * scale
+        # This comes before the atomics, so that Triton can merge the loads of all three functions.
+        given_grad = _through_score_mod(grad, given, scores, positions, captured, SCORE_GRADIENT)
         if CAPTURED_GRADIENTS is not None:
             is_shown = (scores != float("-inf")) & is_row[:, None]
             CAPTURED_GRADIENTS(
                 given, batch, own_head, queries, keys, captured, grad, is_shown, captured_grads
             )
-        grad = _through_score_mod(grad, given, scores, positions, captured, SCORE_GRADIENT)
-        q_grad = tl.dot(grad.to(k.dtype), k, q_grad, input_precision=sizes.PRECISION)
+        q_grad = tl.dot(given_grad.to(k.dtype), k, q_grad, input_precision=sizes.PRECISION)
         key_start = first_column(step + 1, row, partial_steps, steps, walk)
 
     store_tile(query_grad, query_place, start, (q_grad * scale).to(q.dtype), sizes)
