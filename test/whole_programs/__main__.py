@@ -8,6 +8,8 @@ import sys
 import time
 import warnings
 
+import torch_xla
+
 import torch_xla_triton
 from torch_xla_triton.runtime import backend
 
@@ -32,11 +34,17 @@ def main():
     parser.add_argument("--failures", type=int, default=3, help="stop after so many")
     parser.add_argument("--without", nargs="+", default=(), help="steps, such as threads")
     parser.add_argument("--cut", action="store_true", help="cut graphs every few nodes")
+    parser.add_argument("--sharded", action="store_true", help="under SPMD, on four devices")
     options = parser.parse_args()
 
+    if options.sharded:
+        os.environ["CPU_NUM_DEVICES"] = "4"
     torch_xla_triton.init()
     if not backend.current().gpus:
         os.environ["XLA_FLAGS"] = f"{QUICK_COMPILING} {os.environ.get('XLA_FLAGS', '')}"
+    if options.sharded:
+        torch_xla.runtime.use_spmd()
+    from support import counter
     from tensors.random_programs import positions_for
 
     from whole_programs import checking, generating
@@ -51,7 +59,7 @@ def main():
         faulthandler.dump_traceback_later(PATIENCE, exit=True)
         if options.cut:
             cut_often(seed)
-        program = generating.program(seed, options.without)
+        program = generating.program(seed, options.without, options.sharded)
         if options.show:
             print(checking.listing(program), flush=True)
 
@@ -67,6 +75,8 @@ def main():
                 break
     passed = seed + 1 - options.first - failures
     print(f"{passed} passed, {failures} failed, in {time.process_time():.0f} s of CPU")
+    if options.sharded:
+        print(f"{counter('TritonSplitLaunches')} launches were split")
     return failures > 0
 
 

@@ -12,6 +12,8 @@ from whole_programs.checking import Line, is_leaf
 SHAPES = [(4, 4), (4, 4), (2, 4), (3, 4), (6,), (2, 3, 4), ()]
 DTYPES = [torch.float32] * 12 + [torch.int32, torch.int64, torch.bfloat16] * 2
 DTYPES += [torch.float16, torch.float64, torch.bool, torch.complex64]
+SHARDED_SHAPES = [(4, 4), (8, 4), (8, 4), (8, 3), (4, 8), (6, 4), (2, 4)]
+SPECS = [(("a", "b"), None)] * 3 + [(("b", "a"), None), ("a", None), ("b", "a"), (None, "a")]
 # Larger numbers could round differently, or overflow.
 LARGEST = 10_000
 
@@ -172,6 +174,23 @@ class Writer:
         else:
             self.add(f"launch({x}, {y}, {self.rng.randint(2, 5)}, {adds})")
 
+    def shard(self, shape=None):
+        shape, spec = shape or self.rng.choice(SHARDED_SHAPES), self.rng.choice(SPECS)
+        return self.assign("t", f"sharded(data({self.rng.randrange(99)}, {shape}).to(device), {spec})")
+
+    def launch_rows(self):
+        """It may be split or not, by its views, its shardings and the rows that it reads."""
+        y = self.tensor(lambda tensor: tensor.dim() == 2 and tensor.dtype == torch.float32, True)
+        reach, way = self.rng.choice([0, 0, 0, 0, 1, -1, 2]), self.rng.randrange(4)
+        if way == 0:
+            self.add(f"launch_rows({y}, {y}, 0, False)")
+        elif way == 1:
+            new = f"t{next(self.numbers)}"
+            self.add(f"{new} = torch.empty_like({y}); launch_rows({y}, {new}, {reach}, False)")
+        else:
+            x = self.alike(y, apart=True) if way == 2 else self.shard(tuple(self.run.variables[y].shape))
+            self.add(f"launch_rows({x}, {y}, {reach}, {self.rng.random() < 0.5})")
+
     def matrices(self, function, apart):
         def fits(tensor):
             is_matrix = tensor.dim() == 2 and min(tensor.shape) > 1
@@ -296,14 +315,29 @@ MAIN_THREAD = FIRST_THREAD | {
     Writer.replayed: 0.5,
     Writer.threads: 1,
 }
+UNDER_SPMD = {
+    Writer.shard: 4,
+    Writer.launch_rows: 16,
+    Writer.launch: 1,
+    Writer.alias: 6,
+    Writer.compute: 5,
+    Writer.write: 4,
+    Writer.read: 1,
+    Writer.sync: 3,
+    Writer.compiled: 1,
+}
 
 
-def program(seed, without=()):
+def program(seed, without=(), sharded=False):
     writer = Writer(seed, without)
-    writer.upload((4, 4))
-    writer.create()
-    # A program that leaves some steps out takes the others more often.
-    steps = {step: weight for step, weight in MAIN_THREAD.items() if writer.rng.random() < 0.75}
+    if sharded:
+        writer.shard()
+        steps = UNDER_SPMD
+    else:
+        writer.upload((4, 4))
+        writer.create()
+        # A program that leaves some steps out takes the others more often.
+        steps = {step: weight for step, weight in MAIN_THREAD.items() if writer.rng.random() < 0.75}
     writer.take(steps, writer.rng.randint(6, 18))
     if writer.rng.random() < 0.9:
         writer.sync()  # Otherwise each tensor that is read at the end compiles a graph.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from torch_xla_triton.runtime import backend
 from whole_programs import checking, generating, vocabulary
 from whole_programs.checking import Line
 
@@ -24,6 +25,7 @@ def check_seeds(first, count, *options):
     report = re.sub(r"seed \d+\n(?=seed)", "", process.stdout)
     assert process.returncode == 0, f"status {process.returncode}\n{report}\n{process.stderr}"
     assert f"{count} passed" in report
+    return report
 
 
 @pytest.mark.subprocess
@@ -42,6 +44,15 @@ def test_a_sample_in_tiny_graphs():
 @pytest.mark.parametrize("first", range(0, SWEEP, CHUNK))
 def test_many(first):
     check_seeds(first, CHUNK, *["--cut"] * (first % (4 * CHUNK) == 0))
+
+
+@pytest.mark.sweep
+@pytest.mark.subprocess
+@pytest.mark.skipif(len(backend.current().gpus) not in (0, 4), reason="needs four devices")
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize("first", range(0, 4 * CHUNK, CHUNK))
+def test_many_with_sharded_launches(first):
+    assert re.search(r"[1-9]\d* launches were split", check_seeds(first, CHUNK, "--sharded"))
 
 
 def test_a_seed_decides_its_program():

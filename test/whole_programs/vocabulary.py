@@ -9,6 +9,9 @@ import types
 
 import torch
 import torch_xla
+import torch_xla.distributed.spmd as xs
+import triton
+import triton.language as tl
 from support import affine, over
 from tensors import random_programs
 from torch import nn
@@ -53,6 +56,34 @@ def launch(x, y, shift, add):
         x, y = x.data, y.data
     strides = (random_programs.padded(tensor.stride(), 0) for tensor in (x, y))
     random_programs.launch(x, y, random_programs.padded(x.shape, 1), *strides, shift, add)
+
+
+@triton.jit
+def _transfer_rows(x, y, reach, columns, x_row, x_column, y_row, y_column, ADD: tl.constexpr):
+    row, column = tl.program_id(0), tl.arange(0, 128)
+    source = tl.maximum(0, tl.minimum(row + reach, tl.num_programs(0) - 1))
+    value = tl.load(x + source * x_row + column * x_column, column < columns) + row
+    if ADD:
+        tl.atomic_add(y + row * y_row + column * y_column, value, column < columns)
+    else:
+        tl.store(y + row * y_row + column * y_column, value, column < columns)
+
+
+def launch_rows(x, y, reach, add):
+    """A program for each row of `y` stores or adds its number and the row `reach` further in `x`."""
+    if not x.is_cpu:
+        _transfer_rows[(len(y),)](x, y, reach, y.shape[1], *x.stride(), *y.stride(), add, num_warps=1)
+        return
+    rows = torch.arange(len(y))
+    values = x.data[(rows + reach).clamp(0, len(y) - 1)] + rows[:, None]
+    y.data.copy_(values + y.data if add else values)
+
+
+def sharded(tensor, spec):
+    """Over a mesh of 2 x 2 devices."""
+    if not tensor.is_cpu:
+        xs.mark_sharding(tensor, xs.Mesh([0, 1, 2, 3], (2, 2), ("a", "b")), spec)
+    return tensor
 
 
 class Twice(torch.autograd.Function):
@@ -191,7 +222,7 @@ _replayed = functools.cache(torch_xla_triton.replay)
 def names(device):
     """The globals of a program that runs on `device`."""
     common = [data, saved, load, printed, launch, Model, Twice, loss_of, train, checkpoint]
-    common += [*ONLY_READ, *WRITING]
+    common += [launch_rows, sharded, *ONLY_READ, *WRITING]
     known = {value.__name__: value for value in (torch, copy, pickle, *common)}
     known |= {"device": device, "utils": nn.utils}
     if device == "xla":
