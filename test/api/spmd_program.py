@@ -212,6 +212,11 @@ def index_out_of_range():
         assert_close(other, x * 2)
 
 
+def unevenly_sharded_indices():
+    x, y, index = torch.randn(8, 4), torch.randn(8, 4), torch.tensor([5, 0])
+    assert_close(sharded(x).index_add_(0, xla(index), sharded(y)[:2]), x.index_add(0, index, y[:2]))
+
+
 def tensor_from_outside():
     x, other = torch.randn(8, 4), torch.randn(8 // DEVICES, 4)
 
@@ -353,5 +358,6 @@ CHECKS = [
     tensor_from_outside,
     refusals,
     index_out_of_range,
+    unevenly_sharded_indices,
 ]
 run_checks(CHECKS, "spmd", devices=DEVICES)

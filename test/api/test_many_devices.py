@@ -39,6 +39,7 @@ def spmd(tmp_path_factory):
         "tensor_from_outside",
         "refusals",
         "index_out_of_range",
+        "unevenly_sharded_indices",
         "annotated_attention",
         "attention_whose_sharding_is_inferred",
         "attention_with_a_shared_bias",

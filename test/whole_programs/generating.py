@@ -176,7 +176,9 @@ class Writer:
 
     def shard(self, shape=None):
         shape, spec = shape or self.rng.choice(SHARDED_SHAPES), self.rng.choice(SPECS)
-        return self.assign("t", f"sharded(data({self.rng.randrange(99)}, {shape}).to(device), {spec})")
+        return self.assign(
+            "t", f"sharded(data({self.rng.randrange(99)}, {shape}).to(device), {spec})"
+        )
 
     def launch_rows(self):
         """It may be split or not, by its views, its shardings and the rows that it reads."""
@@ -188,7 +190,11 @@ class Writer:
             new = f"t{next(self.numbers)}"
             self.add(f"{new} = torch.empty_like({y}); launch_rows({y}, {new}, {reach}, False)")
         else:
-            x = self.alike(y, apart=True) if way == 2 else self.shard(tuple(self.run.variables[y].shape))
+            x = (
+                self.alike(y, apart=True)
+                if way == 2
+                else self.shard(tuple(self.run.variables[y].shape))
+            )
             self.add(f"launch_rows({x}, {y}, {reach}, {self.rng.random() < 0.5})")
 
     def matrices(self, function, apart):

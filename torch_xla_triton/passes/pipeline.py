@@ -11,6 +11,7 @@ from torch_xla_triton.passes import (
     masks,
     precision,
     reports,
+    scatter_indices,
     slice_writes,
 )
 from torch_xla_triton.xla import proto, xlac
@@ -27,11 +28,20 @@ class Pass(NamedTuple):
     # Whether it also runs under SPMD. A pass that replaces instructions would lose their shardings,
     # and one that pairs buffers could pair two that are sharded differently.
     takes_shardings: bool = False
+    # Whether it runs only under SPMD.
+    needs_shardings: bool = False
 
 
 PASSES = [
     Pass("exact-products", precision.make_products_exact, needs="dot", takes_shardings=True),
     Pass("masks", masks.convert_through_bytes, needs="convert", takes_shardings=True),
+    Pass(
+        "scatter-indices",
+        scatter_indices.narrow,
+        needs="scatter",
+        takes_shardings=True,
+        needs_shardings=True,
+    ),
     Pass("slice-writes", slice_writes.write_in_place, needs="select"),
     Pass("donation", donation.pair_donors),
     Pass("batching", batching.batch_small_launches, batching.KERNEL_CALL, batching.MIN_LAUNCHES),
@@ -45,7 +55,9 @@ def rewrite(program: bytes, skipped: Collection[str] = ()) -> Any:
     module = proto.Module.FromString(program)
     is_sharded = any(i.HasField("sharding") for c in module.computations for i in c.instructions)
     for each in PASSES:
-        if each.name in skipped or (is_sharded and not each.takes_shardings):
+        if each.name in skipped or (
+            not each.takes_shardings if is_sharded else each.needs_shardings
+        ):
             continue
         if each.needs and program.count(each.needs.encode()) < each.at_least:
             continue
