@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from report import run_checks
 from support import add, affine, assert_close, assert_equal, counter, over, row_sum, xla
+from torch_xla.experimental.scan import scan
 
 import torch_xla_triton
 from torch_xla_triton.launch.sharded import reporting
@@ -33,7 +34,7 @@ def sharded(values, spec=None, mesh=MESH):
 
 
 @contextlib.contextmanager
-def expecting(splits, moves=False):
+def expecting(splits, moves=False, marker="triton_kernel_call"):
     """Syncs. Checks how many launches were split, and whether any data moves between devices."""
 
     def dumps():
@@ -44,7 +45,7 @@ def expecting(splits, moves=False):
     yield
     torch_xla.sync(wait=True)
     text = "".join(file.read_text() for file in dumps() - before)
-    assert "triton_kernel_call" in text
+    assert marker in text
     assert counter("TritonSplitLaunches") - count == splits
     assert moves is None or bool(MOVES.search(text)) == moves, text
 
@@ -234,9 +235,55 @@ def beside_shard_map():
     assert_close(result, 4 * x.sum(1))
 
 
+@triton.jit
+def add_row_number(x, out, columns: tl.constexpr):
+    places = tl.program_id(0) * columns + tl.arange(0, columns)
+    tl.store(out + places, tl.load(x + places) + tl.program_id(0))
+
+
+@torch.library.triton_op("split_launches::numbered", mutates_args=())
+def numbered(x: torch.Tensor) -> torch.Tensor:
+    out = torch.empty_like(x)
+    torch.library.wrap_triton(add_row_number)[(len(x),)](x, out, x.shape[1])
+    return out
+
+
+numbered.register_autograd(lambda context, gradient: gradient)
+
+
+def in_a_loop():
+    """Its sharding comes from the loop's carried value."""
+
+    def layer(hidden, weight):
+        return numbered((hidden @ weight).tanh()), weight.sum()
+
+    x, weights = torch.randn(ROWS, 4), torch.randn(3, 4, 4)
+    with expecting(splits=1):
+        result, _ = scan(layer, sharded(x).requires_grad_(), xla(weights).requires_grad_())
+    for weight in weights:
+        x = (x @ weight).tanh() + torch.arange(ROWS)[:, None]
+    assert_close(result, x, atol=1e-4, rtol=1e-4)
+
+
+@triton.jit
+def double_through(table, count: tl.constexpr):
+    pointers = tl.load(table).to(tl.pointer_type(tl.float32)) + tl.program_id(0) * count
+    lanes = tl.arange(0, count)
+    tl.store(pointers + lanes, 2 * tl.load(pointers + lanes))
+
+
+def table_of_pointers():
+    x = torch.randn(ROWS, 4)
+    with logged() as messages, expecting(splits=0, moves=True, marker="triton_kernel_batch"):
+        tensor = sharded(x)
+        double_through[(ROWS,)](xla([tensor.data_ptr()]), 4)
+    assert_close(tensor, 2 * x)
+    [message] = messages
+    assert "'double_through'" in message and "table of pointers" in message
+
+
 def check_ligers_llama(compile):
     from liger_kernel.transformers import apply_liger_kernel_to_llama
-
     from transformers.models.llama import modeling_llama as llama
 
     config = llama.LlamaConfig(

@@ -20,6 +20,8 @@ SWEEP = [
     "other_meshes_and_layouts",
     "scalars_that_change",
     "compiled",
+    "in_a_loop",
+    "table_of_pointers",
     "ligers_llama",
     "ligers_llama_compiled",
 ]

@@ -187,6 +187,36 @@ TEST(RewritesHloWhereItCan) {
         "torch_xla_triton could not rewrite a graph. planned");
 }
 
+TEST(RehearsesAProgramAndFreesIt) {
+  static std::string compiled;
+  static int freed;
+  plugin = fake_pjrt::MakeApi();
+  plugin.PJRT_Client_Compile = [](auto* args) -> PJRT_Error* {
+    compiled = std::string(args->program->code, args->program->code_size) +
+               std::string(args->compile_options, args->compile_options_size);
+    return compiled[0] == '?' ? new PJRT_Error{"bad program"} : nullptr;
+  };
+  plugin.PJRT_LoadedExecutable_GetExecutable = [](auto*) -> PJRT_Error* { return nullptr; };
+  plugin.PJRT_Executable_OptimizedProgram = [](auto* args) -> PJRT_Error* {
+    if (args->program->code) compiled.copy(args->program->code, args->program->code_size);
+    args->program->code_size = compiled.size();
+    return nullptr;
+  };
+  auto count = [](auto*) -> PJRT_Error* {
+    ++freed;
+    return nullptr;
+  };
+  plugin.PJRT_Executable_Destroy = count;
+  plugin.PJRT_LoadedExecutable_Destroy = count;
+  ExecutableStore store;
+  store.key = [](auto, auto) { return std::nullopt; };
+
+  Rehearsal rehearsal{plugin, store, nullptr, " with options"};
+  CHECK(rehearsal.Optimize("sketch") == "sketch with options");
+  CHECK_THROWS("bad program", rehearsal.Optimize("?"));
+  CHECK(freed == 2);
+}
+
 TEST(OffersAProfilerOfTheSizeThatTorchXlaWants) {
   struct Extension {
     PJRT_Extension_Base base;

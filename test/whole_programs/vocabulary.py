@@ -70,7 +70,7 @@ def _transfer_rows(x, y, reach, columns, x_row, x_column, y_row, y_column, ADD: 
 
 
 def launch_rows(x, y, reach, add):
-    """A program for each row of `y` stores or adds its number and the row `reach` further in `x`."""
+    """Each row of `y` gets its own number and the row `reach` further on in `x`."""
     if not x.is_cpu:
         _transfer_rows[(len(y),)](
             x, y, reach, y.shape[1], *x.stride(), *y.stride(), add, num_warps=1

@@ -1,4 +1,4 @@
-"""Brings chosen instructions into a program's entry, by inlining the calls that lead to them."""
+"""Inlines the calls that lead to chosen instructions, so that each of those runs in one place."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -6,61 +6,74 @@ from typing import Any
 from torch_xla_triton.xla import proto
 
 
-def entry_of(module: Any) -> Any:
-    return next(each for each in module.computations if each.id == module.entry_computation_id)
+def flattened(module: Any, is_chosen: Callable[[Any], bool], new_ids: Iterator[int]) -> Any:
+    """A copy, in which the chosen instructions are in the entry, or in the bodies of its loops.
 
-
-def flat_entry(
-    module: Any, is_chosen: Callable[[Any], bool], new_ids: Iterator[int]
-) -> tuple[list[Any], int]:
-    """New instructions for the entry, and the id of their root. Loops and branches stay whole."""
-    # Each computation comes after those that it calls.
-    to_inline: dict[int, Any] = {}
+    Each such loop has a body of its own. Those in branches and conditions stay where they were.
+    """
+    # A computation comes after those that it calls.
+    leading: dict[int, Any] = {}
 
     def callee(instruction: Any) -> Any:
-        is_call = instruction.opcode == "call"
-        return to_inline.get(instruction.called_computation_ids[0]) if is_call else None
+        is_followed = instruction.opcode in ("call", "while")
+        return leading.get(instruction.called_computation_ids[0]) if is_followed else None
 
     for computation in module.computations:
         if any(is_chosen(each) or callee(each) for each in computation.instructions):
-            to_inline[computation.id] = computation
-    flat: dict[int, Any] = {}
+            leading[computation.id] = computation
+    computations = list(module.computations)
 
-    def copy(computation: Any, arguments: Sequence[int] | None) -> int:
-        ids: dict[int, int] = {}
+    def add_copy(old: Any) -> Any:
+        flat: dict[int, Any] = {}
+        root, own_id = copy(old, None, flat), next(new_ids)
+        new = proto.Module().computations.add(
+            name=_renamed(old.name, own_id),
+            id=own_id,
+            instructions=flat.values(),
+            root_id=root.id,
+            program_shape=old.program_shape,
+        )
+        computations.append(new)
+        return new
+
+    def copy(computation: Any, arguments: Sequence[Any] | None, flat: dict[int, Any]) -> Any:
+        copies: dict[int, Any] = {}
         for old in computation.instructions:
-            operands = [ids[each] for each in old.operand_ids]
+            operands, inner = [copies[each] for each in old.operand_ids], callee(old)
             if old.opcode == "parameter" and arguments is not None:
-                new = flat[arguments[old.parameter_number]]
-            elif inner := callee(old):
-                new = flat[copy(inner, operands)]
+                new = arguments[old.parameter_number]
+            elif old.opcode == "call" and inner:
+                new = copy(inner, operands, flat)
             else:
                 new = proto.Instruction()
                 new.CopyFrom(old)
                 new.id = next(new_ids)
-                new.name = f"{old.name.partition('.')[0]}.{new.id}"
-                new.operand_ids[:] = operands
+                new.name = _renamed(old.name, new.id)
+                new.operand_ids[:] = [each.id for each in operands]
+                if inner:
+                    new.called_computation_ids[0] = add_copy(inner).id
                 flat[new.id] = new
             # The entry's parameters must keep the shardings that their buffers have.
-            if old.HasField("sharding") and not (
-                new.HasField("sharding") or new.opcode == "parameter"
-            ):
+            is_settled = new.HasField("sharding") or new.opcode == "parameter"
+            if old.HasField("sharding") and not is_settled:
                 new.sharding.CopyFrom(old.sharding)
-            ids[old.id] = new.id
-        return ids[computation.root_id]
+            copies[old.id] = new
+        return copies[computation.root_id]
 
-    root = copy(entry_of(module), None)
-    return list(flat.values()), root
+    add_copy(next(each for each in computations if each.id == module.entry_computation_id))
+    return with_computations(module, computations)
 
 
-def replace_entry(
-    module: Any, instructions: list[Any], root: int, added: Sequence[Any] = ()
-) -> None:
-    """`added` are new computations that it calls. Those that it no longer calls are dropped."""
-    entry = entry_of(module)
-    proto.replace_instructions(entry, instructions)
-    entry.root_id = root
-    computations = {each.id: each for each in (*module.computations, *added)}
-    reached = proto.reached(entry, computations)
-    del module.computations[:]
-    module.computations.extend([*(c for c in computations.values() if c.id in reached), entry])
+def with_computations(module: Any, computations: Sequence[Any]) -> Any:
+    """A copy of `module`, with the last computation as its entry, and those that it calls."""
+    entry, new = computations[-1], proto.Module()
+    reached = proto.reached(entry, {each.id: each for each in computations})
+    new.CopyFrom(module)
+    del new.computations[:]
+    new.computations.extend([*(each for each in computations if each.id in reached), entry])
+    new.entry_computation_id, new.entry_computation_name = entry.id, entry.name
+    return new
+
+
+def _renamed(name: str, own_id: int) -> str:
+    return f"{name.partition('.')[0]}.{own_id}"

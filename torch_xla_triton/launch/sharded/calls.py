@@ -13,6 +13,7 @@ from torch_xla_triton.kernel.compiled import GRID, PART, Binary, Kernel
 from torch_xla_triton.kernel.footprint.ttir import Unproved
 from torch_xla_triton.kernel.parameters import Address
 from torch_xla_triton.launch import device
+from torch_xla_triton.passes.batching import KERNEL_CALL
 from torch_xla_triton.xla.arrays import Array
 from torch_xla_triton.xla.attributes import format_attributes
 from torch_xla_triton.xla.custom_call import CustomCall
@@ -53,11 +54,15 @@ class WholeLaunch:
 
     @property
     def binary(self) -> Binary | None:
-        """None for a kernel that an exported program has brought as a cubin."""
+        """None for a batch, and for a kernel that an exported program has brought as a cubin."""
+        if self.call.target != KERNEL_CALL:
+            return None
         return device.loaded.get(re.findall(r'"digest" = "(\w+)"', self.call.attributes)[0])
 
     def plain_binary(self) -> Binary:
         """Raises `Unproved` if the call is of a kind that is never split."""
+        if self.call.target != KERNEL_CALL:
+            raise Unproved("takes a table of pointers")
         if (binary := self.binary) is None:
             raise Unproved("comes from an exported program")
         kernel = binary.kernel

@@ -11,7 +11,7 @@ the work is then dead, and the costly part of compiling is left out.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,51 +39,105 @@ LINK = -1
 
 def ask(
     module: Any,
-    instructions: list[Any],
-    results: list[Any],
     questions: Mapping[int, Question],
+    local: Collection[int],
     rehearsal: _C.Rehearsal,
     new_ids: Iterator[int],
 ) -> Answers:
-    """`instructions` are the entry's, of which `results` are to be kept alive."""
+    """`module` has been flattened. `local` are the values in its entry that are shards already."""
     devices = proto.CompileOptions.FromString(rehearsal.options).build.partitions
-    sketch, by_id = _Sketch(new_ids), {each.id: each for each in instructions}
-    asked: dict[tuple[int, int], Any] = {}
-    for each in instructions:
-        launch, split, watched = questions.get(each.id, (None, None, ()))
-        operands = [by_id[operand] for operand in each.operand_ids]
-        for position in watched:
-            asked[each.id, position] = sketch.corner(operands[position], devices)
-        if launch and split:
-            asked[each.id, LINK] = sketch.launch(each, operands, launch, split)
-        else:
-            sketch.instructions.append(each)
-    # Annotations further on can decide a launch's sharding, so they must not be dead yet.
-    alive = sketch.add("custom-call", array(torch.float32), *results, custom_call_target="unused")
-    root = sketch.tuple([*map(sketch.masked, [*asked.values(), alive])])
+    adder, scalar = Body(new_ids), array(torch.float32)
+    adder.add("add", scalar, adder.parameter(scalar), adder.parameter(scalar))
+    computations = {each.id: each for each in (*module.computations, adder.computation("sum"))}
+    sketch = _Sketch(new_ids, _Shared(questions, computations, [*computations][-1], devices))
+    entry = module.computations[-1]
+    sketch.follow(entry.instructions)
 
-    copy = proto.Module()
-    copy.CopyFrom(module)
-    copy.name = "sketch_of_shardings"
-    copy.ClearField("input_output_alias")
-    copy.ClearField("buffer_donor")
-    inlining.replace_entry(copy, sketch.instructions, root.id, [sketch.adder])
-    for signature in copy.host_program_shape, inlining.entry_of(copy).program_shape:
-        signature.result.CopyFrom(root.shape)
-    optimized = proto.ModuleWithConfig.FromString(rehearsal.optimize(copy.SerializeToString()))
+    # Annotations further on can decide a launch's sharding, so they must not be dead yet.
+    root = next(each for each in entry.instructions if each.id == entry.root_id)
+    outputs = root.operand_ids if root.opcode == "tuple" else [root.id]
+    alive = sketch.add("custom-call", scalar, custom_call_target="unused")
+    alive.operand_ids.extend(each for each in outputs if each not in local)
+    root = sketch.tuple([*map(sketch.masked, [*sketch.asked.values(), alive])])
+
+    whole = inlining.with_computations(module, [*computations.values(), sketch.computation("main")])
+    whole.name = "sketch_of_shardings"
+    whole.ClearField("input_output_alias")
+    whole.ClearField("buffer_donor")
+    whole.host_program_shape.result.CopyFrom(root.shape)
+    optimized = proto.ModuleWithConfig.FromString(rehearsal.optimize(whole.SerializeToString()))
     shardings = optimized.module.result_sharding.items
     return {
         key: tiling.devices_of(sharding, len(value.shape.dimensions))
-        for (key, value), sharding in zip(asked.items(), shardings, strict=False)
+        for (key, value), sharding in zip(sketch.asked.items(), shardings, strict=False)
     }
 
 
+class _Shared(NamedTuple):
+    """What the sketches of all computations have in common."""
+
+    questions: Mapping[int, Question]
+    # By id, each after those that it calls.
+    computations: dict[int, Any]
+    adder_id: int
+    devices: int
+
+
 class _Sketch(Body):
-    def __init__(self, new_ids: Iterator[int]) -> None:
+    """The sketch of one computation."""
+
+    def __init__(self, new_ids: Iterator[int], shared: _Shared) -> None:
         super().__init__(new_ids)
-        adder, scalar = Body(new_ids), array(torch.float32)
-        adder.add("add", scalar, adder.parameter(scalar), adder.parameter(scalar))
-        self.adder = adder.computation("sum")
+        self._shared = shared
+        # The values whose shardings are the answers.
+        self.asked: dict[tuple[int, int], Any] = {}
+
+    def follow(self, instructions: Sequence[Any]) -> None:
+        by_id = {each.id: each for each in instructions}
+        for each in instructions:
+            launch, split, watched = self._shared.questions.get(each.id, (None, None, ()))
+            operands = [by_id[operand] for operand in each.operand_ids]
+            for position in watched:
+                self.asked[each.id, position] = self._corner(operands[position])
+            if launch and split:
+                self.asked[each.id, LINK] = self._launch(each, operands, launch, split)
+            elif each.opcode == "while" and each.shape.tuple_shapes:
+                self._loop(each, operands[0])
+            else:
+                self.instructions.append(each)
+
+    def _loop(self, loop: Any, start: Any) -> None:
+        """What is asked inside a loop leaves it as further items of its state."""
+        computations, count = self._shared.computations, len(loop.shape.tuple_shapes)
+        step, condition = (computations[each] for each in loop.called_computation_ids)
+        inner = _Sketch(self.new_ids, self._shared)
+        inner.follow(step.instructions)
+        if not inner.asked:
+            self.instructions.append(loop)
+            return
+
+        def items(body: Body, state: Any) -> list[Any]:
+            return [body.item(state, index) for index in range(count)]
+
+        blanks = [self._spread(self._hidden(), value.shape) for value in inner.asked.values()]
+        start = self.tuple([*items(self, start), *blanks])
+        longer = Body(self.new_ids)
+        state = longer.parameter(start.shape)
+        for each in inner.instructions:
+            if each.opcode == "parameter":
+                take_place_of(longer, each, items(longer, state))
+            else:
+                longer.instructions.append(each)
+        root = next(each for each in step.instructions if each.id == step.root_id)
+        longer.tuple([*items(longer, root), *inner.asked.values()])
+        test = Body(self.new_ids)
+        test.call(condition, test.tuple(items(test, test.parameter(start.shape))))
+
+        new = {each.id: each for each in (longer.computation("step"), test.computation("test"))}
+        computations |= new
+        end = self.add("while", start.shape, start, called_computation_ids=list(new))
+        self.asked |= {key: self.item(end, index) for index, key in enumerate(inner.asked, count)}
+        take_place_of(self, loop, items(self, end))
 
     def _floats(self, opcode: str, sizes: Sequence[int], *operands: Any, **fields: Any) -> Any:
         return self.add(opcode, array(torch.float32, *sizes), *operands, **fields)
@@ -97,10 +151,13 @@ class _Sketch(Body):
     def _summed(self, value: Any, kept: int) -> Any:
         """Over all but its first `kept` dimensions."""
         sizes, zero = value.shape.dimensions, self.full(0, torch.float32)
-        fields = {"dimensions": range(kept, len(sizes)), "called_computation_ids": [self.adder.id]}
+        fields = {
+            "dimensions": range(kept, len(sizes)),
+            "called_computation_ids": [self._shared.adder_id],
+        }
         return self._floats("reduce", sizes[:kept], value, zero, **fields)
 
-    def launch(self, call: Any, operands: list[Any], launch: WholeLaunch, split: Split) -> Any:
+    def _launch(self, call: Any, operands: list[Any], launch: WholeLaunch, split: Split) -> Any:
         """Adds what takes the place of `call`, and returns its link."""
         link = self.full(0, torch.float32, split.ranges)
         for position, operand in enumerate(operands):
@@ -131,17 +188,29 @@ class _Sketch(Body):
         value = self._floats("broadcast", sizes, value, dimensions=range(outer))
         return self._floats("transpose", buffer.shape, value, dimensions=np.argsort(order).tolist())
 
-    def corner(self, value: Any, devices: int) -> Any:
+    def _corner(self, value: Any) -> Any:
         """A small part, which is sharded as `value` is. XLA reports no uneven sharding."""
-        sizes = [min(size, devices) for size in value.shape.dimensions]
+        sizes = [min(size, self._shared.devices) for size in value.shape.dimensions]
         slices = [{"start": 0, "limit": size, "stride": 1} for size in sizes]
         return self._floats("slice", sizes, self._as_floats(value), slices=slices)
 
+    def _hidden(self) -> Any:
+        """False, as XLA finds only after partitioning.
+
+        Each is made differently. If XLA merged two, a sharding would pass between their users.
+        """
+        number = tiling.annotated(
+            self, self.full(next(self.new_ids), torch.int64), tiling.REPLICATED
+        )
+        return self.compare(number, "EQ", self.full(-1, torch.int64))
+
+    def _spread(self, flag: Any, shape: Any) -> Any:
+        flags = self.add("broadcast", array(torch.bool, *shape.dimensions), flag)
+        return self.add("convert", shape, flags)
+
     def masked(self, value: Any) -> Any:
-        # Each has its own mask. One that two results shared would pass a sharding between them.
-        hidden = tiling.annotated(self, self.full(value.id, torch.int64), tiling.REPLICATED)
         shape = array(torch.bool, *value.shape.dimensions)
-        mask = self.add("broadcast", shape, self.compare(hidden, "EQ", self.full(-1, torch.int64)))
+        mask = self.add("broadcast", shape, self._hidden())
         return self.add("and", shape, self.add("convert", shape, value), mask)
 
 

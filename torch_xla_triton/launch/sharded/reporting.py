@@ -14,10 +14,8 @@ from torch_xla_triton.xla import tiling
 LARGE_BYTES = 1 << 20
 
 _logger = logging.getLogger("torch_xla_triton")
-_REMEDY = (
-    "To avoid that, shard it evenly along its outermost dimension, with a grid that divides in the"
-    " same way, or call the kernel in torch_xla_triton.shard_map."
-)
+_BY_HAND = "call the kernel in torch_xla_triton.shard_map"
+_LINE_UP = "shard it evenly along its outermost dimension, with a grid that divides in the same way"
 
 
 def note_operand(
@@ -35,12 +33,16 @@ def note_operand(
     if said:
         return
     said.append(True)
-    reason = f"its {count} shards are uneven, or are not runs of its memory"
-    if is_in_runs:
-        reason = refusal or _obstacle(launch, operand, count)
+    remedy = f"{_LINE_UP}, or {_BY_HAND}"
+    if obstacle := splits.obstacle(launch):
+        reason, remedy = f"the kernel {obstacle}", _BY_HAND
+    elif is_in_runs:
+        reason = refusal or _reason(launch, operand, count)
+    else:
+        reason = f"its {count} shards are uneven, or are not runs of its memory"
     _logger.warning(
-        "Triton kernel '%s': %s (%.1f MiB) is gathered on each device, because %s. %s",
-        *(kernel, argument, array.byte_count / 2**20, reason, _REMEDY),
+        "Triton kernel '%s': %s (%.1f MiB) is gathered, because %s. To avoid that, %s.",
+        *(kernel, argument, array.byte_count / 2**20, reason, remedy),
     )
 
 
@@ -50,7 +52,8 @@ def _said(kernel: str, argument: str) -> list[bool]:
     return []
 
 
-def _obstacle(launch: WholeLaunch, operand: int, count: int) -> str:
+def _reason(launch: WholeLaunch, operand: int, count: int) -> str:
+    """Why a kernel whose accesses are known does not keep an operand in its `count` runs."""
     first = None
     for axis in sorted(range(3), key=lambda axis: launch.grid[axis] % count != 0):
         try:

@@ -1,5 +1,6 @@
 """Gives each device its part of the launches that can be split. See Note [Sharded launches]."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch_xla_triton import _C
 from torch_xla_triton.kernel.footprint.ttir import Unproved
 from torch_xla_triton.launch.sharded import inference, reporting, splits
 from torch_xla_triton.launch.sharded.calls import Split, WholeLaunch
-from torch_xla_triton.passes import inlining
+from torch_xla_triton.passes import batch, inlining
 from torch_xla_triton.passes.batching import KERNEL_CALL
 from torch_xla_triton.runtime import backend
 from torch_xla_triton.xla import counters, proto, tiling
@@ -27,44 +28,59 @@ def split_launches(module: Any, rehearsal: _C.Rehearsal) -> None:
     if build.shards_by_itself or not is_sharded or not any(map(_is_launch, everything)):
         return
     new_ids = proto.new_ids(module)
-    instructions, root = inlining.flat_entry(module, _is_launch, new_ids)
-    by_id = {each.id: each for each in instructions}
-    local = _on_shards(instructions, root)
-    launches = (each for each in instructions if _is_launch(each) and each.id not in local)
-    questions = {each.id: _question(each, build.partitions) for each in launches}
+    flat = inlining.flattened(module, _is_launch, new_ids)
+    entry, computations = flat.computations[-1], {each.id: each for each in flat.computations}
+    questions = {
+        each.id: _question(each, build.partitions) for each in _launches(entry, computations)
+    }
     if not any(split or watched for _, split, watched in questions.values()):
         return
-    outputs = by_id[root].operand_ids if by_id[root].opcode == "tuple" else [root]
-    results = [by_id[each] for each in outputs if each not in local]
     try:
-        answers = inference.ask(module, instructions, results, questions, rehearsal, new_ids)
+        answers = inference.ask(flat, questions, _on_shards(entry), rehearsal, new_ids)
     except RuntimeError as error:
         # If the program itself is at fault, compiling it gives the better message.
         reporting.note_failure(error)
         return
 
-    body, has_split = Body(new_ids), False
-    for each in instructions:
-        operands = [by_id[operand] for operand in each.operand_ids]
-        if each.id in questions and _settle(body, each, operands, questions[each.id], answers):
-            counters.add("TritonSplitLaunches")
+    has_split = False
+    for computation in flat.computations:
+        body, by_id = Body(new_ids), {each.id: each for each in computation.instructions}
+        for each in computation.instructions:
+            question, operands = questions.get(each.id), [by_id[i] for i in each.operand_ids]
+            if question and _settle(body, each, operands, question, answers):
+                counters.add("TritonSplitLaunches")
+            else:
+                body.instructions.append(each)
+        if len(body.instructions) > len(by_id):
+            proto.replace_instructions(computation, body.instructions)
             has_split = True
-        else:
-            body.instructions.append(each)
     if has_split:
-        inlining.replace_entry(module, body.instructions, root)
+        module.CopyFrom(flat)
 
 
 backend.spmd_rewrites.append(split_launches)
 
 
 def _is_launch(instruction: Any) -> bool:
-    return instruction.custom_call_target == KERNEL_CALL
+    return instruction.custom_call_target in (KERNEL_CALL, batch.TARGET)
 
 
-def _on_shards(instructions: list[Any], root: int) -> set[int]:
+def _launches(computation: Any, computations: dict[int, Any]) -> Iterator[Any]:
+    """Those on whole tensors, in it and in its loops."""
+    local = _on_shards(computation)
+    for each in computation.instructions:
+        if each.id in local:
+            continue
+        if _is_launch(each):
+            yield each
+        elif each.opcode == "while" and each.shape.tuple_shapes:
+            yield from _launches(computations[each.called_computation_ids[0]], computations)
+
+
+def _on_shards(computation: Any) -> set[int]:
     """The values that are shards already, as in `shard_map`, and those that feed them."""
     local: set[int] = set()
+    instructions, root = computation.instructions, computation.root_id
     for each in instructions:
         is_exit = each.custom_call_target == tiling.FROM_SHARDS
         if tiling.is_manual(each.sharding) or not (is_exit or local.isdisjoint(each.operand_ids)):

@@ -29,6 +29,15 @@ def _accesses(launch: WholeLaunch) -> dict[int, list[tuple[int, Access]]]:
     return found
 
 
+def obstacle(launch: WholeLaunch) -> Unproved | None:
+    """What keeps it from being split in any way, if anything does."""
+    try:
+        _accesses(launch)
+    except Unproved as found:
+        return found
+    return None
+
+
 def _follows(launch: WholeLaunch, buffer: int, axis: int, count: int) -> bool:
     array, made = launch.arrays[buffer], _accesses(launch).get(buffer, [])
     if tiling.tiles_for_runs(array, count) is None:
@@ -71,9 +80,7 @@ def prove(launch: WholeLaunch, axis: int, count: int) -> Split:
 @functools.lru_cache(maxsize=_MAX_REMEMBERED)
 def best(launch: WholeLaunch, devices: int) -> Split | None:
     """The split that spares the most data from being gathered, and of those the finest."""
-    try:
-        _accesses(launch)
-    except Unproved:
+    if obstacle(launch):
         return None
     found = []
     for axis, size in enumerate(launch.grid):
