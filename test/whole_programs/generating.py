@@ -328,7 +328,6 @@ UNDER_SPMD = {
     Writer.alias: 6,
     Writer.compute: 5,
     Writer.write: 4,
-    Writer.read: 1,
     Writer.sync: 3,
     Writer.compiled: 1,
 }
