@@ -17,6 +17,9 @@ from torch_xla_triton.kernel.footprint.ttir import Unproved
 
 # Of the first argument, in the interpreter. The others are far above it.
 ADDRESS = 1 << 44
+NEEDS_BLOCK_POINTERS = pytest.mark.skipif(
+    tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9), reason="Triton 3.9 removed them"
+)
 
 
 class Recorder:
@@ -109,7 +112,7 @@ def returns_early(x, table, stride, n, _):
         (tiles_in_a_loop, (10, 10, 0)),
         (rows_in_a_loop, (7, 3, 24)),
         (grouped_tiles, (4, 2, 2)),
-        (block_pointer, (5, 5, 16)),
+        pytest.param(block_pointer, (5, 5, 16), marks=NEEDS_BLOCK_POINTERS),
         (returns_early, (2, 2, 0)),
     ],
 )
@@ -129,7 +132,7 @@ def test_a_scalar_that_may_change_bounds_nothing():
 
 @triton.jit
 def through_an_integer(x, table):
-    tl.store((x.to(tl.int64) + 4).to(tl.pointer_type(tl.float32)), 1.0)
+    tl.store((x.to(tl.int64) ^ 4).to(tl.pointer_type(tl.float32)), 1.0)
 
 
 @triton.jit
