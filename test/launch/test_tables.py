@@ -64,6 +64,15 @@ def test_ways_to_build_a_table(build):
     assert table.tolist() == addresses
 
 
+@pytest.mark.gpu
+def test_a_table_from_pinned_memory():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    values, tensors = rows(3)
+    pinned = torch.tensor([tensor.data_ptr() for tensor in tensors], pin_memory=True)
+    assert_equal(gathered(pinned.to("xla", non_blocking=True)), values)
+
+
 def test_writes_reach_views_and_offsets():
     a, b, sources = torch.randn(4), torch.randn(3, 4), torch.randn(3, 4)
     x, y, z = xla(a), xla(b), xla(sources)
@@ -285,7 +294,7 @@ def test_a_paged_cache(is_one_pool):
 
 
 def test_one_graph_runs_on_buffers_that_move(clean_graph):
-    """The other launches are in one of XLA's own CUDA graphs."""
+    """On a GPU, the call's CUDA graph is replayed, and has to be given the new addresses."""
     held, counts = [], []
     for _ in range(5):
         values, tensors = rows(3)
@@ -365,6 +374,24 @@ def test_a_custom_operator_makes_its_table_in_a_compiled_graph(fresh_compiler):
     for _ in range(2):
         values, tensors = rows(2)
         assert_close(compiled(*tensors), values * torch.tensor([[2], [1]]) + 1)
+
+
+def test_a_compiled_graph_may_not_change_what_a_kept_table_names(fresh_compiler):
+    values, [target, source] = rows(2)
+    targets, sources = table_of([target]), table_of([source])
+
+    @torch.library.custom_op("tables::add_", mutates_args=["x"])
+    def add_(x: torch.Tensor, y: torch.Tensor, is_kept: bool) -> None:
+        accumulate[(1,)](targets if is_kept else table_of([x]), sources, 1.0, N=4)
+
+    def stale_read(x, y):
+        add_(x, y.mul_(2), False)
+
+    for name, function in ("targets", lambda x, y: add_(x, y, True)), ("sources", stale_read):
+        with pytest.raises(NotImplementedError, match=f"'{name}' points to a tensor that the"):
+            torch.compile(function, fullgraph=True)(target, source)
+    torch.compile(lambda x, y: add_(x, y, False), fullgraph=True)(target, source)
+    assert_close(target, values.sum(0))
 
 
 def test_a_loop_body_and_vmap_are_refused():

@@ -18,7 +18,13 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
-from torch_xla_triton.compile import moving_slices, partitioning, result_layouts, strided_steps
+from torch_xla_triton.compile import (
+    moving_slices,
+    outdated_tensors,
+    partitioning,
+    result_layouts,
+    strided_steps,
+)
 from torch_xla_triton.dispatch import argument_checks
 from torch_xla_triton.nodes import Node, picker
 from torch_xla_triton.tensors import layouts, storage
@@ -64,6 +70,9 @@ def evaluate(step: Any, values: Values) -> Any:
     if step.op == "get_attr":
         return operator.attrgetter(step.target)(step.graph.owning_module)
     args, kwargs = fx.node.map_arg((step.args, step.kwargs), values.__getitem__)
+    if outdated_tensors.KEY in step.meta:
+        with outdated_tensors.refused(step, values):
+            return step.target(*args, **kwargs)
     return strided_steps.function_of(step)(*args, **kwargs)
 
 
@@ -80,6 +89,7 @@ class Program:
         self._boxed_call = True
         self._module, self.graph, self.views = module, module.graph, set(views)
         _unpack_at_once(module.graph)
+        outdated_tensors.mark(module.graph)
         _write_inputs_directly(module.graph)
         moving_slices.take_in_python(module.graph, except_for=self.views)
         self.inputs = module.graph.find_nodes(op="placeholder")

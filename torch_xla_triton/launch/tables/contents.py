@@ -29,12 +29,12 @@ _listeners: list[Listener] = []
 
 @contextlib.contextmanager
 def reported_to(listener: Listener) -> Iterator[None]:
-    """For a trace that will run again, when the tables may name other tensors. Hold the lock."""
+    """For a trace that will run again, or in which an address may not mean what it says."""
     _listeners.append(listener)
     try:
         yield
     finally:
-        _listeners.pop()
+        _listeners.remove(listener)
 
 
 @dataclass(eq=False)
@@ -73,8 +73,8 @@ class Contents:
                 for leaf in group:
                     self._refuse_any(leaf, numbers[leaf][~np.isin(numbers[leaf], _NO_ADDRESS)])
         self._check_writes()
-        if _listeners:
-            _listeners[-1](launch, self)
+        for listener in _listeners[::-1]:
+            listener(launch, self)
 
     def _add(self, source: Source) -> np.ndarray:
         """Returns the argument's own words. Its memory may have more, which are not checked."""
