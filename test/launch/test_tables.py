@@ -156,6 +156,18 @@ def test_addresses_that_are_only_compared():
     assert_close(out, [values[0, [0, 2, 3]].sum(), values[1, :3].sum()])
 
 
+def test_a_pointer_moves_to_the_same_place_in_another_tensor():
+    @triton.jit
+    def mirror(x, starts):
+        offset = x.to(tl.int64) - tl.load(starts)
+        tl.store((tl.load(starts + 1) + offset).to(FLOATS), tl.load(x))
+
+    values, tensors = rows(2)
+    mirror[(1,)](tensors[0][2:], table_of(tensors))
+    values[1, 2] = values[0, 2]
+    assert_equal(torch.stack(tensors), values)
+
+
 def test_a_choice_between_an_argument_and_a_table():
     @triton.jit
     def choose(table, default, out):
@@ -252,7 +264,7 @@ def test_tuning_times_a_launch_with_a_table():
     assert all(0 < times[0] < 1000 for times in tuned.configs_timings.values())
 
 
-@pytest.mark.parametrize("is_replayed", [False, True])
+@pytest.mark.parametrize("is_replayed", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_an_optimizer_of_one_launch(is_replayed, clean_graph):
     reference = torch.nn.Sequential(torch.nn.Linear(9, 11), torch.nn.Tanh(), torch.nn.Linear(11, 2))
     model = copy.deepcopy(reference).to("xla")
@@ -277,7 +289,7 @@ def test_an_optimizer_of_one_launch(is_replayed, clean_graph):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("is_one_pool", [False, True])
+@pytest.mark.parametrize("is_one_pool", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_a_paged_cache(is_one_pool):
     pool = torch.empty(6, 2, 4, device="xla")
     free = list(pool) if is_one_pool else [torch.empty(2, 4, device="xla") for _ in range(6)]

@@ -66,12 +66,13 @@ def examples_of(steps: Iterable[fx.Node]) -> list[Any]:
     return tree_leaves([step.meta.get("val") for step in steps])
 
 
-def evaluate(step: Any, values: Values) -> Any:
+def evaluate(step: Any, values: Values, everything: Values | None = None) -> Any:
+    """`everything` has the graph's inputs, if `values` has only this step's."""
     if step.op == "get_attr":
         return operator.attrgetter(step.target)(step.graph.owning_module)
     args, kwargs = fx.node.map_arg((step.args, step.kwargs), values.__getitem__)
     if outdated_tensors.KEY in step.meta:
-        with outdated_tensors.refused(step, values):
+        with outdated_tensors.refused(step, everything or values):
             return step.target(*args, **kwargs)
     return strided_steps.function_of(step)(*args, **kwargs)
 

@@ -59,6 +59,7 @@ class _NumberFlow(access.Flow):
         self.loaded_from: dict[int, int] = {}  # value -> the pointer that it was loaded through
         self.scaled: set[int] = set()
         self.sums: set[int] = set()
+        self.subtracted: dict[int, int] = {}  # difference -> its second operand
         self.compared: list[list[int]] = []
         self.fillers: dict[int, list[int]] = {}  # value -> what its load gives in masked lanes
 
@@ -76,6 +77,8 @@ class _NumberFlow(access.Flow):
             self.scaled.add(results[0].id())
         elif name in _SUMS:
             self.sums.add(results[0].id())
+        if name == "arith.subi":
+            self.subtracted[results[0].id()] = operands[1].id()
         if name == "scf.for" or _COMPARISON.match(name):
             self.compared.append([operand.id() for operand in operands[:2]])
 
@@ -102,6 +105,11 @@ class _Search:
             self._inputs[value] += fillers
         self._from_pointers = access.reach(flow.addresses, flow.computed)
         self._ends = {*flow.loaded_from, *flow.addresses, *ids.values()}
+        # Those of them that are still addresses. One less another may be a mere offset.
+        self._anchored = self._from_pointers
+        offsets = {value for value, less in flow.subtracted.items() if self._trace(less, False)}
+        edges = {value: [*set(results) - offsets] for value, results in flow.computed.items()}
+        self._anchored = access.reach(flow.addresses, edges)
         self._origins = {
             made: self._trace(made, through_scalings=False) or self._trace(made, True)
             for made in flow.conjured
@@ -111,12 +119,12 @@ class _Search:
         flow, seen, frontier = self._flow, {made}, [made]
         while frontier:
             value = frontier.pop()
-            if value in flow.scaled and not (through_scalings or value in self._from_pointers):
+            if value in flow.scaled and not (through_scalings or value in self._anchored):
                 continue
             inputs = flow.words.intersection(self._inputs[value])
-            if value in flow.sums or value in flow.scaled:
+            if value in self._anchored and (value in flow.sums or value in flow.scaled):
                 # What is added to a true address is an offset.
-                inputs = inputs & self._from_pointers or inputs
+                inputs &= self._anchored
             frontier += inputs - seen
             seen |= inputs
         return seen & self._ends

@@ -106,7 +106,7 @@ def _clear_cache_and_wait(filler, stamp, nanoseconds, BLOCK: tl.constexpr):  # t
 
 
 @triton.jit
-def _read_clock(stamp):  # type: ignore[no-untyped-def]
+def read_clock(stamp):  # type: ignore[no-untyped-def]
     tl.store(stamp, globaltimer())
 
 
@@ -126,7 +126,7 @@ def _time_on_gpu(work: Function, head_start: float) -> tuple[float, float]:
     began = time.perf_counter()
     _trace_and_submit(work)
     end = torch.empty_like(start)
-    _read_clock[(1,)](end)
+    read_clock[(1,)](end)
     _submit(end)
     host_seconds = time.perf_counter() - began
     return (end.cpu() - start.cpu()).item() / 1e6, host_seconds

@@ -194,7 +194,7 @@ class Call:
         on_xla = [x for x in programs.examples_of([*sources, step]) if programs.is_on_xla(x)]
         if not self._needs_rule(step):
             values = {source: self._trimmed(source) for source in sources}
-            self._values[step] = programs.evaluate(step, values)
+            self._values[step] = programs.evaluate(step, values, self._values)
             return True
         with Scope(self.plan.bucket, on_xla[0].device, self.true).entered():
             result = segments.evaluate(step, {source: self._operand(source) for source in sources})

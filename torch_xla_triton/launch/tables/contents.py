@@ -73,6 +73,9 @@ class Contents:
                 for leaf in group:
                     self._refuse_any(leaf, numbers[leaf][~np.isin(numbers[leaf], _NO_ADDRESS)])
         self._check_writes()
+        for dtype, leaf in {each.memory.dtype: each.leaf for each in self.named.values()}.items():
+            if problem := dtype_problem(dtype):
+                raise TypeError(self._kernel.describe(f"points to a tensor that {problem}.", leaf))
         for listener in _listeners[::-1]:
             listener(launch, self)
 
@@ -149,8 +152,6 @@ class Contents:
             if memory.device != self._launch.place:
                 problem = f"points to a tensor on {memory.device}, not on {self._launch.place}."
                 raise ValueError(self._kernel.describe(problem, leaf))
-            if unfit := dtype_problem(memory.dtype):
-                raise TypeError(self._kernel.describe(f"points to a tensor that {unfit}.", leaf))
             was_written = start in self.named and self.named[start].is_written
             self.named[start] = Named(memory, writes[0] or was_written, leaf)
             if writes[1:] and memory.dtype in (torch.int64, torch.uint64, torch.uint8):

@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 import torch
-import triton
-import triton.language as tl
-from triton.language.extra.cuda import globaltimer
 
 from torch_xla_triton.kernel.parameters import Address
 from torch_xla_triton.launch import sites, tables
+from torch_xla_triton.launch.benchmarking import read_clock
 from torch_xla_triton.launch.request import Launch
 from torch_xla_triton.launch.tables import relocation
 from torch_xla_triton.launch.tables.contents import Contents
@@ -17,11 +15,6 @@ from torch_xla_triton.xla.arrays import Array
 
 _RUNS = 5
 _TWO_TIMES = Array((2,), torch.int64)
-
-
-@triton.jit
-def _read_clock(stamp):  # type: ignore[no-untyped-def]
-    tl.store(stamp, globaltimer())
 
 
 def milliseconds(launch: Launch) -> float | None:
@@ -35,7 +28,7 @@ def milliseconds(launch: Launch) -> float | None:
     plan = sites.constant_plan(launch, relocated.outline)
     whole = replace(plan.call, results=(*plan.call.results, _TWO_TIMES))
     arrays = *whole.operands, *whole.results
-    clock = relocation.own_kernel(_read_clock, launch.kernel.compiled.metadata.target, "*i64")
+    clock = relocation.own_kernel(read_clock, launch.kernel.compiled.metadata.target, "*i64")
     times = len(arrays) - 1
     start, end = (
         relocation.own_step(clock, 1, arrays, times, [Address(times, offset)]) for offset in (0, 8)
