@@ -341,10 +341,10 @@ def test_replay_notices_that_a_kept_table_has_changed():
 def test_replay_follows_arguments_only_if_the_table_does():
     values, tensors = rows(6)
     table, address = table_of(tensors[:1]), tensors[0].data_ptr()
-    of_argument = torch_xla_triton.replay(lambda x: gathered(table_of([x])) + x)
+    of_argument = torch_xla_triton.replay(lambda x: gathered(table_of([x])) + gathered(table))
     replays = counter("TritonReplays")
     for x, expected in zip(tensors, values, strict=True):
-        assert_close(of_argument(x)[0], 2 * expected)
+        assert_close(of_argument(x)[0], expected + values[0])
     assert counter("TritonReplays") > replays
     for step in lambda x: gathered(table) + x, lambda x: gathered(xla([address])) + x:
         step = torch_xla_triton.replay(step)

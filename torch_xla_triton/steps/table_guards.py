@@ -22,6 +22,7 @@ class TableGuards:
         # Both by the identity of a place, which is the first item.
         self._contents: dict[Any, tuple[Any, bytes]] = {}
         self._addresses: dict[Any, tuple[Any, int]] = {}
+        self._in_kept_tables: set[Any] = set()
 
     def add(
         self,
@@ -29,16 +30,21 @@ class TableGuards:
         by_buffer: Callable[[torch.Tensor], Found],
         by_storage: Callable[[torch.Tensor], Found],
     ) -> None:
-        memories = [table.memory for table in contents.read.values() if table.memory is not None]
-        for buffer in graphs.inputs_of(memories) if memories else ():
-            if found := by_buffer(buffer):
-                place, tensor = found
-                # The tensor's value may be known on the host, but the step may have written it.
-                old = tensor if _has_buffer(tensor, buffer) else buffer
-                self._contents[place.identity] = place, _bytes_of(old)
-        for named in contents.named.values():
+        kept: set[int] = set()
+        for table in contents.read.values():
+            for buffer in [] if table.memory is None else graphs.inputs_of([table.memory]):
+                if found := by_buffer(buffer):
+                    place, tensor = found
+                    # The tensor's value may be known on the host, but the step may have written it.
+                    old = tensor if _has_buffer(tensor, buffer) else buffer
+                    self._contents[place.identity] = place, _bytes_of(old)
+                    kept.update(table.starts.tolist())
+        for start, named in contents.named.items():
             if found := by_storage(named.memory):
-                self._addresses[found[0].identity] = found[0], addresses.start_of_memory(found[1])
+                place, tensor = found
+                self._addresses[place.identity] = place, addresses.start_of_memory(tensor)
+                if start in kept:
+                    self._in_kept_tables.add(place.identity)
 
     def hold(self, given: Sequence[torch.Tensor]) -> bool:
         kinds = (self._addresses, addresses.start_of_memory), (self._contents, _bytes_of)
@@ -51,11 +57,12 @@ class TableGuards:
     def reconcile(self, earlier: "TableGuards") -> bool:
         """For two traces that gave the same graph. False if a later call would need a third.
 
-        A step that makes its own tables has then shown that they follow the tensors that were new.
+        The tables that the step makes itself have then shown that they follow new tensors.
         """
         changed = _changed(self._addresses, earlier._addresses)
-        if self._contents:
-            return not (changed or _changed(self._contents, earlier._contents))
+        is_rewritten = _changed(self._contents, earlier._contents)
+        if is_rewritten or self._in_kept_tables.intersection(changed):
+            return False
         for identity in changed:
             del self._addresses[identity]
         return True
