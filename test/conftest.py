@@ -45,11 +45,6 @@ def pytest_itemcollected(item):
         item.add_marker("subprocess")
 
 
-def pytest_collection_finish():
-    """Keeps the imported modules out of every collection, which would take most of a second."""
-    gc.freeze()
-
-
 def pytest_runtest_setup(item):
     marks = {mark.name for mark in item.iter_markers()}
     if marks & {"gpu", "hopper"} and not CAPABILITY:
@@ -61,6 +56,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs compute capability 9.0")
     if "host" in marks and CAPABILITY:
         pytest.skip("is about the host back end")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Keeps modules and caches out of the collections that follow, which would take seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -99,7 +99,7 @@ def test_forward_mode_and_mapped_gradients():
 
 def test_each_matrix_has_its_status():
     rows = [
-        [[1, 2, 3], [2, 4, 6], [3, 6, 8]],
+        [[1, 2, 3], [2, 4, 6], [4, 8, 8]],  # Eliminated with no rounding, on any processor.
         [[4, 2, 0], [2, 3, 0], [0, 0, -1]],
         torch.eye(3).tolist(),
     ]
