@@ -63,8 +63,8 @@ check-packages: $(UV)
 bazel: build/bazel build/headers.txt
 	micromamba run --prefix $(abspath build/bazel) bazel --batch test //...
 
-benchmark: install build/peers/installed
-	$(RUN) -m benchmarks --peer-python $(abspath build/peers/bin/python) $(BENCHMARK_ARGS)
+benchmark: install build/peers/installed build/torchao
+	PYTHONPATH=$(abspath build/torchao) $(RUN) -m benchmarks --peer-python $(abspath build/peers/bin/python) $(BENCHMARK_ARGS)
 
 clean:
 	rm -rf .venv build dist *.egg-info torch_xla_triton/*.so
@@ -100,6 +100,10 @@ build/headers.txt: pyproject.toml scripts/headers.py | $(UV)
 	  print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
 	  < pyproject.toml | $(UV) pip install --quiet --python build/headers --no-deps -r -
 	build/headers/bin/python scripts/headers.py > $@
+
+# Its float8 training is plain Python, which both sides of the benchmark take from here.
+build/torchao: | $(VENV)
+	$(UV) pip install --quiet --python .venv --no-deps --target $@ torchao==0.15.0
 
 build/peers/installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear --python 3.12 $(@D)

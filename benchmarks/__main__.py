@@ -21,6 +21,13 @@ _TRAINING_GIB = {
     "bert": (15, 12),
     "vit": (10, 8),
     "resnet": (9, 8),
+    "dit": (18, 14),
+    "convnext": (9, 6),
+    "unet": (4, 3),
+    "flex": (24, 4),
+    "wide": (18, 14),
+    "wide8": (24, 15),
+    "deep": (12, 8),
 }
 _JOB_GIB = {"classify": 8, "sft": 20, "embed": 2, "requests": 2}
 
@@ -58,14 +65,22 @@ CONTESTANTS = {
         for way in ("xla", "eager")
     },
     **{f"cached/{workload}": _training(workload, "xla+cached") for workload in report.PEERS},
-    "uncompiled/llama/xla": _training("llama", "xla+eager"),
-    "uncompiled/llama/eager": _training("llama", "eager"),
+    **{
+        f"uncompiled/{workload}/{name}": _training(workload, way)
+        for workload in report.UNCOMPILED
+        for name, way in (("xla", "xla+eager"), ("eager", "eager"))
+    },
     **{
         f"decode/{name}/{way}": Contestant("decoding:run", f"{name}/{way}", way != "xla", 4)
         for name, (_, peer) in report.DECODING.items()
         for way in ("xla", peer)
     },
     **_on_both("attention", "attention:run", 12),
+    **{
+        name: contestant
+        for case in report.FLEX_CASES
+        for name, contestant in _on_both("flex_attention", "flex:run", 6, f"/{case}").items()
+    },
     **_on_both("lstm", "recurrent:run", 3),
     **{
         name: contestant

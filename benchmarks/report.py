@@ -11,11 +11,15 @@ from benchmarks.correctness import Figures
 
 _ON_CUDA = ("eager", "compile", "compile+graphs")
 _WITH_LIGER = (*_ON_CUDA, "liger", "liger+compile")
-# Each training workload's peers. Liger has kernels for the first three only.
+# Each training workload's peers. Liger has kernels for the decoders in bf16 only.
 PEERS = {
     **dict.fromkeys(("llama", "qwen", "moe"), _WITH_LIGER),
-    **dict.fromkeys(("gpt2", "bert", "vit", "resnet"), _ON_CUDA),
+    **dict.fromkeys(("gpt2", "bert", "vit", "resnet", "dit", "convnext", "unet", "flex"), _ON_CUDA),
+    "wide": (*_ON_CUDA, "liger"),
+    "wide8": _ON_CUDA,
 }
+# These are timed with neither side compiled.
+UNCOMPILED = ("llama", "deep")
 SHALLOW_WORKLOADS = ("gpt2", "bert", "resnet")
 JOBS = {
     "classify": "fine-tuning BERT",
@@ -30,6 +34,12 @@ DECODING = {
     "batched": ("decoding, batch 16", "static"),
     "t5": ("decoding with T5", "eager"),
     "whisper": ("decoding with Whisper", "eager"),
+}
+FLEX_CASES = {
+    "causal": "causal",
+    "window": "sliding window",
+    "documents": "documents",
+    "alibi": "ALiBi",
 }
 LIBRARY_CASES = {
     "torch_rms_norm": "F.rms_norm",
@@ -70,12 +80,19 @@ def _beside(ours: str, peer_name: str, peer: str, titles: dict[str, str]) -> lis
     return [Row(what, f"{ours}:{key}", peer_name, f"{peer}:{key}") for key, what in titles.items()]
 
 
-_UNCOMPILED = _beside(
-    "uncompiled/llama/xla",
-    "eager",
-    "uncompiled/llama/eager",
-    {"step_ms": "llama, not compiled: step (ms)", "peak_gib": "llama, not compiled: peak (GiB)"},
-)
+_UNCOMPILED = [
+    row
+    for name in UNCOMPILED
+    for row in _beside(
+        f"uncompiled/{name}/xla",
+        "eager",
+        f"uncompiled/{name}/eager",
+        {
+            "step_ms": f"{name}, not compiled: step (ms)",
+            "peak_gib": f"{name}, not compiled: peak (GiB)",
+        },
+    )
+]
 _DECODING = [
     Row(
         f"{title} (ms a token)",
@@ -146,6 +163,7 @@ _VIEWS = [
 ]
 _PAIRS = {
     "uncompiled": _UNCOMPILED,
+    "float8": _beside("wide8/xla", "our wide", "wide/xla", {"step_ms": "wide8 step (ms)"}),
     "decoding": _DECODING,
     "attention": [
         Row(
@@ -156,6 +174,15 @@ _PAIRS = {
         )
         for ours, how, peer in (("ours", "", "cudnn"), ("triton", ", in Triton", "flash"))
         for key, title in (("forward_us", "forward"), ("both_us", "forward and backward"))
+    ],
+    "flex attention": [
+        Row(
+            f"{title} (µs)",
+            f"flex_attention/xla/{case}:us",
+            _PEER_TITLES["compile"],
+            f"flex_attention/cuda/{case}:us",
+        )
+        for case, title in FLEX_CASES.items()
     ],
     "recurrent layers": _beside("lstm/xla", "cuDNN", "lstm/cuda", {"step_ms": "LSTM step (ms)"}),
     "large kernels": _beside(

@@ -27,7 +27,7 @@ class Loop:
             getattr(liger, f"apply_liger_kernel_to_{kind}")()
         self.model = self._forward = workload.build()
         is_compiled = way not in ("eager", "liger", "xla+eager")
-        if "xla" in parts and is_compiled and self.model.config.model_type != "resnet":
+        if "xla" in parts and is_compiled and getattr(self.model, "_supports_sdpa", False):
             from torch_xla_triton.ops import use_flash_attention
 
             use_flash_attention(self.model)

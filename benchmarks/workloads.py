@@ -1,16 +1,21 @@
-"""transformers models with random weights, and batches that they can learn from."""
+"""Models with random weights, and batches that they can learn from."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch.nn.attention.flex_attention import create_block_mask
 
-Batch = dict[str, torch.Tensor]
+from benchmarks import models
+
+# Tensors, and perhaps a BlockMask.
+Batch = dict[str, Any]
+_DOCUMENT = 1000
 
 
 class Workload(NamedTuple):
-    # The name of a class of transformers, and the settings that differ from its defaults.
+    # A class of models.py or transformers, by name, and the settings that differ from its defaults.
     model: str
     settings: dict[str, Any]
     make_batch: Callable[[Any, int, int], Batch]
@@ -19,10 +24,12 @@ class Workload(NamedTuple):
     # Float32 weights under bf16 autocast, or else bf16 weights.
     autocast: bool
     has_dropout: bool = False
+    # Whether torchao converts its linear layers.
+    float8: bool = False
 
     @property
     def model_class(self) -> Any:
-        return getattr(transformers, self.model)
+        return getattr(models if hasattr(models, self.model) else transformers, self.model)
 
     def but(self, batch_size: int, **settings: Any) -> "Workload":
         return self._replace(batch_size=batch_size, settings=self.settings | settings)
@@ -34,6 +41,10 @@ class Workload(NamedTuple):
         # Cast afterwards, since the CPU draws bf16 numbers ten times slower.
         for parameter in [] if self.autocast else model.parameters():
             parameter.data = parameter.data.bfloat16()
+        if self.float8:
+            from torchao.float8 import convert_to_float8_training
+
+            convert_to_float8_training(model)
         return model
 
     def batches(self, config: Any, count: int) -> list[Batch]:
@@ -62,6 +73,30 @@ def _masked_text(config: Any, batch_size: int, length: int) -> Batch:
 def _images(config: Any, batch_size: int, side: int) -> Batch:
     labels = (config.num_labels ** torch.rand(batch_size)).long() - 1
     return {"pixel_values": torch.randn(batch_size, 3, side, side), "labels": labels}
+
+
+def _noised(*shape: int) -> Batch:
+    """Each example is one number throughout, so its noise can be learned."""
+    each = shape[0], *[1] * (len(shape) - 1)
+    clean, times, noise = torch.randn(each), torch.rand(each), torch.randn(shape)
+    return {"noisy": clean.lerp(noise, times), "times": times.flatten(), "noise": noise}
+
+
+def _latents(config: Any, batch_size: int, side: int) -> Batch:
+    return _noised(batch_size, config.channels, side, side)
+
+
+def _patches(config: Any, batch_size: int, length: int) -> Batch:
+    return _noised(batch_size, length, config.channels)
+
+
+def _causal_in_document(b: Any, h: Any, query: Any, key: Any) -> torch.Tensor:
+    return (query >= key) & (query // _DOCUMENT == key // _DOCUMENT)
+
+
+def _documents(config: Any, batch_size: int, length: int) -> Batch:
+    mask = create_block_mask(_causal_in_document, None, None, length, length, "cpu")
+    return _patches(config, batch_size, length) | {"mask": mask}
 
 
 def _ragged_text(config: Any, batch_size: int, median: int) -> Batch:
@@ -110,6 +145,8 @@ _QWEN = _decoder(12, 896, 4864, 14, 2) | {"vocab_size": 151936, "tie_word_embedd
 _EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
 _MOE = _decoder(2, 1024, 2048, 8, 4) | _EXPERTS | {"head_dim": 128}
 _CLASSES = {"num_labels": 1000}
+_SMALL_LLAMA = _decoder(30, 576, 1536, 9, 3) | {"vocab_size": 49152, "tie_word_embeddings": True}
+_WIDE = Workload("LlamaForCausalLM", _decoder(3, 4096, 14336, 32, 8), _text, 2, 4096, False)
 
 TRAINING = {
     "llama": Workload("LlamaForCausalLM", _decoder(8, 2048, 8192, 16, 16), _text, 2, 4096, False),
@@ -119,6 +156,15 @@ TRAINING = {
     "bert": Workload("BertForMaskedLM", {}, _masked_text, 32, 512, True, True),
     "vit": Workload("ViTForImageClassification", _CLASSES, _images, 64, 224, True),
     "resnet": Workload("ResNetForImageClassification", _CLASSES, _images, 128, 224, True),
+    "dit": Workload("DiT", {}, _patches, 64, 256, True),
+    "convnext": Workload("ConvNextForImageClassification", _CLASSES, _images, 64, 224, True),
+    "unet": Workload("UNet", {}, _latents, 16, 64, True),
+    "flex": Workload("DiT", {"blocks": 4}, _documents, 2, 4096, True),
+    "wide": _WIDE,
+    "wide8": _WIDE._replace(float8=True),
+    "deep": Workload(
+        "LlamaForCausalLM", _SMALL_LLAMA | {"vocab_size": 32000}, _text, 8, 1024, False
+    ),
 }
 # Dropout's masks differ between contestants, and a deep ResNet's first gradient is mostly rounding.
 # That would hide many faults, so these shallow copies with no dropout are checked too.
@@ -132,7 +178,6 @@ SHALLOW = {
         "resnet": TRAINING["resnet"].but(16, depths=[1, 1], hidden_sizes=[256, 512]),
     }.items()
 }
-_SMALL_LLAMA = _decoder(30, 576, 1536, 9, 3) | {"vocab_size": 49152, "tie_word_embeddings": True}
 _SMALL_BERT = {"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536}
 _CACHED = {"use_cache": True}
 # Their lengths are medians. "embed" only runs forward, in fp16, and "requests" generates.

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import correctness, decoding, gradients, jobs, publish, report, training
+from benchmarks import correctness, decoding, flex, gradients, jobs, publish, report, training
 from benchmarks.__main__ import CONTESTANTS, conclude
 from benchmarks.devices import Xla
 from benchmarks.workloads import DECODING, JOBS, SHALLOW, TRAINING
@@ -81,6 +81,39 @@ def test_float32_passes_beside_bf16(eager, monkeypatch):
 
 def test_our_compiled_step_passes(eager, fresh_compiler):
     assert conclude(judged(results(WITHOUT_DROPOUT, "xla", Xla()), eager)) == 0
+
+
+TINY_LLAMA = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 128}
+TINY_LLAMA |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+# Each one's length, and its settings.
+SHRUNK = {
+    "dit": (16, {"blocks": 2, "width": 64}),
+    "convnext": (32, {"num_stages": 2, "depths": [1, 1], "hidden_sizes": [16, 32]}),
+    "unet": (8, {"widths": (64, 128)}),
+    "flex": (150, {"blocks": 2, "width": 64}),
+    **dict.fromkeys(("wide", "wide8", "deep"), (32, TINY_LLAMA)),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("name", SHRUNK)
+def test_a_shrunk_workload_trains_as_on_the_cpu(name, fresh_compiler):
+    if name == "wide8":
+        pytest.importorskip("torchao")
+    length, settings = SHRUNK[name]
+    workload = TRAINING[name].but(2, **settings)._replace(length=length)
+    ours = results(workload, "xla+eager" if name == "deep" else "xla", Xla())
+    assert conclude(judged(ours, results(workload, "eager"))) == 0
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", report.FLEX_CASES)
+def test_a_shrunk_case_of_flex_attention_passes_its_check(case, monkeypatch, fresh_compiler):
+    for name, value in {"SHAPE": (1, 2, 100, 64), "WINDOW": 20, "DOCUMENT": 30, "LINKS": 1}.items():
+        monkeypatch.setattr(flex, name, value)
+    _, figures = flex.run(f"xla/{case}", None)
+    assert list(figures) == ["us"]
 
 
 def test_other_masks_pass_and_do_not_hide_a_wrong_sign():

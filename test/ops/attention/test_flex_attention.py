@@ -260,17 +260,20 @@ def test_in_inference_mode(attend):
 @sweep
 def test_an_exported_program_holds_the_mods():
     def score_mod(s, b, h, q, k):
-        return torch.where(q >= k, 2 * s + (k - q) / 8, -torch.inf)
+        return 2 * s + (k - q) / 8
+
+    # PyTorch cannot save a program that makes its BlockMask, as a call without one does.
+    mask = create_block_mask(causal, None, None, 40, 40, "xla")
 
     class Attention(torch.nn.Module):
         def forward(self, query, key, value):
-            return flex_attention(query, key, value, score_mod)
+            return flex_attention(query, key, value, score_mod, mask)
 
     tensors, file = randoms(1, 2, 40, 16), io.BytesIO()
     torch.export.save(torch.export.export(Attention(), tuple(on_xla(tensors))), file)
     given, references = ([t.requires_grad_() for t in way(tensors)] for way in (on_xla, exact))
     output = torch.export.load(io.BytesIO(file.getvalue())).module()(*given)
-    expected = dense(*references, score_mod)[0]
+    expected = dense(*references, score_mod, causal)[0]
     assert_near(output, expected, 3e-2)
     grads = (
         torch.autograd.grad(output.sum(), given),
