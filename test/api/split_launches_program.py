@@ -102,6 +102,15 @@ def inferred_and_in_place():
     assert_close(result, (expected + expected.cos()).sum(1))
 
 
+def beside_sharded_weights():
+    """As under FSDP: a product of two sharded tensors keeps the rows of the launch before it."""
+    x, weight = torch.randn(8 * ROWS, 8), torch.randn(8, 8)
+    with expecting(splits=2, moves=True):
+        over(affine, x, sharded(x), hidden := torch.empty_like(x, device="xla"), 2.0, 1.0, block=8)
+        result = sum_rows(hidden @ sharded(weight).t())
+    assert_close(result, ((2 * x + 1) @ weight.t()).sum(1), atol=1e-4, rtol=1e-4)
+
+
 @triton.jit
 def read_next_row(x, out, columns: tl.constexpr):
     row, lanes = tl.program_id(0), tl.arange(0, columns)
@@ -297,7 +306,8 @@ def check_ligers_llama(compile):
         use_cache=False,
     )
     # The backward pass of RMSNorm has a program for each multiprocessor, each with as many rows.
-    length = torch.cuda.get_device_properties(torch_xla.device()).multi_processor_count
+    programs = torch.cuda.get_device_properties(torch_xla.device()).multi_processor_count
+    length = 3 * programs
     tokens, reference = torch.randint(32, (DEVICES, length)), llama.LlamaForCausalLM(config)
     expected = reference(tokens, labels=tokens)
     expected.loss.backward()
@@ -310,7 +320,7 @@ def check_ligers_llama(compile):
     # Each layer has two norms, the rotary embedding and SwiGLU, and there is a last norm.
     with expecting(splits=9):
         actual = forward(batch, labels=batch)
-    divides = length % DEVICES == 0
+    divides = programs % DEVICES == 0
     with expecting(splits=9 if divides else 4, moves=not divides):
         actual.loss.backward()
     vars(llama).update(originals)

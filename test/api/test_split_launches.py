@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(GPUS not in (0, 2, 4, 8), reason="needs 2, 4 or 
 SAMPLE = [
     "global_meanings",
     "inferred_and_in_place",
+    "beside_sharded_weights",
     "programs_that_cross_shards",
     "shards_that_do_not_line_up",
     "beside_shard_map",

@@ -3,7 +3,7 @@
 XLA settles shardings while it compiles, and only the CUDA plugin lets a custom call take part. So a
 *sketch* of the program is compiled first. There, a launch that can be split is ordinary HLO: the
 buffers that follow are summed to a *link* of one number for each range, from which the results are
-broadcast. Shardings pass through that as they should through the launch. The sketch's results are
+made. Shardings pass through that as they should through the launch. The sketch's results are
 the links, whose shardings XLA reports.
 
 Each result is masked by a constant that XLA can only see after it has partitioned the program. All
@@ -183,10 +183,20 @@ class _Sketch(Body):
     def _from_link(self, link: Any, buffer: Array, count: int) -> Any:
         order, sizes, outer = _outer_dimensions(buffer, count)
         rows = [count, math.prod(sizes[:outer]) // count]
-        value = self._floats("broadcast", rows, link, dimensions=[0])
-        value = self._floats("reshape", sizes[:outer], value)
-        value = self._floats("broadcast", sizes, value, dimensions=range(outer))
+        value = self._floats("reshape", sizes[:outer], self._widened(link, rows))
+        value = self._widened(value, sizes)
         return self._floats("transpose", buffer.shape, value, dimensions=np.argsort(order).tolist())
+
+    def _widened(self, value: Any, sizes: Sequence[int]) -> Any:
+        """With further dimensions at its end.
+
+        XLA passes a sharding through a broadcast last of all, when the products that follow have
+        taken those of their weights. So this pads.
+        """
+        start = [*value.shape.dimensions, *[1] * (len(sizes) - len(value.shape.dimensions))]
+        sides = [{"high": size - own} for size, own in zip(sizes, start, strict=True)]
+        value, zero = self._floats("reshape", start, value), self.full(0, torch.float32)
+        return self._floats("pad", sizes, value, zero, padding={"sides": sides})
 
     def _corner(self, value: Any) -> Any:
         """A small part, which is sharded as `value` is. XLA reports no uneven sharding."""
