@@ -23,6 +23,7 @@
 #include "csrc/pjrt/plugin.h"
 #include "csrc/pjrt/registry.h"
 #include "csrc/pjrt/shared_memory.h"
+#include "csrc/pjrt/watchdog.h"
 
 namespace py = pybind11;
 
@@ -249,6 +250,8 @@ void BindPlugin(py::module_& module) {
   module.attr("SET_EXECUTION_REQUEST") = reinterpret_cast<uintptr_t>(RequestOfThisThread);
   module.def("reset_peak_at_next_query", ResetPeakAtNextQuery);
   module.def("supply_all_to_all", SupplyAllToAll);
+  module.def("watch_executions",
+             [](double seconds) { WatchExecutions(std::chrono::duration<double>(seconds)); });
 }
 
 void BindSharedMemory(py::module_& module) {

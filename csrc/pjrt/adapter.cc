@@ -12,6 +12,7 @@
 #include "csrc/pjrt/peak_memory.h"
 #include "csrc/pjrt/profiler.h"
 #include "csrc/pjrt/shared_memory.h"
+#include "csrc/pjrt/watchdog.h"
 
 namespace torch_xla_triton {
 namespace {
@@ -78,12 +79,16 @@ PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args* args) {
     padded.options.num_non_donatable_input_indices = request->kept.size();
   }
   args->options = &padded.options;
+  // The first collective of a group already waits for the other ranks while it is queued.
+  Watched watched = WatchExecution();
   PJRT_Error* error = ExecuteKeepingViews(*adapter.plugin, args);
   args->options = original;
   if (error) return error;
   NoteExecution(*adapter.plugin, *args, request ? request->starter : Starter());
   if (!args->device_complete_events) return nullptr;
-  return CountUntilDone(*adapter.plugin, args->device_complete_events[0]);
+  PJRT_Event* done = args->device_complete_events[0];
+  error = CountUntilDone(*adapter.plugin, done);
+  return error ? error : WatchUntilDone(*adapter.plugin, done, std::move(watched));
 }
 
 PJRT_Error* Upload(PJRT_Client_BufferFromHostBuffer_Args* args) {
