@@ -62,6 +62,9 @@ def write_all(tensors: Sequence[Tensor], values: Sequence[Tensor], in_place: boo
 def drop_old_values(tensor: Tensor) -> None:
     """An alias keeps its old value until it is next used, and a sync would compute that too."""
 
+def discard(tensor: Tensor) -> None:
+    """Frees its storage's value. Its aliases let go of theirs when the next graph runs."""
+
 def settle_deferred() -> None: ...
 def memory_address(tensor: Tensor) -> int: ...
 def storage_address(storage_pointer: int) -> int: ...

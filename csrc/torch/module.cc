@@ -188,6 +188,7 @@ void BindStorage(py::module_& module) {
   DefineLocked(module, "value_of", [](py::handle tensor) { return Wrap(ValueOf(tensor)); });
   DefineLocked(module, "write_all", WriteAll);
   DefineLocked(module, "drop_old_values", [](py::handle tensor) { DropOldValues(Unpack(tensor)); });
+  DefineLocked(module, "discard", [](py::handle tensor) { Discard(UnpackWrapper(tensor)); });
   DefineLocked(module, "settle_deferred", SettleDeferred);
 }
 

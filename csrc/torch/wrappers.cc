@@ -380,6 +380,17 @@ void Write(Wrapper& wrapper, const Tensor& given, bool in_place) {
               in_place);
 }
 
+void Discard(Wrapper& wrapper) {
+  static const std::shared_ptr<ViewMeta> allocation = std::make_shared<Allocation>();
+  FunctionalStorageImpl& storage = StorageOf(wrapper);
+  NotesOf(storage).history.reset();
+  storage.base_ = HollowLike(storage.base_, storage.base_.device());
+  storage.updates_.clear();
+  storage.updates_.push_back({storage.base_, {allocation}});
+  ++storage.generation_;
+  SetValue(wrapper, HollowLike(wrapper.value_, wrapper.value_.device()), kNeverCurrent);
+}
+
 void DropOldValues(const Tensor& alias) {
   DropOldValue(alias);
   if (alias.is_view()) DropOldValue(Tensor(alias._base()));

@@ -41,6 +41,8 @@ void ReuseBuffer(const Tensor& before, const Tensor& after);
 void ReplaceBase(Wrapper& wrapper, const Tensor& value, bool in_place);
 // The same for the part that `wrapper` is.
 void Write(Wrapper& wrapper, const Tensor& value, bool in_place);
+// Frees the storage's value. Until it is written again, it is as after `torch.empty`.
+void Discard(Wrapper& wrapper);
 // An alias keeps its old value until it is next used, and a sync would compute that too. This drops
 // those of `alias` and of the tensor that it was taken from.
 void DropOldValues(const Tensor& alias);

@@ -16,6 +16,7 @@ from torch_xla_triton.xla import proto, xlac
 
 CHECKOUT = Path(__file__).parents[2]
 SETTINGS = ("PJRT_ALLOCATOR_", "PJRT_LOCAL_", "LOCAL_", "RANK", "WORLD_SIZE", "GPU_NUM_DEVICES")
+SETTINGS += ("SLURM_",)
 
 
 @pytest.fixture
@@ -163,6 +164,9 @@ def test_a_bad_variable_is_named_with_its_value(machine, variable, text):
         options.client_options("gpu")
 
 
+SRUN = {"SLURM_STEP_NUM_TASKS": 8, "SLURM_PROCID": 6, "SLURM_LOCALID": 3}
+
+
 @pytest.mark.parametrize(
     ("variables", "ordinals", "node", "nodes"),
     [
@@ -180,10 +184,15 @@ def test_a_bad_variable_is_named_with_its_value(machine, variable, text):
         ({"PJRT_LOCAL_PROCESS_RANK": 3, "PJRT_LOCAL_PROCESS_COUNT": 4}, [3], 3, 4),
         ({"LOCAL_RANK": 1, "RANK": 6, "WORLD_SIZE": 8}, [1], 6, 8),
         ({"RANK": 6, "WORLD_SIZE": 8}, [2], 6, 8),
+        (SRUN, [3], 0, 1),
+        (SRUN | {"RANK": 6, "WORLD_SIZE": 8}, [3], 6, 8),
+        (SRUN | {"LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4, "RANK": 5, "WORLD_SIZE": 8}, [1], 5, 8),
+        (SRUN | {"XLA_USE_SPMD": 1}, [0, 1, 2, 3], 0, 1),
     ],
     ids=[
         *("alone", "torchrun", "second host", "SPMD", "torchrun of one", "launch of one"),
         *("launch", "srun", "no local rank"),
+        *("task of srun", "task with a rank", "torchrun in a task", "SPMD in a task"),
     ],
 )
 def test_ranks_map_to_gpus(machine, variables, ordinals, node, nodes):

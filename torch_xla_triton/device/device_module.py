@@ -13,6 +13,7 @@ import torch_xla.core.xla_model as xm
 
 from torch_xla_triton.device import seeding
 from torch_xla_triton.device.seeding import Device
+from torch_xla_triton.launch import streams
 from torch_xla_triton.patching import provide_as
 from torch_xla_triton.xla import graphs, xlac
 
@@ -60,3 +61,15 @@ def synchronize(device: Device = None) -> None:
 
 def empty_cache() -> None:
     """XLA keeps its memory pool for the life of the process."""
+
+
+Event = streams.Event
+Stream = streams.Stream
+
+
+def current_stream(device: Device = None) -> Stream:
+    return Stream(name_of(device))
+
+
+def stream(which: Stream | None) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack
 
-from torch_xla_triton.dispatch import kernels, registry
+from torch_xla_triton.dispatch import kernels, registry, subclasses
 from torch_xla_triton.dispatch.registry import Declaration
 from torch_xla_triton.dispatch.rules import Rules, add_rules
 from torch_xla_triton.dispatch.stages import Stage
@@ -103,6 +103,7 @@ def _add_function(
             kernels.implement(name, function, bare)
         else:
             layout = registry.declared(Stage.LAYOUT).get(name)
-            kernels.reroute(name, function, layout and layout.value[0], gradient_in_format)
+            route = subclasses.unless_distributed(function) if stage is Stage.ROUTE else function
+            kernels.reroute(name, route, layout and layout.value[0], gradient_in_format)
 
     registry.add(name, stage, Declaration(origin, install))

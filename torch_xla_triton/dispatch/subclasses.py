@@ -26,6 +26,18 @@ def _is_plain(value: Any) -> bool:
     return type(value) is torch.Tensor and storage.is_on_xla(value)
 
 
+def unless_distributed(route: Function) -> Function:
+    """A `DTensor` knows how to shard PyTorch's operators, but none of ours."""
+
+    @leave_uncompiled
+    def wrapper(first: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # By its name, since importing it would slow every start.
+        is_distributed = type(first).__name__ == "DTensor"
+        return NotImplemented if is_distributed else route(first, *args, **kwargs)
+
+    return wrapper
+
+
 @leave_uncompiled
 def _dispatch(original: Function, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_compiling = torch._C._get_dispatch_mode(_TorchDispatchModeKey.FUNCTIONAL) is not None
@@ -43,7 +55,7 @@ def _dispatch(original: Function, _: Any, args: tuple[Any, ...], kwargs: dict[st
         )
 
 
-@patch(torch.Tensor, "_make_wrapper_subclass")
+@patch(torch.Tensor, "_make_wrapper_subclass", "_make_dtensor")
 def _keep_views_inside(make: Function) -> Any:
     """PyTorch calls a subclass's `__torch_dispatch__` with functionalization off. The XLA tensors
     inside it would then have no views, and would lose writes. See Note [Views].

@@ -5,6 +5,7 @@ from typing import Any
 
 import wrapt
 
+from torch_xla_triton.device.ranks import group
 from torch_xla_triton.patching import Function, patch
 
 
@@ -24,23 +25,25 @@ def also_without_prefix(named_parameters: Function) -> Function:
     return wrapper
 
 
-class _NotDistributed(wrapt.ObjectProxy):
+class _AsOnCuda(wrapt.ObjectProxy):
     @property
     def distributed_type(self) -> Any:
-        return type(self.__wrapped__.distributed_type).NO
+        kinds = type(self.__wrapped__.distributed_type)
+        return kinds.NO if self.num_processes == 1 else kinds.MULTI_GPU
 
 
 @patch("accelerate.utils.operations", "PartialState")
-def exchange_nothing_in_one_process(partial_state: Function) -> Function:
-    """On XLA, accelerate takes even one process for a distributed run. So `gather_object` would
-    raise, `broadcast_object_list` would refuse most objects, and `gather` would sync.
+def exchange_as_on_cuda(partial_state: Function) -> Function:
+    """On XLA, even in one process, `gather_object` would raise, `broadcast_object_list` would
+    refuse most objects, and `broadcast` would give CPU tensors, for a list always rank 0's.
 
     The functions themselves are not patched, as a program may have imported them already.
     """
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         state = partial_state(*args, **kwargs)
-        is_alone = state.distributed_type == "XLA" and state.num_processes == 1
-        return _NotDistributed(state) if is_alone else state
+        if state.distributed_type == "XLA" and (state.num_processes == 1 or group.of_all_ranks()):
+            return _AsOnCuda(state)
+        return state
 
     return wrapper

@@ -142,6 +142,17 @@ def _process_for(*cache_key: bytes | None) -> Process:
     return Process(local_rank, local_size, rank, integer("WORLD_SIZE", local_size))
 
 
+def slurm_task() -> Process | None:
+    """This process's place among several tasks of srun, unless a launcher has started it in one.
+
+    They may be independent jobs, so they are not ranks until they make a process group.
+    """
+    tasks = integer("SLURM_STEP_NUM_TASKS", 1)
+    if tasks <= 1 or _text("LOCAL_RANK") or _text("PJRT_LOCAL_PROCESS_RANK"):
+        return None
+    return Process(integer("SLURM_LOCALID", 0), 1, integer("SLURM_PROCID", 0), tasks)
+
+
 def gpu_process_count() -> int:
     return integer("GPU_NUM_DEVICES", len(_C.list_devices()) or 1, minimum=1)
 
@@ -153,6 +164,8 @@ def local_gpus() -> list[_C.DeviceInfo]:
     if len(gpus) == 1 < len(seen):
         return gpus
     process = current_process()
+    if gpus and (task := slurm_task()) and not flag("XLA_USE_SPMD"):
+        return [gpus[task.local_rank % len(gpus)]]
     is_launched = _text("LOCAL_WORLD_SIZE") or _text("PJRT_LOCAL_PROCESS_COUNT")
     is_rank = is_launched or process.world_size > 1
     if process.local_size <= 1 and (not is_rank or flag("XLA_USE_SPMD")):

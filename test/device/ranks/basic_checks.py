@@ -46,19 +46,23 @@ def xla_model_spans_the_ranks_or_raises():
         return tensor
 
     ring = [[rank, (rank + 1) % SIZE] for rank in range(SIZE)]
-    for call, expected in [
+    sums = [
         (lambda: xm.all_reduce("sum", own(data)), data.sum(0)),
         (lambda: xm.all_reduce("max", [own(data)])[0], data.amax(0)),
         (lambda: xm.all_gather(own(data)), data.flatten(0, 1)),
+        (lambda: torch.tensor(xm.mesh_reduce("ranks", RANK, max)), torch.tensor(SIZE - 1)),
+        (broadcast, data[0]),
+        (step, -data.sum(0)),
+    ]
+    others = [
         (lambda: xm.all_gather(own(data), pin_layout=False), data.flatten(0, 1)),
         (lambda: xm.reduce_scatter("sum", own(data), 1.0, 0, SIZE), data.sum(0)[RANK, None]),
         (lambda: xm.all_to_all(own(data), 0, 0, SIZE), data[:, RANK]),
         (lambda: xm.collective_permute(own(data), ring), data[RANK - 1]),
-        (lambda: torch.tensor(xm.mesh_reduce("ranks", RANK, max)), torch.tensor(SIZE - 1)),
-        (broadcast, data[0]),
-        (step, -data.sum(0)),
-    ]:
-        if XLA_REACHES_THE_OTHERS:
+    ]
+    has_group = dist.is_initialized() and START != "gloo"
+    for number, (call, expected) in enumerate(sums + others):
+        if XLA_REACHES_THE_OTHERS or (has_group and number < len(sums)):
             result = call()
             torch_xla.sync()
             torch.testing.assert_close(result.cpu(), expected)

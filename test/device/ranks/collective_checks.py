@@ -23,6 +23,7 @@ def empty(*shape, dtype=torch.float32):
 def reductions():
     data, integers = everyones(2, 3), everyones(5, dtype=torch.int32)
     flags, pairs = everyones(8) > 6, torch.view_as_complex(everyones(3, 2))
+    weighted = sum((rank + 0.5) * data[rank] for rank in range(SIZE))
     for operation, values, expected in [
         (ReduceOp.SUM, data, data.sum(0)),
         (ReduceOp.AVG, data * SIZE, data.sum(0)),
@@ -32,7 +33,13 @@ def reductions():
         (ReduceOp.SUM, integers.long() << 40, integers.sum(0) << 40),
         (ReduceOp.SUM, integers.short(), integers.sum(0).short()),
         (ReduceOp.BXOR, integers, functools.reduce(operator.xor, integers)),
+        (ReduceOp.BAND, integers, functools.reduce(operator.and_, integers)),
+        (ReduceOp.BOR, integers, functools.reduce(operator.or_, integers)),
+        (ReduceOp.AVG, integers, (integers.sum(0) // SIZE).int()),
+        (dist._make_nccl_premul_sum(RANK + 0.5), data, weighted),
+        (dist._make_nccl_premul_sum(torch.tensor([RANK + 0.5], device="xla")), data, weighted),
         (ReduceOp.SUM, flags, flags.any(0)),
+        (ReduceOp.PRODUCT, flags, flags.all(0)),
         (ReduceOp.SUM, pairs, pairs.sum(0)),
         (ReduceOp.SUM, data[:, 0, 0], data.sum(0)[0, 0]),
         (ReduceOp.SUM, data[:, :0], data[0, :0]),
@@ -95,6 +102,8 @@ def gathers_and_scatters():
     assert_equal(part, data.sum(0)[RANK])
     dist.reduce_scatter_tensor(part, own(data), ReduceOp.MAX)
     assert_equal(part, data.amax(0)[RANK])
+    dist.reduce_scatter_tensor(part, own(data), dist._make_nccl_premul_sum(0.25))
+    assert_equal(part, data.sum(0)[RANK] / 4)
     dist.all_to_all_single(swapped := empty(SIZE, 2), own(data))
     assert_equal(swapped, data[:, RANK])
     with pytest.raises(ValueError, match=r"output is torch.float32 of shape \[2\]"):
@@ -133,6 +142,17 @@ def sends_and_receives():
 def objects_and_barriers():
     dist.all_gather_object(names := [None] * SIZE, f"rank {RANK}" * RANK)
     assert names == [f"rank {rank}" * rank for rank in range(SIZE)]
+    dist.gather_object({RANK}, sets := [None] * SIZE if RANK == LAST else None, LAST)
+    assert RANK != LAST or sets == [{rank} for rank in range(SIZE)]
+    dist.scatter_object_list(name := [None], names, LAST)
+    assert name == [names[RANK]]
+    dist.broadcast_object_list(objects := [RANK, own(everyones(2))], LAST)
+    assert objects[0] == LAST and objects[1].is_xla
+    assert_equal(objects[1], everyones(2)[LAST])
+    if RANK == 0:
+        dist.send_object_list(names, LAST)
+    elif RANK == LAST:
+        assert dist.recv_object_list(received := [None] * SIZE, 0) == 0 and received == names
     marks = Path(os.environ["REPORTS"])
     if RANK == LAST:
         everyones(5, 7, 3).to("xla").cumsum(1).cpu()  # So that it comes last.

@@ -26,8 +26,8 @@ def free_ports(count):
         return [str(listener.getsockname()[1]) for listener in listeners]
 
 
-def reports_of_ranks(start, subjects, folder, size=2, gpus=0):
-    """Runs rank_program.py, which names the ways to `start`, and gives each rank's report."""
+def start_ranks(start, subjects, folder, size=2, gpus=0):
+    """Runs rank_program.py, which names the ways to `start`."""
     port, coordinator_port = free_ports(2)
     paths = [FOLDER.parents[1], FOLDER.parents[1] / "api", os.environ.get("PYTHONPATH", "")]
     common = os.environ | {
@@ -46,9 +46,8 @@ def reports_of_ranks(start, subjects, folder, size=2, gpus=0):
             variables |= {"CUDA_VISIBLE_DEVICES": first, "NCCL_HOSTID": f"machine{rank}"}
             variables |= {f"NCCL_{link}_DISABLE": "1" for link in ("IB", "P2P", "SHM")}
             variables["NCCL_NVLS_ENABLE"] = "0"
-        if start == "torchrun":
-            command += ["-m", "torch.distributed.run", f"--nnodes={size}", f"--node-rank={rank}"]
-            command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        if start in ("torchrun", "accelerate"):
+            command += _launcher(start, rank, size, port)
             variables["XLA_COORDINATOR_PORT"] = coordinator_port
             if gpus >= size:
                 visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -59,6 +58,10 @@ def reports_of_ranks(start, subjects, folder, size=2, gpus=0):
             variables |= {"RANK": str(rank), "WORLD_SIZE": str(size)}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
             variables["XLA_COORDINATOR_PORT"] = coordinator_port
+        elif start == "srun":
+            variables |= {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}
+            variables["SLURM_STEP_NUM_TASKS"] = str(size)
+            variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         command += [FOLDER / "rank_program.py", start, str(rank), str(size), port, *subjects]
         with open(folder / f"{rank}.log", "w") as log:
             processes.append(
@@ -66,19 +69,38 @@ def reports_of_ranks(start, subjects, folder, size=2, gpus=0):
                     command, env=variables, stdout=log, stderr=log, start_new_session=True
                 )
             )
-    _wait_until_one_fails(processes)
+    return processes
+
+
+def _launcher(name, rank, size, port):
+    """Each rank poses as a machine."""
+    if name == "torchrun":
+        return [
+            *("-m", "torch.distributed.run", f"--nnodes={size}", f"--node-rank={rank}"),
+            *("--master-addr=127.0.0.1", f"--master-port={port}"),
+        ]
+    return [
+        *("-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={size}"),
+        *(f"--num_machines={size}", f"--machine_rank={rank}", "--same_network"),
+        *("--main_process_ip=127.0.0.1", f"--main_process_port={port}"),
+    ]
+
+
+def reports_of_ranks(start, subjects, folder, size=2, gpus=0):
+    processes = start_ranks(start, subjects, folder, size, gpus)
+    wait_until(processes, lambda codes: any(codes) or None not in codes)
     logs = "\n".join(file.read_text() for file in sorted(folder.glob("*.log")))
     codes = [process.returncode for process in processes]
     assert not any(codes), f"{logs}\nThe ranks ended with {codes}."
     return [json.loads((folder / f"{rank}.report").read_text()) for rank in range(size)]
 
 
-def _wait_until_one_fails(processes):
+def wait_until(processes, is_over):
+    """`is_over` takes their exit codes. Ends those that still run then."""
     deadline = time.monotonic() + SECONDS
     try:
         while time.monotonic() < deadline:
-            codes = [process.poll() for process in processes]
-            if any(codes) or None not in codes:
+            if is_over([process.poll() for process in processes]):
                 break
             time.sleep(0.2)
     finally:

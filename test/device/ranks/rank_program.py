@@ -29,7 +29,7 @@ if start != "xla, no init":
 if start.endswith("XLA first"):
     assert torch.ones(2, device="xla").sum().item() == 2
 
-if start == "torchrun":
+if start in ("torchrun", "srun"):
     make_group(init_method="xla://")
 elif start in ("variables", "variables, XLA first"):
     make_group(init_method="env://")
@@ -43,7 +43,7 @@ elif start in ("xla", "xla, no init"):
 elif start == "gloo":
     make_group("gloo", init_method=file, **explicit)
 else:
-    assert start in ("variables, group before init", "variables, no group"), start
+    assert start in ("variables, group before init", "variables, no group", "accelerate"), start
 
 checks = [check for subject in subjects for check in importlib.import_module(subject).CHECKS]
 run_checks(checks, rank)

@@ -58,6 +58,8 @@ def accelerate():
     data = everyones(3)
     assert_equal(accelerator.gather(own(data)), data.flatten())
     model, reference = Model(), Model()
+    for tensor in reference.state_dict().values():
+        dist.broadcast(tensor, 0)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1.0))
     accelerator.backward(model(batch(0, "xla")))
     optimizer.step()

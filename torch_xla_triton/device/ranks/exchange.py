@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import torch_xla.runtime as xr
 
+from torch_xla_triton import _C
 from torch_xla_triton.device.ranks import transports, world
 from torch_xla_triton.runtime import backend
 from torch_xla_triton.tensors import storage
@@ -45,6 +46,9 @@ class Exchange:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.rank, self.size = rank, size
         self.host = transports.ThroughHost(store, rank, size, timeout) if size > 1 else None
+        if size > 1 and backend.current().on_gpu:
+            # Gloo raises when a rank is missing, but XLA's collectives would wait for ever.
+            _C.watch_executions(timeout.total_seconds())
 
     @functools.cached_property
     def _for_xla_tensors(self) -> transports.Transport:
@@ -73,6 +77,13 @@ class Exchange:
         if storage.is_on_xla(tensor) and reduction not in _BITWISE:
             return self._for_xla_tensors
         return self.host
+
+    def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        """Unlike the collectives of tensors, this runs no pending graph."""
+        joined = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        if self.host is not None:
+            self.host.gloo.allreduce([joined], dist.ReduceOp.MAX).wait()
+        return joined.bool().tolist()
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str) -> torch.Tensor:
         def collective(values: torch.Tensor, reduction: str) -> torch.Tensor:

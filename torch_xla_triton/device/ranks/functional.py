@@ -56,6 +56,15 @@ def _broadcast(tensor: torch.Tensor, source: int, group: str) -> torch.Tensor:
     return _exchange(group).broadcast(tensor, source)
 
 
+def _reshard(tensor: torch.Tensor, gathered: int, split: int, group: str) -> torch.Tensor:
+    """DTensor's move from shards of one dimension to shards of another."""
+    exchange = _exchange(group)
+    parts = tensor.tensor_split(exchange.size, split)
+    shapes = [parts[exchange.rank].shape] * exchange.size
+    is_even = tensor.shape[split] % exchange.size == 0
+    return torch.cat(exchange.all_to_all(parts, shapes, are_even=is_even), gathered)
+
+
 def _for_each(kernel: Function) -> Function:
     return lambda tensors, *args: [kernel(tensor, *args) for tensor in tensors]
 
@@ -85,9 +94,9 @@ def _register_collectives() -> None:
     """torch_xla's functional collectives ignore their group. The other operators, through which
     Gloo's and NCCL's groups work, would fall back to copies on the CPU, whose results are dropped.
     """
-    for name, kernel in _KERNELS.items():
-        on_values = functools.partial(leave_uncompiled(storage.on_wrappers), kernel)
-        set_xla_kernel(f"_c10d_functional::{name}", on_values)
+    kernels = {f"_c10d_functional::{name}": kernel for name, kernel in _KERNELS.items()}
+    for name, kernel in (kernels | {"_dtensor::shard_dim_alltoall": _reshard}).items():
+        set_xla_kernel(name, functools.partial(leave_uncompiled(storage.on_wrappers), kernel))
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::"):
             set_xla_kernel(name, functools.partial(_refuse, name))

@@ -14,7 +14,7 @@ from torch_xla.distributed import xla_backend
 
 from torch_xla_triton.device.ranks import transports, world
 from torch_xla_triton.device.ranks.exchange import Exchange, as_bytes, from_bytes
-from torch_xla_triton.patching import at_init, leave_uncompiled
+from torch_xla_triton.patching import Function, at_init, leave_uncompiled, patch
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
 
@@ -45,10 +45,19 @@ def _finish(outputs: Tensors, values: Sequence[torch.Tensor] | None = None) -> d
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
-def _reduction(options: Any) -> str:
-    """A group's methods take options, a ReduceOp or one of its constants."""
+def _to_reduce(tensor: torch.Tensor, options: Any) -> tuple[torch.Tensor, str]:
+    """This rank's term, and the reduction's name.
+
+    A group's methods take options, a ReduceOp or one of its constants.
+    """
     operation = getattr(options, "reduceOp", options)
-    return "SUM" if operation is None else getattr(operation, "op", operation).name
+    name = "SUM" if operation is None else getattr(operation, "op", operation).name
+    if name != "PREMUL_SUM" or not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor, name
+    _, factor = operation.__getstate__()
+    if isinstance(factor, torch.Tensor):
+        factor = factor.detach().reshape(()).to(tensor.device)
+    return (tensor.detach() * factor).to(tensor.dtype), "SUM"
 
 
 class _Receipt(dist.Work):
@@ -88,16 +97,20 @@ class Group(dist.ProcessGroup):
     def group_name(self) -> str:
         return self._group_name
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("xla")]
+
     def allreduce(self, tensors: Any, options: Any = None) -> dist.Work:  # type: ignore[override]
         tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
-        reduction = _reduction(options)
-        return _finish(tensors, [self.exchange.all_reduce(t, reduction) for t in tensors])
+        values = [self.exchange.all_reduce(*_to_reduce(tensor, options)) for tensor in tensors]
+        return _finish(tensors, values)
 
     allreduce_coalesced = allreduce  # type: ignore[assignment]
 
     def reduce(self, tensors: Tensors, options: Any) -> dist.Work:  # type: ignore[override]
         self._check_not_recorded("reduce")
-        values = [self.exchange.all_reduce(tensor, _reduction(options)) for tensor in tensors]
+        values = [self.exchange.all_reduce(*_to_reduce(tensor, options)) for tensor in tensors]
         return _finish(tensors, values if self.rank() == options.rootRank else None)
 
     def broadcast(self, tensors: Tensors, options: Any) -> dist.Work:  # type: ignore[override]
@@ -161,14 +174,14 @@ class Group(dist.ProcessGroup):
         sizes = [part.numel() for part in parts]
         if len(set(sizes)) == 1:
             return self._reduce_scatter_base(output, joined, options)
-        values = self.exchange.all_reduce(joined, _reduction(options)).split(sizes)
+        values = self.exchange.all_reduce(*_to_reduce(joined, options)).split(sizes)
         return _finish(outputs, [values[self.rank()]])
 
     def reduce_scatter_tensor_coalesced(
         self, outputs: Tensors, tensors: Tensors, options: Any = None
     ) -> dist.Work:
         values = [
-            self.exchange.reduce_scatter(tensor, _reduction(options), output.shape)
+            self.exchange.reduce_scatter(*_to_reduce(tensor, options), output.shape)
             for output, tensor in zip(outputs, tensors, strict=True)
         ]
         return _finish(outputs, values)
@@ -221,6 +234,22 @@ class Group(dist.ProcessGroup):
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
         return self.recv(tensors, None, tag)
+
+
+@patch(dist.distributed_c10d, "_get_object_coll_device")
+def keep_objects_on_host(device_for: Function) -> Function:
+    """On XLA, each size of a pickled object would compile a graph."""
+
+    def wrapper(group: dist.ProcessGroup | None = None) -> str:
+        return "cpu" if isinstance(group or dist.group.WORLD, Group) else device_for(group)
+
+    return wrapper
+
+
+def of_all_ranks() -> Group | None:
+    """The default group, if it is ours and has several ranks."""
+    group = dist.group.WORLD
+    return group if isinstance(group, Group) and group.size() > 1 else None
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Group:

@@ -90,6 +90,12 @@ def count_again(set_default_group: Function) -> Function:
 
 def rendezvous(url: str, **settings: Any) -> Iterator[tuple[dist.Store, int, int]]:
     given, process = dict(parse_qsl(urlparse(url).query)), options.current_process()
+    if not os.environ.get("WORLD_SIZE") and (task := options.slurm_task()):
+        process = task
+        if not os.environ.get("MASTER_ADDR") and options.integer("SLURM_STEP_NUM_NODES", 1) > 1:
+            raise ValueError(
+                "srun's tasks are on several machines. Set MASTER_ADDR to the name of the first."
+            )
     size = int(given.get("world_size", process.world_size))
     if size == 1 and threading.current_thread() is not threading.main_thread():
         refuse_threads()

@@ -11,7 +11,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
-from torch_xla_triton.device.ranks import world
+from torch_xla_triton.device.ranks import group, transports, world
 from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
@@ -61,6 +61,30 @@ def only_within_reach(collective: Function) -> Function:
     return wrapper
 
 
+@patch(xlac.BINDINGS, "_xla_all_reduce", "_xla_all_reduce_inplace", outermost=True)
+def through_the_group(all_reduce: Function) -> Function:
+    """Where XLA does not reach the other ranks, their process group does.
+
+    `all_gather`, `collective_broadcast`, `rendezvous` and `mesh_reduce` come here too.
+    """
+    names = {kind: name for name, kind in transports.XLA_REDUCTIONS.items()}
+
+    def wrapper(kind: str, given: Any, scale: float, groups: Any, pin_layout: bool) -> Any:
+        everyone = group.of_all_ranks()
+        if everyone is None or groups or kind not in names or world.replica() is not None:
+            return all_reduce(kind, given, scale, groups, pin_layout)
+
+        def reduced(tensor: torch.Tensor) -> torch.Tensor:
+            result = everyone.exchange.all_reduce(tensor, names[kind])
+            return result if scale == 1 else (result * scale).to(tensor.dtype)
+
+        if isinstance(given, torch.Tensor):
+            return reduced(given)
+        return storage.update_all(list(given), list(map(reduced, given)))
+
+    return wrapper
+
+
 def write_to_aliases(collective: Function, position: int) -> Function:
     """torch_xla changes the value of a collective's output, and tells none of its aliases."""
 
@@ -95,7 +119,7 @@ def keep_token_finite(collective: Function) -> Function:
 
     @functools.wraps(collective)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if xr.is_spmd():
+        if xr.is_spmd() or (group.of_all_ranks() and world.replica() is None):
             return collective(*args, **kwargs)
         device = str(torch_xla.device())
         token = xlac.BINDINGS._get_all_reduce_token(device)
@@ -118,13 +142,17 @@ def clear_before_broadcast(broadcast: Function) -> Function:
 
     @functools.wraps(broadcast)
     def wrapper(
-        tensors: list[torch.Tensor], root_ordinal: int = 0, *args: Any, **kwargs: Any
+        tensors: list[torch.Tensor],
+        root_ordinal: int = 0,
+        groups: Any = None,
+        pin_layout: bool = True,
     ) -> None:
-        world.check_reach()
+        if groups or group.of_all_ranks() is None:
+            world.check_reach()  # Before any tensor is cleared.
         is_other = torch.tensor(xr.global_ordinal() != root_ordinal, device="cpu")
         with torch.no_grad():
             for tensor in tensors:
                 tensor.masked_fill_(xlac.upload(is_other, tensor.device), 0)
-        broadcast(tensors, root_ordinal, *args, **kwargs)
+        broadcast(tensors, root_ordinal, groups, pin_layout)
 
     return wrapper
