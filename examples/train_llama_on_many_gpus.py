@@ -10,7 +10,7 @@ print the same losses. Neither has run on several real GPUs.
 
 import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,6 @@ Setup = tuple[torch.nn.Module, Callable[[torch.Tensor], torch.Tensor]]
 
 
 def with_ddp(model: torch.nn.Module) -> Setup:
-    dist.init_process_group("xla", init_method="xla://")
     model = torch.nn.parallel.DistributedDataParallel(
         torch.compile(model.to("xla")),
         gradient_as_bucket_view=True,
@@ -63,6 +62,19 @@ def with_fsdp(model: torch.nn.Module) -> Setup:
     return model.to("xla"), lambda batch: by_batch(batch.to("xla"), mesh)
 
 
+def train(model: torch.nn.Module, batches: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Yields the loss of each step."""
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, weight_decay=0.1, fused=True)
+    for tokens in batches:
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss = loss.detach()
+        torch_xla.sync()
+        yield loss
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", type=str.lower, choices=["ddp", "fsdp"])
@@ -75,23 +87,14 @@ def main() -> None:
     model = torch_xla_triton.ops.use_flash_attention(make_model(options.tiny))
     length = 32 if options.tiny else 4096
     batches = make_batches(options.steps, model.config.vocab_size, length, options.batch)
+    if options.engine == "ddp":
+        dist.init_process_group("xla", init_method="xla://")
     model, place = (with_ddp if options.engine == "ddp" else with_fsdp)(model)
     devices = dist.get_world_size() if dist.is_initialized() else xr.global_runtime_device_count()
     if options.batch % devices:
         parser.error(f"--batch must be a multiple of the {devices} devices")
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, weight_decay=0.1, fused=True)
 
-    losses = []
-    for batch in batches:
-        tokens = place(batch)
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
-        torch_xla.sync()
-
-    history = torch.stack(losses)
+    history = torch.stack(list(train(model, map(place, batches))))
     if dist.is_initialized():
         dist.all_reduce(history)
         history /= dist.get_world_size()

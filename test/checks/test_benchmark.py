@@ -8,7 +8,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import correctness, decoding, flex, gradients, jobs, publish, report, training
+from benchmarks import (
+    correctness,
+    decoding,
+    flex,
+    gradients,
+    jobs,
+    publish,
+    report,
+    scaling,
+    training,
+)
 from benchmarks.__main__ import CONTESTANTS, conclude
 from benchmarks.devices import Xla
 from benchmarks.workloads import DECODING, JOBS, SHALLOW, TRAINING
@@ -247,3 +257,17 @@ def test_a_later_part_of_a_run_replaces_a_contestant():
     assert report.merged([first, {"gpu": "X1", "a:us": 2}]) == {"gpu": "X1", "a:us": 2, "b:us": 1}
     with pytest.raises(SystemExit, match="different GPUs"):
         report.merged([first, {"gpu": "X2"}])
+
+
+def test_collectives_and_buffers_are_read_from_xlas_dumps():
+    hlo = """
+      %a = (bf16[4,2]{1,0}, f32[]) all-reduce-start(%x, %y), replica_groups={}
+      %b = (bf16[4,2]{1,0}, f32[]) all-reduce-done(%a)
+      %c = ((f32[3]{0}, s8[1]{0}), (f32[12]{0}, s8[4]{0})) all-gather-start(%x, %y)
+      ROOT %d = bf16[5]{0} reduce-scatter(%x), dimensions={0}
+      %e = bf16[5]{0} add(%reduce-scatter, %all-gather)
+    """
+    sent = {"all-reduce": 20 * 1.5, "all-gather": 52 * 0.75, "reduce-scatter": 10 * 3}
+    assert scaling.bytes_sent(hlo, devices=4) == sent
+    buffers = "allocation 0: size 64, page 0, parameter 0, shape:\nallocation 1: size 8, temp:"
+    assert scaling.inputs_and_all_buffers(buffers) == (64, 72)
