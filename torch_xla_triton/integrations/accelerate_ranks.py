@@ -41,7 +41,7 @@ def with_process_group(initialize: Function) -> Function:
             method = kwargs.get("init_method") or "xla://"
             dist.init_process_group("xla", method, timeout=kwargs.get("timeout"))
         initialize(state, cpu, **kwargs)
-        if are_ranks and state.local_process_index < 0:
+        if _ranks_of(state) and state.local_process_index < 0:
             state.local_process_index = xr.local_ordinal()
 
     return wrapper
