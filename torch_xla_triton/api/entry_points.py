@@ -25,7 +25,10 @@ class _Plugin(DevicePlugin):
         device = os.environ.get("PJRT_DEVICE", "").strip().upper()
         if device in DEVICE_BACKENDS:
             os.environ["PJRT_DEVICE"] = device
-        if DEVICE_BACKENDS.get(device) == self.backend:
+        # `init()` may make a plugin after it has started the back end, whose handler has to stay.
+        handler = _rendezvous_handlers.get("xla")
+        has_started = getattr(handler, "__module__", "").startswith("torch_xla_triton.device.")
+        if DEVICE_BACKENDS.get(device) == self.backend and not has_started:
             _rendezvous_handlers["xla"] = self._start_and_meet
         self._options: dict[str, Any] = {}
 

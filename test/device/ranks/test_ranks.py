@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 from launcher import reports_of_ranks, start_ranks, wait_until
+from torch.distributed.rendezvous import _rendezvous_handlers
 
+from torch_xla_triton.api import entry_points
+from torch_xla_triton.device.ranks import world
 from torch_xla_triton.runtime import backend
 
 GPUS = len(backend.current().gpus)
@@ -26,6 +29,11 @@ def check(start, subjects, folder, size=2):
 def test_collectives_ddp_accelerate_and_sharding(tmp_path):
     subjects = ["basic_checks", "collective_checks", "subgroup_checks", "ddp_checks"]
     check("variables", [*subjects, "accelerate_checks", "checkpoint_checks"], tmp_path / "ranks")
+
+
+def test_a_plugin_that_is_made_after_the_start_keeps_our_rendezvous():
+    (entry_points.GpuPlugin if GPUS else entry_points.HostPlugin)()
+    assert _rendezvous_handlers["xla"] is world.rendezvous
 
 
 @slow
