@@ -450,9 +450,15 @@ void Compute(const std::vector<Tensor>& tensors) {
     if (!state) continue;
     if (IsPending(*state)) {
       if (listed.insert(state.get()).second) wanted[state->device].push_back(state);
-    } else if (auto buffer = BufferOf(*state); buffer && !buffer->HasValue()) {
-      Executor::Get()->DeviceBarrier(state->device);
+    } else if (auto buffer = BufferOf(*state)) {
+      if (!buffer->HasValue()) Executor::Get()->DeviceBarrier(state->device);
       TORCH_CHECK(buffer->HasValue(), kNoValue);
+      // torch_xla would read a clone through a graph, and put the sharding of that graph's result
+      // on the node that the clone shares with its source, whose buffer would then not fit.
+      if (!state->handle && IsSpmd(state->device)) {
+        state->handle = std::move(buffer);
+        WholeState(*state).is_cloned = false;
+      }
     }
   }
   if (wanted.empty()) return;

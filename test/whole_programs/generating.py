@@ -328,6 +328,7 @@ UNDER_SPMD = {
     Writer.alias: 6,
     Writer.compute: 5,
     Writer.write: 4,
+    Writer.read: 4,
     Writer.sync: 3,
     Writer.compiled: 1,
 }
