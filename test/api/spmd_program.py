@@ -217,6 +217,20 @@ def unevenly_sharded_indices():
     assert_close(sharded(x).index_add_(0, xla(index), sharded(y)[:2]), x.index_add(0, index, y[:2]))
 
 
+def copy_of_an_uneven_tensor():
+    x = torch.randn(7, 4)
+    reads = torch.equal, lambda *pair: torch_xla._XLAC._xla_get_cpu_tensors(pair)
+    for read in *reads, lambda *_: torch_xla.sync():
+        tensor = sharded(x)
+        copy = tensor.clone()
+        read(tensor, copy)
+        assert_close(tensor * 2, x * 2)
+        tensor.add_(1)
+        torch_xla.sync()
+        assert_close(copy * 2, x * 2)
+        assert_close(tensor, x + 1)
+
+
 def tensor_from_outside():
     x, other = torch.randn(8, 4), torch.randn(8 // DEVICES, 4)
 
@@ -227,10 +241,12 @@ def tensor_from_outside():
 
     outside = xla(other)
     assert_close(shard_map(local, MESH, [ROWS], ROWS)(sharded(x)), x + other.repeat(DEVICES, 1))
-    if DEVICES > 1:
-        outside = sharded(other, (None, "data"))
-        with pytest.raises(RuntimeError):
-            shard_map(local, MESH, [ROWS], ROWS)(sharded(x)).cpu()
+    outside = sharded(other, (None, "data"))
+    assert_close(shard_map(local, MESH, [ROWS], ROWS)(sharded(x)), x + other.repeat(DEVICES, 1))
+    # It is pending, and the same graph also uses it whole.
+    outside = xla(other).sin()
+    result = shard_map(local, MESH, [ROWS], ROWS)(sharded(x)) * outside.sum()
+    assert_close(result, (x + other.sin().repeat(DEVICES, 1)) * other.sin().sum())
 
 
 def compiled():
@@ -356,6 +372,7 @@ CHECKS = [
     fully_sharded_weights,
     compiled_shard_map,
     tensor_from_outside,
+    copy_of_an_uneven_tensor,
     refusals,
     index_out_of_range,
     unevenly_sharded_indices,

@@ -37,6 +37,7 @@ def spmd(tmp_path_factory):
         "fully_sharded_weights",
         "compiled_shard_map",
         "tensor_from_outside",
+        "copy_of_an_uneven_tensor",
         "refusals",
         "index_out_of_range",
         "unevenly_sharded_indices",

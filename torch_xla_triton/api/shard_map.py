@@ -24,8 +24,8 @@ def shard_map(
     replicated along a mesh axis is summed over that axis, which does take a collective.
 
     Args:
-        function: Takes shards and returns a shard, or a tuple of them. Sharded tensors must come
-            to it as arguments.
+        function: Takes shards and returns a shard, or a tuple of them. Any other tensor that it
+            reads is whole on each device.
         mesh: The device mesh.
         in_specs: A partition spec, as for `mark_sharding`, for each argument; None for an argument
             that is no tensor.

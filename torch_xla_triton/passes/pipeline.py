@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch_xla_triton.passes import (
     batching,
+    captures,
     chunks,
     donation,
     masks,
@@ -14,7 +15,7 @@ from torch_xla_triton.passes import (
     scatter_indices,
     slice_writes,
 )
-from torch_xla_triton.xla import proto, xlac
+from torch_xla_triton.xla import proto, tiling, xlac
 
 
 class Pass(NamedTuple):
@@ -42,6 +43,7 @@ PASSES = [
         takes_shardings=True,
         needs_shardings=True,
     ),
+    Pass("captures", captures.copy_to_shards, needs=tiling.TO_SHARDS, takes_shardings=True),
     Pass("slice-writes", slice_writes.write_in_place, needs="select"),
     Pass("donation", donation.pair_donors),
     Pass("batching", batching.batch_small_launches, batching.KERNEL_CALL, batching.MIN_LAUNCHES),
