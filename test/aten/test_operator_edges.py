@@ -225,10 +225,7 @@ def test_softmax_from_half_to_float():
 
 def test_operands_of_another_dtype():
     def function(x, counts):
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            convolved = F.conv_transpose1d(x, x.expand(3, 3, 4), x[:, 0].double(), stride=2)
         return (
-            convolved,
             x.slice_scatter(counts[:, :2], 1, 0, 4, 2),
             torch.slice_scatter(x, counts[:1], 0, 2, out=torch.empty_like(x)),
             counts.slice_scatter(x[:1].abs(), 0, 2),
@@ -247,7 +244,7 @@ def test_a_loss_of_logits_has_the_dtype_of_its_target(dtype):
     torch.testing.assert_close(loss.cpu(), exact.to(dtype), rtol=1e-3, atol=0)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "function",
     [

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Stage, declare, decompose, override, widening
+from torch_xla_triton.dispatch import (
+    Stage,
+    declare,
+    decompose,
+    override,
+    take_standard_gradient,
+    widening,
+)
 from torch_xla_triton.nodes import as_node
 
 declare(
@@ -36,6 +43,7 @@ declare(
     scalars="grad_output",
     layout="row_major",
 )
+take_standard_gradient("selu_")
 
 decompose("log_sigmoid_forward log_sigmoid_backward", cause="torch_xla gives NaN for -inf.")
 decompose("softshrink threshold", cause="torch_xla drops NaNs.")

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import Stage, declare, decompose, override, widening
+from torch_xla_triton.dispatch import (
+    Stage,
+    declare,
+    decompose,
+    override,
+    take_standard_gradient,
+    widening,
+)
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.tensors import storage
 from torch_xla_triton.xla import xlac
@@ -20,6 +27,7 @@ declare("binary_cross_entropy binary_cross_entropy_backward", layout="like_input
 declare("huber_loss poisson_nll_loss", autocast="float32")
 declare("multilabel_margin_loss_forward ctc_loss.IntList ctc_loss.Tensor", autocast="nothing")
 decompose("huber_loss_backward", cause="torch_xla would run it on the CPU.")
+take_standard_gradient("kl_div")
 
 
 @override("binary_cross_entropy", Stage.AUTOCAST, widen=True)

@@ -9,7 +9,14 @@ import torch
 
 from torch_xla_triton import _tensors
 from torch_xla_triton.aten import precision
-from torch_xla_triton.dispatch import Stage, declare, decompose, install_with, override
+from torch_xla_triton.dispatch import (
+    Stage,
+    declare,
+    decompose,
+    install_with,
+    override,
+    take_standard_gradient,
+)
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import layouts, storage
 from torch_xla_triton.xla import instructions, modes
@@ -31,6 +38,7 @@ declare(
 )
 declare("bilinear cross dot vdot tensordot", autocast="widest")
 decompose("addmv", cause="torch_xla would run it on the CPU.")
+take_standard_gradient("cross")
 
 
 @override("addmm baddbmm", Stage.REPAIR)

@@ -7,7 +7,14 @@ import torch
 
 from torch_xla_triton import _tensors, dispatch
 from torch_xla_triton.aten import special_values
-from torch_xla_triton.dispatch import Stage, declare, decompose, install_with, override
+from torch_xla_triton.dispatch import (
+    Stage,
+    declare,
+    decompose,
+    install_with,
+    override,
+    take_standard_gradient,
+)
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 
@@ -31,6 +38,7 @@ decompose(
     cause="PyTorch's kernel for all devices takes views of bare values.",
     layout="row_major",
 )
+take_standard_gradient("diag")
 
 
 @install_with("cat", Stage.PROMOTE, layout="common_format", autocast="nothing")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton.aten import scans
-from torch_xla_triton.dispatch import Stage, declare, decompose, override
+from torch_xla_triton.dispatch import Stage, declare, decompose, override, take_standard_gradient
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
@@ -40,6 +40,7 @@ decompose(
     promote="float",
     scalars="self",
 )
+take_standard_gradient("std std.dim")
 
 
 @override(

@@ -15,7 +15,13 @@ keywords, such as `widen`, are ready-made layers, which rules.py lists.
 """
 
 from torch_xla_triton.dispatch.assertions import asserts
-from torch_xla_triton.dispatch.declaring import declare, decompose, install_with, override
+from torch_xla_triton.dispatch.declaring import (
+    declare,
+    decompose,
+    install_with,
+    override,
+    take_standard_gradient,
+)
 from torch_xla_triton.dispatch.kernels import as_in_a_new_thread, decomposition, find, has_kernel
 from torch_xla_triton.dispatch.stages import Stage
 
@@ -30,4 +36,5 @@ __all__ = [
     "has_kernel",
     "install_with",
     "override",
+    "take_standard_gradient",
 ]

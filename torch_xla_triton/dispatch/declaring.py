@@ -68,6 +68,20 @@ def decompose(
     add_rules(names.split(), origin, rules)
 
 
+def take_standard_gradient(
+    names: str,
+    cause: str = "torch_xla's kernel hides PyTorch's definition from autograd, which then warns.",
+) -> None:
+    """Autograd treats the operators as it does on the CPU."""
+
+    def install(name: str) -> None:
+        standard = kernels.kernel_of(name, "AutogradCPU")
+        kernels.register(name, "AutogradXLA", standard, with_keyset=True)
+
+    for name in names.split():
+        registry.add(name, Stage.GRADIENT, Declaration(Origin.of_caller(None, cause), install))
+
+
 def install_with(
     names: str, stage: Stage, *, cause: str | None = None, **rules: Unpack[Rules]
 ) -> Callable[[T], T]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import dispatch
-from torch_xla_triton.dispatch import Stage, declare, decompose, override
+from torch_xla_triton.dispatch import Stage, declare, decompose, override, take_standard_gradient
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops.batch_norm import train_in_one_pass
 from torch_xla_triton.ops.row_major import in_rows
@@ -25,6 +25,10 @@ declare(
 declare("layer_norm native_layer_norm group_norm", autocast="float32")
 declare("batch_norm", autocast="nothing")
 decompose("_weight_norm_interface", Stage.REWRITE, cause="Its gradient would run on the CPU.")
+take_standard_gradient(
+    "native_layer_norm",
+    cause="torch_xla differentiates its batch norm, where other devices have an operator for this.",
+)
 
 
 @override("native_layer_norm", Stage.IMPLEMENT, bare=True, layout="row_major")
