@@ -163,6 +163,22 @@ def test_torchao_float8_training_uncompiled(recipe):
     assert (model[0].weight.grad.cpu() - expected).norm() < 0.1 * expected.norm()
 
 
+def test_torchao_float8_training_saves_no_inner_value_of_an_activation(fresh_compiler):
+    def block(layers, x):
+        return layers[2](F.silu(layers[0](x)) * layers[1](x)).square().sum()
+
+    sizes = (32, 112), (32, 112), (112, 32)
+    layers = torch.nn.ModuleList(torch.nn.Linear(*each, bias=False) for each in sizes)
+    x, saved = torch.randn(48, 32), []
+    expected = torch.autograd.grad(block(layers, x), layers[1].weight)[0]
+    load("torchao.float8").convert_to_float8_training(layers.to("xla"))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss = torch.compile(block)(layers, x.to("xla"))
+    assert sum(each.numel() == 48 * 112 and each.itemsize > 1 for each in saved) == 2
+    loss.backward()
+    assert (layers[1].weight.grad.cpu() - expected).norm() < 0.15 * expected.norm()
+
+
 def test_torchao_blockwise_float8(few_configs):
     module, x = load("torchao.kernel.blockwise_quantization"), torch.randn(128, 256)
     codes, scales = launched(module.fp8_blockwise_weight_quant, x)

@@ -25,8 +25,8 @@ from torch_xla_triton.xla.arrays import Array
 Geometry = tuple[torch.Size, tuple[int, ...]]
 
 declare(
-    """addbmm addmm _addmm_activation addmv baddbmm bmm dot _int_mm linalg_cross mm mv _scaled_mm
-    _trilinear vdot""",
+    """addbmm addmm _addmm_activation addmv baddbmm bmm dot _int_mm linalg_cross mm mv _trilinear
+    vdot""",
     layout="row_major",
 )
 declare("addr", layout="pointwise")
@@ -73,9 +73,7 @@ def _follow_settings(name: str) -> None:
 
 
 @override("mm.dtype bmm.dtype", Stage.IMPLEMENT)
-def _wide_product(
-    left: torch.Tensor, right: torch.Tensor, out_dtype: torch.dtype, is_exact: bool = False
-) -> torch.Tensor:
+def _wide_product(left: torch.Tensor, right: torch.Tensor, out_dtype: torch.dtype) -> torch.Tensor:
     """PyTorch has products with a wider result than their operands only for CUDA."""
     fits = left.shape[:-2] == right.shape[:-2] and left.shape[-1:] == right.shape[-2:-1]
     if left.dim() < 2 or not fits or left.dtype != right.dtype:
@@ -87,7 +85,7 @@ def _wide_product(
         raise RuntimeError(f"a product of {left.dtype} matrices cannot have the dtype {out_dtype}")
     # torch_xla's own product always has the type of its operands.
     result = Array((*left.shape[:-1], right.shape[-1]), out_dtype)
-    return instructions.apply("dot", [left, right], result, is_exact)
+    return instructions.apply("dot", [left, right], result)
 
 
 @override("_int_mm", Stage.IMPLEMENT)
@@ -108,28 +106,6 @@ def _added_wide_product(
     """PyTorch has products with a wider result than their operands only for CUDA."""
     product = _wide_product(left, right, torch.float32) * alpha
     return (product + bias.float() * beta if beta else product).to(out_dtype)
-
-
-@override("_scaled_mm", Stage.IMPLEMENT)
-def _scaled_product(
-    left: torch.Tensor,
-    right: torch.Tensor,
-    left_scale: torch.Tensor,
-    right_scale: torch.Tensor,
-    bias: torch.Tensor | None = None,
-    scale_result: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
-) -> torch.Tensor:
-    """torch_xla has no product of float8 matrices."""
-    shapes = left_scale.shape, right_scale.shape
-    is_by_row = shapes == ((left.shape[0], 1), (1, right.shape[1]))
-    if not (is_by_row or left_scale.numel() == right_scale.numel() == 1):
-        raise NotImplementedError("On XLA, _scaled_mm takes a scale for each tensor or each row.")
-    # bfloat16 holds every float8 value. As on CUDA, `scale_result` has no effect.
-    product = _wide_product(left.bfloat16(), right.bfloat16(), torch.float32, not use_fast_accum)
-    product = product * left_scale * right_scale
-    return (product if bias is None else product + bias).to(out_dtype or left.dtype)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch_xla_triton.xla import xlac
 
 _aten = torch.ops.aten
-_PRODUCTS = (_aten.mm.default, _aten.addmm.default)
+_PLAIN_PRODUCTS = (_aten.mm.default, _aten.addmm.default)
+_PRODUCTS = (*_PLAIN_PRODUCTS, _aten._scaled_mm.default)
 
 
 def is_random(node: fx.Node) -> bool:
@@ -61,13 +62,24 @@ def _recompute_activations(joint: fx.Graph) -> None:
     for node in joint.nodes:
         if "tangents" in node.name or not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
-        elif node.target in _PRODUCTS:
+        elif node.target in _PLAIN_PRODUCTS:
             steps, products = _activation(node.args[-2])
-            if len(products) == 1:
-                steps = list(itertools.dropwhile(_is_reshape_or_cast, steps))[1:]
-            if not all(map(_is_reshape_or_cast, steps)):
-                for step in steps:
-                    step.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+            _recompute(_inner(steps) if len(products) == 1 else steps)
+        elif node.target is _aten.abs.default:
+            # In float8, an activation is measured and then cast. The cast is the cheapest to save.
+            steps, products = _activation(node.args[0])
+            if any(each.target is _aten._scaled_mm.default for each in products):
+                _recompute(_inner(steps))
+
+
+def _inner(steps: list[fx.Node]) -> list[fx.Node]:
+    return list(itertools.dropwhile(_is_reshape_or_cast, steps))[1:]
+
+
+def _recompute(steps: list[fx.Node]) -> None:
+    if not all(map(_is_reshape_or_cast, steps)):
+        for step in steps:
+            step.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
 
 
 def _activation(result: fx.Node) -> tuple[list[fx.Node], set[fx.Node]]:
