@@ -12,7 +12,6 @@ import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._subclasses.fake_tensor import is_fake
 from torch.jit._builtins import _register_builtin
-from torch.utils._pytree import tree_leaves
 
 from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.tensors import storage
@@ -36,8 +35,13 @@ class NativeCodeError(NotImplementedError):
 
 
 def xla_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    leaves = tree_leaves((args, kwargs))
-    tensors: list[Any] = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    tensors: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    storage.map_tensors(note, (args, kwargs))
     return [tensor for tensor in tensors if tensor.is_xla]
 
 

@@ -42,6 +42,8 @@ from torch_xla_triton import _tensors
 from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.xla import xlac
 
+_PLAIN_VALUES = frozenset((type(None), bool, int, float, str, torch.dtype))
+
 is_wrapper = torch._is_functional_tensor
 was_written = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
 # Tensor.is_xla, which torch's stubs lack.
@@ -120,10 +122,24 @@ def on_wrappers(function: Function, *args: Any, **kwargs: Any) -> Any:
     # One wrapper for a tensor that is passed twice.
     wrappers: dict[int, torch.Tensor] = {}
     with functionalization_enabled():
-        args, kwargs = tree_map_only(
-            torch.Tensor, lambda value: wrappers.setdefault(id(value), wrap(value)), (args, kwargs)
+        args, kwargs = map_tensors(
+            lambda value: wrappers.setdefault(id(value), wrap(value)), (args, kwargs)
         )
-        return tree_map_only(torch.Tensor, unwrap, function(*args, **kwargs))
+        return map_tensors(unwrap, function(*args, **kwargs))
+
+
+def map_tensors(change: Function, value: Any) -> Any:
+    """`tree_map_only` for tensors, but several times quicker on an operator's usual arguments."""
+    kind = type(value)
+    if kind in _PLAIN_VALUES:
+        return value
+    if kind is tuple or kind is list:
+        return kind([map_tensors(change, item) for item in value])
+    if kind is dict:
+        return {name: map_tensors(change, item) for name, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    return tree_map_only(torch.Tensor, change, value)
 
 
 @contextlib.contextmanager
