@@ -56,6 +56,28 @@ def test_norms(name, dtype):
             assert_close(result, wanted, rtol=0, atol=tolerance * largest)
 
 
+@pytest.mark.parametrize(
+    ("shape", "groups", "has"),
+    [((3, 6, 4, 5), 2, "wb"), ((3, 6), 1, "w"), ((1, 4, 2, 3, 2), 4, "wb"), ((2, 6, 7), 3, "")],
+    ids=str,
+)
+def test_group_norm_and_two_orders_of_its_gradients(shape, groups, has):
+    x, upstream = torch.randn(2, *shape)
+    given = {"input": x.movedim(1, -1).contiguous().movedim(-1, 1)}
+    given |= {name: torch.randn(shape[1]) for name in ("weight", "bias") if name[0] in has}
+
+    def results(device):
+        leaves = {name: each.detach().to(device).requires_grad_() for name, each in given.items()}
+        output = F.group_norm(num_groups=groups, **leaves)
+        loss, inputs = (output.square() * upstream.to(device)).sum(), list(leaves.values())
+        first = torch.autograd.grad(loss, inputs, retain_graph=True)
+        [slope] = torch.autograd.grad(loss, inputs[0], create_graph=True)
+        return output, *first, *torch.autograd.grad(slope.square().sum(), inputs)
+
+    for actual, expected in zip(results("xla"), results("cpu"), strict=True):
+        assert_close(actual, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
 POOLS = {
     "max": lambda x: F.max_pool2d(x, 3, 2, 1),
     "max, wide": lambda x: F.max_pool2d(x, 4, 2, 1),

@@ -16,13 +16,12 @@ from torch_xla_triton.ops.batch_norm import train_in_one_pass
 from torch_xla_triton.ops.row_major import in_rows
 from torch_xla_triton.tensors import storage
 
-declare("native_group_norm native_group_norm_backward", layout="row_major")
 declare(
     """_batch_norm_no_update _batch_norm_with_update native_batch_norm _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training""",
     layout="like_input_format",
 )
-declare("layer_norm native_layer_norm group_norm", autocast="float32")
+declare("layer_norm native_layer_norm", autocast="float32")
 declare("batch_norm", autocast="nothing")
 decompose("_weight_norm_interface", Stage.REWRITE, cause="Its gradient would run on the CPU.")
 take_standard_gradient(
@@ -44,31 +43,6 @@ def _layer_norm(tensor: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
 def _layer_norm_backward(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor | None, ...]:
     """torch_xla has no kernel for it."""
     return dispatch.decomposition("native_layer_norm_backward")(in_rows(grad), *args)
-
-
-@override("native_group_norm", Stage.REWRITE)
-def _group_norm(
-    tensor: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, *numbers: Any
-) -> Any:
-    """torch_xla takes its sizes as plain numbers, so Dynamo would compile again for each. Its
-    gradient also divides by the size of an empty batch.
-    """
-    batch, channels, area, groups, epsilon = numbers
-    if not tensor.numel():
-        normal, statistics = tensor.clone(), [tensor.new_zeros(batch, groups) for _ in range(2)]
-    elif any(isinstance(size, torch.SymInt) for size in (batch, channels, area)):
-        rows = tensor.reshape(1, batch * groups, -1)
-        normal, *statistics = torch.native_batch_norm(
-            rows, None, None, None, None, True, 0, epsilon
-        )
-    else:
-        return NotImplemented
-    result, shape = normal.view(tensor.shape), [channels, *[1] * (tensor.dim() - 2)]
-    if weight is not None:
-        result = result * weight.view(shape)
-    if bias is not None:
-        result = result + bias.view(shape)
-    return result, *(each.to(tensor.dtype).view(batch, groups) for each in statistics)
 
 
 _with_statistics = as_node(dispatch.decomposition("_native_batch_norm_legit_functional"))
