@@ -259,3 +259,32 @@ def test_a_loss_of_logits_has_the_dtype_of_its_target(dtype):
 )
 def test_operators_that_pytorch_defines_by_others_have_a_gradient_and_no_warning(function):
     torch.testing.assert_close(*both(lambda x: with_gradient(function, x), torch.randn(4, 3)))
+
+
+def test_results_of_mixed_and_unsigned_dtypes():
+    def function(x, counts):
+        return (
+            torch.einsum("i,j->ij", counts, x),
+            torch.einsum("i,j->ij", x.half(), x.double()),
+            F.huber_loss(x, x.double().flip(0)),
+            counts.all(dim=()) + counts.any(dim=()),
+        )
+
+    check(function, torch.randn(4), torch.tensor([3, 0, 200], dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_a_grid_has_no_gradient_on_the_border(padding):
+    def function(grid, image):
+        return with_gradient(lambda x: F.grid_sample(image, x, "bilinear", padding, True), grid)
+
+    points = torch.tensor([-1, -0.3, 0.6, 1])
+    check(function, torch.cartesian_prod(points, points).view(1, 4, 4, 2), torch.randn(1, 2, 4, 6))
+
+
+def test_ldl_solve_broadcasts_its_factors():
+    matrices, right = torch.randn(2, 5, 5).double(), torch.randn(3, 2, 5, 4).double()
+    matrices = matrices + matrices.mT
+    operands = (*torch.linalg.ldl_factor(matrices), right)
+    solution = torch.linalg.ldl_solve(*(each.to("xla") for each in operands))
+    torch.testing.assert_close(matrices @ solution.cpu(), right)

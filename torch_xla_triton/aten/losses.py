@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_xla_triton import dispatch
 from torch_xla_triton.aten import special_values
 from torch_xla_triton.dispatch import (
     Stage,
@@ -22,7 +23,6 @@ _MEAN = 1
 
 declare("huber_loss_backward mse_loss_backward nll_loss", layout="row_major")
 declare("mse_loss smooth_l1_loss", layout="pointwise", promote="common", widen=True)
-declare("huber_loss", layout="pointwise")
 declare("binary_cross_entropy binary_cross_entropy_backward", layout="like_input")
 declare("huber_loss poisson_nll_loss", autocast="float32")
 declare("multilabel_margin_loss_forward ctc_loss.IntList ctc_loss.Tensor", autocast="nothing")
@@ -48,6 +48,12 @@ def _loss_of_logits(
     if not target.is_floating_point():
         raise RuntimeError(f"A binary cross entropy needs a target of floats, not {target.dtype}.")
     return widening.narrowed(kernel(*map(widening.widened, (logits, target, *args))), target.dtype)
+
+
+@override("huber_loss", Stage.IMPLEMENT, layout="pointwise")
+def _huber_loss(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """torch_xla has no kernel. PyTorch's result has the input's dtype, whatever the target's."""
+    return dispatch.decomposition("huber_loss")(x, *args, **kwargs).to(x.dtype)
 
 
 @override("smooth_l1_loss_backward", Stage.IMPLEMENT, layout="row_major")

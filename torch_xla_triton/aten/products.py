@@ -127,12 +127,13 @@ def _has_default_precision(dtype: torch.dtype) -> bool:
 def _einsum(
     kernel: Callable[..., Any], equation: str, operands: Sequence[torch.Tensor], *, path: Any = None
 ) -> torch.Tensor:
-    # PyTorch's own definition serves these. With one operand, its result may be a view.
-    """torch_xla's result is row-major, which CUDA's often is not. It also ignores the precision
-    that is set for products, and its gradient lacks the conjugations of complex numbers.
+    """torch_xla's result is row-major, which CUDA's often is not, and has the first operand's dtype.
+    It also ignores the precision that is set for products, and its gradient lacks the conjugations
+    of complex numbers.
     """
-    is_complex = any(operand.is_complex() for operand in operands)
-    if len(operands) == 1 or is_complex or not _has_default_precision(operands[0].dtype):
+    dtype, *other_dtypes = {operand.dtype for operand in operands}
+    # PyTorch's own definition serves these. With one operand, its result may be a view.
+    if len(operands) == 1 or other_dtypes or dtype.is_complex or not _has_default_precision(dtype):
         return torch.ops.aten.einsum.default.decompose(equation, operands, path=path)
     if not any(map(storage.is_lazy, operands)):
         return kernel(equation, operands, path=path)

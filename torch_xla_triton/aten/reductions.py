@@ -56,6 +56,16 @@ def _over_dimensions(
     return kernel(tensor, dim or None, *args, **kwargs)
 
 
+@override("all.dims any.dims", Stage.REWRITE)
+def _over_no_dimension(
+    tensor: torch.Tensor, dim: list[int] | None = None, *_: Any, **__: Any
+) -> Any:
+    """Here an empty list means none of them. torch_xla then holds a uint8 result as booleans."""
+    if dim is None or dim or tensor.dtype is not torch.uint8:
+        return NotImplemented
+    return (tensor != 0).to(torch.uint8)
+
+
 @override("cumsum cumprod", Stage.REPAIR, widen=True, scalars="self")
 def _accumulate(
     kernel: Function, tensor: torch.Tensor, dim: int, dtype: torch.dtype | None = None

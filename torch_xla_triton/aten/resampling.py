@@ -123,13 +123,28 @@ def _sample(
     def decomposed(values: torch.Tensor) -> torch.Tensor:
         return dispatch.decomposition("grid_sampler_2d")(values, grid, mode, padding, align_corners)
 
-    if padding != _ZEROS or image.dim() != 4 or not image.numel():
+    if image.dim() != 4 or not image.numel():
+        return decomposed(image)
+    if padding != _ZEROS:
+        if mode == _BILINEAR and grid.requires_grad:
+            grid = _without_slope_on_border(grid, image.shape[2:], padding, align_corners)
         return decomposed(image)
     rows, columns = (torch.arange(side, device=image.device) for side in image.shape[2:])
     is_first, first = rows[:, None] + columns == 0, image[:, :, :1, :1].detach()
     finite = decomposed(image.masked_fill(is_first & ~first.isfinite(), 0))
     weights = decomposed(is_first.to(image.dtype).expand(image.shape[0], 1, -1, -1)).detach()
     return finite + torch.where((weights == 0) | first.isfinite(), 0, weights * first)
+
+
+def _without_slope_on_border(
+    grid: torch.Tensor, sides: Sequence[int], padding: int, align_corners: bool
+) -> torch.Tensor:
+    """The decomposition clamps, which passes a gradient on the border itself. CUDA's does not."""
+    are_inside = []
+    for points, side in zip(wide(grid.detach()).unbind(-1), reversed(sides), strict=True):
+        pixels = _pixel_coordinates(points, side, padding, align_corners)
+        are_inside.append((pixels > 0) & (pixels < side - 1))
+    return torch.where(torch.stack(are_inside, -1), grid, grid.detach())
 
 
 def _pixel_coordinates(

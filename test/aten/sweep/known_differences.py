@@ -55,8 +55,8 @@ KNOWN = [
         faults="sign*",
     ),
     Known(
-        "The last bit of a float32 `erf` or `log`, which a difference or a float64 `out` shows.",
-        "special.ndtr special.entr",
+        "The last bit of a float32 function, which a difference or a float64 `out` shows.",
+        "special.ndtr special.entr special.i[01]*",
         faults="value",
         details="(int64*",
     ),
@@ -66,6 +66,7 @@ KNOWN = [
         "byte char short int long masked.logsumexp",
         "special extreme",
     ),
+    Known("Likewise.", "select_scatter", "tensors", details="(uint8*float*"),
     Known(
         "Which of NaN and infinity comes out of infinite terms depends on their order.",
         "*_mean* *norm* cov corrcoef *prod *_loss lerp *interpolate* *upsample* cdist *div*",
@@ -95,6 +96,27 @@ KNOWN = [
         "linalg.* *svd* *cholesky* lu* *qr* *inverse *det triangular_solve norm.nuc *matrix_exp",
         "special extreme round",
     ),
+    Known("What an infinity makes of a transform depends on the algorithm.", "fft.*", "special"),
+    Known(
+        "The public functions pass no negative mode or dimension, and the kernels check neither.",
+        "fft.* *stft",
+        "aten",
+        details="aten._fft_*],?-1,* aten._fft_*[[]-1],*",
+    ),
+    Known("LAPACK ignores a cutoff above 1.", "linalg.lstsq*", "aten", details="*rcond=2.0*"),
+    Known("The mean of nothing is undefined.", "*_margin_loss *.group_norm", "empty"),
+    Known(
+        "CUDA refuses two dtypes even in an empty product.",
+        "linalg.pinv.singular",
+        "tensors",
+        "XLA?type",
+    ),
+    Known(
+        "Padding that cuts off all of a side leaves the CPU's result unwritten.",
+        "*pad.circular",
+        "tensors",
+        details="*,?1],?(-1,*",
+    ),
     Known(
         "A point that is not finite, or is on the border, has no one value or slope.",
         "*grid_sample*",
@@ -123,7 +145,7 @@ KNOWN = [
     Known(
         "An unknown mode leaves the result unwritten.",
         "*grid_sample*",
-        details="*,?-1,?[012],?[TF]*",
+        details="*,?-1,?[012],?[TF]* *,?[012],?-1,?[TF]* *,?[012],?3,?[TF]*",
     ),
     Known(
         "The CPU returns early for an empty input, whatever shape the result should have.",
@@ -140,7 +162,7 @@ KNOWN = [
     ),
     Known(
         "A vector's sign is free.",
-        "*svd* *eigh *pinv* *_lowrank *norm* *rank* *cond",
+        "*svd* *eigh *eigvalsh *pinv* *_lowrank *norm* *rank* *cond",
         "aten",
         "value",
         "*_linalg_svd* *_linalg_eigh*",
@@ -226,6 +248,9 @@ def is_undefined(call):
         factors, pivots = tensors[:2]
         fits = pivots.shape == (*factors.shape[:-2], min(factors.shape[-2:]))
         return not fits and all(call.args[3:4])
+    if call.operator.name == "linalg.ldl_solve" and len(tensors) > 2:
+        # It reads past the end of a batch of factors that is smaller than that of the right sides.
+        return tensors[0].shape[:-2].numel() < tensors[2].shape[:-2].numel()
     if "batch_norm" in str(call.operator.name) and tensors and tensors[0].dim() > 1:
         # So do weights or statistics that do not fit the channels, except in the public function.
         is_public = call.operator.name == "nn.functional.batch_norm"

@@ -39,6 +39,18 @@ implement = functools.partial(
 )
 
 
+@override("linalg_ldl_solve", Stage.REWRITE)
+def _broadcast_factors(factors: Tensor, pivots: Tensor, right: Tensor, **options: Any) -> Any:
+    """The CPU's kernel does not broadcast a smaller batch of factors. It reads past their end."""
+    if min(factors.dim(), right.dim()) < 2 or pivots.shape != factors.shape[:-1]:
+        return NotImplemented
+    batch = torch.broadcast_shapes(factors.shape[:-2], right.shape[:-2])
+    if batch == factors.shape[:-2]:
+        return NotImplemented
+    factors, pivots = factors.expand(*batch, -1, -1), pivots.expand(*batch, -1)
+    return torch.linalg.ldl_solve(factors, pivots, right, **options)
+
+
 def require_dtype(name: str, first: Tensor, *others: Any) -> None:
     """PyTorch's meta kernels leave these checks to the device's. Pivots are int32."""
     if first.dtype not in DTYPES:
