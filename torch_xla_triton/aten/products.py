@@ -127,9 +127,9 @@ def _has_default_precision(dtype: torch.dtype) -> bool:
 def _einsum(
     kernel: Callable[..., Any], equation: str, operands: Sequence[torch.Tensor], *, path: Any = None
 ) -> torch.Tensor:
-    """torch_xla's result is row-major, which CUDA's often is not, and has the first operand's dtype.
-    It also ignores the precision that is set for products, and its gradient lacks the conjugations
-    of complex numbers.
+    """torch_xla's result is row-major, which CUDA's often is not, and has the first operand's
+    dtype. It also ignores the precision that is set for products, and its gradient lacks the
+    conjugations of complex numbers.
     """
     dtype, *other_dtypes = {operand.dtype for operand in operands}
     # PyTorch's own definition serves these. With one operand, its result may be a view.
