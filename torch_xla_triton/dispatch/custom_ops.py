@@ -42,7 +42,7 @@ def xla_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Ten
         return tensor
 
     storage.map_tensors(note, (args, kwargs))
-    return [tensor for tensor in tensors if tensor.is_xla]
+    return list(filter(storage.is_on_xla, tensors))
 
 
 def _with_functionalization(body: Function) -> Function:
