@@ -97,14 +97,29 @@ def test_forward_mode_and_mapped_gradients():
     check(function, random(2, 3, 2))
 
 
-def test_each_matrix_has_its_status():
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.mT], ids=["rows", "columns"])
+def test_each_matrix_has_its_status(view):
+    def function(x):
+        x = view(x)
+        return linalg.inv_ex(x).info, linalg.cholesky_ex(x).info, linalg.slogdet(x)
+
     rows = [
-        [[1, 2, 3], [2, 4, 6], [4, 8, 8]],  # Eliminated with no rounding, on any processor.
+        # This and its transpose meet a zero at different steps, with no rounding on the way.
+        [[2, 1, 0], [0, 0, 0], [0, 4, 1]],
         [[4, 2, 0], [2, 3, 0], [0, 0, -1]],
         torch.eye(3).tolist(),
     ]
-    x = torch.tensor([*rows, [[0] * 3] * 3])
-    check(lambda x: (linalg.inv_ex(x).info, linalg.cholesky_ex(x).info, linalg.slogdet(x)), x)
+    check(function, torch.tensor([*rows, [[0] * 3] * 3]))
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.mT], ids=["rows", "columns"])
+@pytest.mark.parametrize(
+    "function", [linalg.inv, lambda x: linalg.solve(x, x.cos())], ids=["inv", "solve"]
+)
+def test_a_solution_is_column_major(function, view):
+    x = (random(2, 5, 5) + 4 * torch.eye(5)).requires_grad_()
+    check(lambda x: function(view(x)), x)
+    assert function(view(x.to("xla"))).stride() == function(view(x)).stride()
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,9 @@ def implement(name: str, function: Function, bare: bool = False) -> None:
 
 def reroute(name: str, function: Function, rule: Rule | None, gradient_in_format: bool) -> None:
     """Calls `function` above autograd, for a first argument on XLA."""
+    # Only the operator's own layer for layouts can ask its meta kernel, so its strides are kept.
+    if rule in (Rule.META, Rule.ALWAYS_META):
+        rule = None
 
     @leave_uncompiled
     def kernel(before: Function, takes_keys: bool, keys: Any, *args: Any, **kwargs: Any) -> Any:

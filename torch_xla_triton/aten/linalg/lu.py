@@ -134,13 +134,24 @@ def _solve(
     return solve_triangle(factors, sides, is_lower=False)
 
 
+@override("linalg_inv_ex", Stage.REWRITE)
+def _invert_transpose(whole: Tensor, **options: Any) -> Any:
+    """PyTorch factors the transpose of a real matrix only if it is contiguous, and the status shows
+    which it took. A kernel on XLA cannot see strides, so it always takes the transpose.
+    """
+    if whole.is_contiguous() or whole.is_complex() or whole.dim() < 2:
+        return NotImplemented
+    inverse, status = torch.linalg.inv_ex(whole.mT.contiguous(), **options)
+    return inverse.contiguous().mT, status
+
+
 @implement("linalg_inv_ex", autocast="nothing")
 @as_kernel
 def _inverse(whole: Tensor) -> Tensors:
-    factors, pivots, status = torch.linalg.lu_factor_ex(whole)
-    return torch.linalg.lu_solve(
-        factors, pivots, matrices.identity(whole, *whole.shape[-2:])
-    ), status
+    is_real = not whole.is_complex()
+    factors, pivots, status = torch.linalg.lu_factor_ex(whole.mT if is_real else whole)
+    identity = matrices.identity(whole, *whole.shape[-2:])
+    return torch.linalg.lu_solve(factors, pivots, identity, adjoint=is_real), status
 
 
 @override("_linalg_det _linalg_slogdet _linalg_solve_ex", Stage.REWRITE, with_name=True)
