@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch_xla
 import torch_xla.core.xla_model as xm
 
@@ -166,3 +167,13 @@ def test_classes_attributes_and_flags_are_kept(duplicate):
         assert type(tensor) is type(original) and tensor.requires_grad and tensor.is_leaf
         assert tensor.note == original.note and tensor.note is not original.note
         assert tensor.tolist() == x.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_where_pytorch_sees_a_gpu(tmp_path, monkeypatch):
+    expected, loaded = torch.randn(3, 4), {"weight": torch.zeros(3, 4, device="xla")}
+    with monkeypatch.context() as patches:
+        patches.setattr(torch.cuda, "is_available", lambda: True)
+        dcp.save({"weight": expected.to("xla") * 2}, checkpoint_id=tmp_path)
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    torch.testing.assert_close(loaded["weight"].cpu(), expected * 2)

@@ -50,6 +50,16 @@ def test_a_question_about_a_batch_leaves_the_device_alone(name):
     assert device_work() == before
 
 
+@pytest.mark.parametrize("least", [0, 3, 8])
+def test_a_mask_that_follows_from_a_batch_selects_without_waiting(least):
+    ids, states = torch.randint(8, (4, 9)), torch.randn(9, 4, 3)
+    pending, labels, before = xla(states) * 2, xla(ids), device_work()
+    chosen, places = pending[labels.t() >= least], torch.where(labels[1] >= least)[0]
+    assert device_work() == before
+    assert_equal(chosen, (states * 2)[ids.t() >= least])
+    assert_equal(places, torch.where(ids[1] >= least)[0])
+
+
 def test_a_backward_pass_may_ask_whether_its_gradient_is_one():
     answers = []
     loss = xla(torch.randn(5)).requires_grad_().square().sum()

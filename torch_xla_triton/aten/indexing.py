@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from torch_xla_triton import _tensors
 from torch_xla_triton.aten.argument_checks import check_values
 from torch_xla_triton.dispatch import Stage, declare, override, widening
 from torch_xla_triton.patching import Function
 from torch_xla_triton.runtime import cuts
-from torch_xla_triton.xla import graph_hashes
+from torch_xla_triton.xla import graph_hashes, xlac
 
 Indices = Sequence[torch.Tensor | None]
 
@@ -51,10 +52,18 @@ def _as_positions(tensor: torch.Tensor, indices: Indices) -> Indices:
     return positions
 
 
-@override("nonzero masked_select", Stage.ACCELERATE)
+@override("masked_select", Stage.ACCELERATE)
 def _counted(kernel: Function, *args: Any) -> torch.Tensor:
     """A mask's next count would compile the model around it again. See Note [Cuts]."""
     return cuts.mark_count(kernel(*args))
+
+
+@override("nonzero", Stage.ACCELERATE)
+def _found_on_the_host(kernel: Function, mask: torch.Tensor) -> torch.Tensor:
+    """A mask such as `labels != -100` need not be waited for. See Note [Known values]."""
+    if (known := _tensors.known_value(mask)) is None:
+        return _counted(kernel, mask)
+    return cuts.mark_count(xlac.upload(known.nonzero().contiguous(), mask.device))
 
 
 def _on_its_own(index: torch.Tensor) -> torch.Tensor:
