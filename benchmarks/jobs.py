@@ -101,6 +101,7 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
     with _for_at_most(LIMIT_SECONDS) if way == "compile" else contextlib.nullcontext():
         for batch in job.batches:
             outputs.append(job.step(batch))
+    device.finish()
     results = {
         "job_span": (start, time.time()),
         "job_batches": len(outputs),
@@ -111,5 +112,7 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
     if len(outputs) == len(job.batches) and way != "xla+cached":
         ordered = sorted(job.batches, key=lambda batch: batch["input_ids"].shape[1])
         spread = ordered[_WARM_STRIDE // 2 :: _WARM_STRIDE]
-        results["step_ms"] = seconds(lambda: list(map(job.step, spread))) / len(spread) * 1e3
+        # A loss may be read before its step has ended.
+        total = seconds(lambda: ([*map(job.step, spread)], device.finish()))
+        results["step_ms"] = total / len(spread) * 1e3
     yield results | job.evidence(outputs)

@@ -16,7 +16,9 @@
 #include "csrc/ffi/host_handler.h"
 #include "csrc/ffi/kernel_call.h"
 #include "csrc/ffi/legacy_handler.h"
+#include "csrc/ffi/mailbox.h"
 #include "csrc/pjrt/adapter.h"
+#include "csrc/pjrt/early_results.h"
 #include "csrc/pjrt/failures.h"
 #include "csrc/pjrt/nccl.h"
 #include "csrc/pjrt/peak_memory.h"
@@ -108,12 +110,13 @@ Rewrite WrapRewrite(Callback rewrite) {
     std::shared_ptr<void> report = ReportCompilation(program);
     return rewrite.WithoutSignals([&](py::handle function) {
       using Results = std::vector<std::pair<int64_t, int64_t>>;
-      auto [rewritten, options, results, report_length] =
+      auto [rewritten, options, results, report_length, early_results] =
           function(py::bytes(program), room, Rehearsal(rehearsal))
-              .cast<std::tuple<std::string, std::string, Results, size_t>>();
+              .cast<std::tuple<std::string, std::string, Results, size_t, std::vector<int64_t>>>();
       Changes changes{std::move(rewritten), std::move(options)};
       for (auto [bytes, donor] : results) changes.results.push_back({bytes, donor});
       changes.report_length = report_length;
+      changes.early_results = std::move(early_results);
       changes.report = report;
       return changes;
     });
@@ -219,6 +222,7 @@ void BindPlugin(py::module_& module) {
             }
             RegisterHandler(plugin.api, kKernelBatchTarget, OnlyExecute(ExecuteBatchOnGpu));
             RegisterHandler(plugin.api, kKernelTrialTarget, OnlyExecute(TimeOnGpu));
+            RegisterHandler(plugin.api, kSendTarget, OnlyExecute(SendFromGpu));
           },
           py::arg("record"), py::arg("blocking"))
       .def("register_host_kernels",
@@ -226,6 +230,7 @@ void BindPlugin(py::module_& module) {
              SetInterpreter(WrapInterpreter(Callback(interpreter)));
              RegisterHandler(plugin.api, kKernelCallTarget, OnlyExecute(ExecuteOnHost));
              RegisterHandler(plugin.api, kKernelBatchTarget, OnlyExecute(ExecuteBatchOnHost));
+             RegisterHandler(plugin.api, kSendTarget, OnlyExecute(SendFromHost));
            })
       .def("register_handler",
            [](const Plugin& plugin, const std::string& name, Stage instantiate, Stage prepare,
@@ -245,6 +250,7 @@ void BindPlugin(py::module_& module) {
   module.def("explain_failures_with",
              [](py::function explain) { ExplainFailuresWith(WrapExplain(Callback(explain))); });
   module.def("take_failure", TakeFailure, ReleaseGil());
+  module.def("early_downloads", EarlyDownloads);
   module.def("refuse_to_start", RefuseToStart);
   module.def("leave_plugin_to_parent", LeavePluginToParent);
   module.attr("SET_EXECUTION_REQUEST") = reinterpret_cast<uintptr_t>(RequestOfThisThread);

@@ -73,10 +73,12 @@ struct KernelNodeParameters {
   X(cuStreamGetCtx, "", Stream, Context*)                                                      \
   X(cuStreamSynchronize, "", Stream)                                                           \
   X(cuMemcpyAsync, "", void*, const void*, size_t, Stream)                                     \
+  X(cuMemHostAlloc, "", void**, size_t, unsigned)                                              \
   X(cuMemsetD8Async, "", void*, unsigned char, size_t, Stream)                                 \
   X(cuEventCreate, "", Event*, unsigned)                                                       \
   X(cuEventDestroy, "_v2", Event)                                                              \
   X(cuEventRecord, "", Event, Stream)                                                          \
+  X(cuEventSynchronize, "", Event)                                                             \
   X(cuEventElapsedTime, "", float*, Event, Event)                                              \
   X(cuTensorMapEncodeTiled, "", void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, \
     const uint32_t*, const uint32_t*, int, int, int, int)

@@ -11,10 +11,11 @@
 #include <cstring>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace torch_xla_triton {
 
-// The entry of the procedure linkage table through which `library` calls `name`.
+// The address through which `library` calls `name`.
 inline void** FindImport(void* library, const char* name) {
   link_map* map;
   if (!library || dlinfo(library, RTLD_DI_LINKMAP, &map) != 0) throw std::runtime_error(dlerror());
@@ -22,12 +23,17 @@ inline void** FindImport(void* library, const char* name) {
   for (const Elf64_Dyn* entry = map->l_ld; entry->d_tag != DT_NULL; ++entry) {
     if (entry->d_tag < DT_NUM) values[entry->d_tag] = entry->d_un.d_val;
   }
-  auto* relocations = reinterpret_cast<const Elf64_Rela*>(values[DT_JMPREL]);
   auto* symbols = reinterpret_cast<const Elf64_Sym*>(values[DT_SYMTAB]);
   auto* names = reinterpret_cast<const char*>(values[DT_STRTAB]);
-  for (size_t i = 0; i < values[DT_PLTRELSZ] / sizeof(Elf64_Rela); ++i) {
-    if (std::strcmp(names + symbols[ELF64_R_SYM(relocations[i].r_info)].st_name, name) == 0) {
-      return reinterpret_cast<void**>(map->l_addr + relocations[i].r_offset);
+  // A library that was built with -fno-plt, as conda-forge's are, has its calls in the second list.
+  for (auto [list, bytes] : {std::pair(DT_JMPREL, DT_PLTRELSZ), std::pair(DT_RELA, DT_RELASZ)}) {
+    auto* relocations = reinterpret_cast<const Elf64_Rela*>(values[list]);
+    for (size_t i = 0; i < values[bytes] / sizeof(Elf64_Rela); ++i) {
+      const auto kind = ELF64_R_TYPE(relocations[i].r_info);
+      if ((kind == R_X86_64_JUMP_SLOT || kind == R_X86_64_GLOB_DAT) &&
+          std::strcmp(names + symbols[ELF64_R_SYM(relocations[i].r_info)].st_name, name) == 0) {
+        return reinterpret_cast<void**>(map->l_addr + relocations[i].r_offset);
+      }
     }
   }
   return nullptr;

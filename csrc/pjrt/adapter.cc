@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "csrc/pjrt/early_results.h"
 #include "csrc/pjrt/failures.h"
 #include "csrc/pjrt/peak_memory.h"
 #include "csrc/pjrt/profiler.h"
@@ -79,6 +80,7 @@ PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args* args) {
     padded.options.num_non_donatable_input_indices = request->kept.size();
   }
   args->options = &padded.options;
+  std::shared_ptr<Mailbox> mailbox = OpenMailbox(*args);
   // The first collective of a group already waits for the other ranks while it is queued.
   Watched watched = WatchExecution();
   PJRT_Error* error = ExecuteKeepingViews(*adapter.plugin, args);
@@ -88,6 +90,7 @@ PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args* args) {
   if (!args->device_complete_events) return nullptr;
   PJRT_Event* done = args->device_complete_events[0];
   error = CountUntilDone(*adapter.plugin, done);
+  if (!error) error = ExpectEarlyResults(*adapter.plugin, *args, std::move(mailbox));
   return error ? error : WatchUntilDone(*adapter.plugin, done, std::move(watched));
 }
 
@@ -96,19 +99,27 @@ PJRT_Error* Upload(PJRT_Client_BufferFromHostBuffer_Args* args) {
   return BufferFromHostBuffer(*adapter.plugin, args);
 }
 
+PJRT_Error* FailedCheck(const std::exception& bug) {
+  return Fail(PJRT_Error_Code_INTERNAL, std::string("A check on the device failed. ") + bug.what());
+}
+
 // Fails if the buffer is spoiled. Every value leaves the device through one of the next two.
 PJRT_Error* RefuseIfSpoiled(PJRT_Buffer* buffer) {
   try {
     auto failure = FailureOf(*adapter.plugin, buffer);
     return failure ? Fail(PJRT_Error_Code_INVALID_ARGUMENT, *failure) : nullptr;
   } catch (const std::exception& bug) {
-    return Fail(PJRT_Error_Code_INTERNAL,
-                std::string("A check on the device failed. ") + bug.what());
+    return FailedCheck(bug);
   }
 }
 
 PJRT_Error* Download(PJRT_Buffer_ToHostBuffer_Args* args) {
   const PJRT_Api& plugin = *adapter.plugin;
+  try {
+    if (DownloadEarly(plugin, *args)) return nullptr;
+  } catch (const std::exception& bug) {
+    return FailedCheck(bug);
+  }
   // It starts first, so that it does not wait for the copy of the report.
   if (PJRT_Error* error = plugin.PJRT_Buffer_ToHostBuffer(args); error || !args->dst) return error;
   PJRT_Error* refusal = RefuseIfSpoiled(args->src);
@@ -122,6 +133,7 @@ PJRT_Error* Download(PJRT_Buffer_ToHostBuffer_Args* args) {
 }
 
 PJRT_Error* GiveAddress(PJRT_Buffer_UnsafePointer_Args* args) {
+  ForgetEarlyResult(args->buffer);  // Its new user may write to it.
   PJRT_Error* error = UnsafePointer(*adapter.plugin, args);
   return error ? error : RefuseIfSpoiled(args->buffer);
 }
@@ -157,6 +169,7 @@ PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
     NoteProgram(args->executable, std::string(args->program->code, args->program->code_size),
                 changes.results.size(), changes.report_length);
   }
+  NoteEarlyResults(args->executable, std::move(changes.early_results));
   NoteResults(args->executable, std::move(changes.results));
   return nullptr;
 }
@@ -233,6 +246,7 @@ void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string 
   api->PJRT_LoadedExecutable_Destroy = [](auto* args) {
     ForgetExecutable(args->executable);
     ForgetProgram(args->executable);
+    NoteEarlyResults(args->executable, {});
     return adapter.plugin->PJRT_LoadedExecutable_Destroy(args);
   };
   api->PJRT_Client_BufferFromHostBuffer = Upload;
@@ -240,10 +254,12 @@ void AdaptPlugin(const PJRT_Api& plugin, std::string platform_name, std::string 
   api->PJRT_Buffer_Destroy = [](auto* args) -> PJRT_Error* {
     if (adapter.is_forked) return nullptr;
     ForgetBuffer(*adapter.plugin, args->buffer);
+    ForgetEarlyResult(args->buffer);
     return DestroyBuffer(*adapter.plugin, args);
   };
   api->PJRT_Buffer_UnsafePointer = GiveAddress;
   api->PJRT_Buffer_ToHostBuffer = Download;
+  AcceptEarlyDownloads(plugin, *api);
 }
 
 void RequestOfThisThread(ExecutionRequest* given) { request = given; }

@@ -23,6 +23,8 @@ struct Changes {
   std::vector<ProgramResult> results = {};
   // How many numbers its last result has, if that is the report of Note [Checks].
   size_t report_length = 0;
+  // The positions of the results that it sends ahead. See Note [Early results].
+  std::vector<int64_t> early_results = {};
   // Kept until the compilation has ended.
   std::shared_ptr<void> report = {};
 };

@@ -105,7 +105,7 @@ void DropOldest(Journal& journal) {
 void DropThoseThatPassed(Journal& journal) {
   while (!journal.unsettled.empty()) {
     const Execution& oldest = *journal.unsettled.front();
-    if (oldest.copies_under_way || !FailedReport(oldest).empty()) return;
+    if (oldest.copies_under_way || HasFailedRecord(oldest.reports)) return;
     if (!SpoiledArguments(journal, oldest).empty()) return;
     DropOldest(journal);
   }
@@ -264,6 +264,24 @@ std::optional<std::string> FailureOf(const PJRT_Api& plugin, PJRT_Buffer* buffer
     if (is_in(execution->freed)) return std::nullopt;
   }
   return Raise(*found->second);
+}
+
+bool MayFollowFromFailure(const PJRT_Api& plugin, PJRT_Buffer* buffer) {
+  Lock lock(shared.mutex);
+  Journal& journal = JournalOf(plugin, buffer);
+  auto own = std::find_if(journal.unsettled.rbegin(), journal.unsettled.rend(), [&](auto& each) {
+    return std::find(each->results.begin(), each->results.end(), buffer) != each->results.end();
+  });
+  if (own != journal.unsettled.rend() && ++own != journal.unsettled.rend())
+    Settle(journal, lock, [previous = *own](const auto& each) { return each == previous; });
+  return !journal.spoiled.empty();
+}
+
+bool HasFailedRecord(const std::vector<int64_t>& records) {
+  for (size_t i = 0; i < records.size(); i += 2) {
+    if (records[i] != kPassed) return true;
+  }
+  return false;
 }
 
 std::optional<std::string> TakeFailure(bool waits) {

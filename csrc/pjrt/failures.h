@@ -35,6 +35,10 @@ void ForgetBuffer(const PJRT_Api& plugin, PJRT_Buffer* buffer);
 
 // The message, if the buffer is spoiled. It waits for no graph but those that the buffer needs.
 std::optional<std::string> FailureOf(const PJRT_Api& plugin, PJRT_Buffer* buffer);
+// Whether a graph before the buffer's own may have spoiled it. It waits only for those graphs.
+bool MayFollowFromFailure(const PJRT_Api& plugin, PJRT_Buffer* buffer);
+// For part of a report.
+bool HasFailedRecord(const std::vector<int64_t>& records);
 // A failure of this thread's graphs that no read has raised, and that has spoiled a live buffer.
 // Without `waits`, it has to be known already, and a later graph must have used that buffer.
 std::optional<std::string> TakeFailure(bool waits);

@@ -334,6 +334,12 @@ int cuMemcpyAsync(void* destination, const void* source, size_t size, int*) {
   return kSuccess;
 }
 
+int cuMemHostAlloc(void** address, size_t size, unsigned) {
+  ENTER_CONTEXT();
+  *address = new char[size];
+  return kSuccess;
+}
+
 int cuMemsetD8Async(void* destination, unsigned char byte, size_t size, int*) {
   ENTER_CONTEXT();
   std::memset(destination, byte, size);
@@ -357,6 +363,12 @@ int cuEventDestroy_v2(float* event) {
 int cuEventRecord(float* event, int*) {
   ENTER();
   *event = clock_milliseconds;
+  return kSuccess;
+}
+
+int cuEventSynchronize(float*) {
+  ENTER();
+  ++history.synchronizations;
   return kSuccess;
 }
 

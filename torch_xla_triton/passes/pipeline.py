@@ -9,6 +9,7 @@ from torch_xla_triton.passes import (
     captures,
     chunks,
     donation,
+    early_results,
     masks,
     precision,
     reports,
@@ -49,6 +50,7 @@ PASSES = [
     Pass("batching", batching.batch_small_launches, batching.KERNEL_CALL, batching.MIN_LAUNCHES),
     Pass("chunks", chunks.keep_in_order, needs="dot"),
     Pass("reports", reports.gather_checks, needs=xlac.CHECK, takes_shardings=True),
+    Pass("early-results", early_results.send_losses),
 ]
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from torch_xla_triton import _C
 from torch_xla_triton.kernel.compiled import Binary
-from torch_xla_triton.passes import pipeline, reports, spoiling
+from torch_xla_triton.passes import early_results, pipeline, reports, spoiling
 from torch_xla_triton.runtime import cache, discovery, libraries, options
 from torch_xla_triton.xla import memory_needs, proto, xlac
 
@@ -103,11 +103,9 @@ def _open(file: discovery.PluginFile) -> _C.Plugin:
 def _adopt(backend: Backend, machine: str, one_at_a_time: bool = False) -> None:
     global _current
     environment = f"{backend.file.package} {backend.file.version} {machine}"
-    skipped = ["batching"] if _is_blocking() else []
+    skipped = ["batching", "early-results"] if _is_blocking() else []
 
-    def changes(
-        program: bytes, room: int, rehearsal: _C.Rehearsal
-    ) -> tuple[bytes, bytes, list[tuple[int, int]], int]:
+    def changes(program: bytes, room: int, rehearsal: _C.Rehearsal) -> "_C.Changes":
         module = pipeline.rewrite(program, skipped)
         if proto.CompileOptions.FromString(rehearsal.options).build.partitions > 1:
             for rewrite in spmd_rewrites:
@@ -115,8 +113,8 @@ def _adopt(backend: Backend, machine: str, one_at_a_time: bool = False) -> None:
         flags = options.for_program(backend.name, program)
         if backend.on_gpu and memory_needs.for_tuning(module) > room:
             flags += options.without_tuning()
-        results = memory_needs.results(module)
-        return module.SerializeToString(), flags, results, reports.length_of(module)
+        results, early = memory_needs.results(module), early_results.positions(module)
+        return module.SerializeToString(), flags, results, reports.length_of(module), early
 
     _C.explain_failures_with(spoiling.spoiled_results)
 

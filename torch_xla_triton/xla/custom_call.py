@@ -13,7 +13,7 @@ from torch_xla_triton.xla import proto, xlac
 from torch_xla_triton.xla.arrays import ELEMENT_TYPES, Array
 
 # Values of CustomCallApiVersion.
-BUILT_IN, _TYPED_FFI = 2, 4
+BUILT_IN, TYPED_FFI = 2, 4
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class CustomCall:
     # torch_xla takes a node's device from its first input. So a call with no operands gets an
     # unused input of this type.
     anchor: Array | None = None
-    api_version: int = _TYPED_FFI
+    api_version: int = TYPED_FFI
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return xlac.apply_computation(self.computation, self.type_names, inputs)
