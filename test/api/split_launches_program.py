@@ -19,8 +19,12 @@ from torch_xla.experimental.scan import scan
 import torch_xla_triton
 from torch_xla_triton.launch.sharded import reporting
 
+RANK = os.environ.get("RANK", "0")
+DUMPS = Path(os.environ["REPORTS"], f"dumps{RANK}")
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={DUMPS}"
 torch_xla_triton.init()
 xr.use_spmd()
+torch.manual_seed(0)  # Each rank makes all of the data.
 DEVICES = xr.global_runtime_device_count()
 MESH = xs.Mesh(range(DEVICES), (DEVICES,), ("data",))
 ROWS = 2 * DEVICES
@@ -38,7 +42,7 @@ def expecting(splits, moves=False, marker="triton_kernel_call"):
     """Syncs. Checks how many launches were split, and whether any data moves between devices."""
 
     def dumps():
-        return set(Path(os.environ["REPORTS"]).glob("*SyncTensorsGraph*after_optimizations.txt"))
+        return set(DUMPS.glob("*SyncTensorsGraph*after_optimizations.txt"))
 
     torch_xla.sync(wait=True)
     before, count = dumps(), counter("TritonSplitLaunches")
@@ -337,4 +341,4 @@ def ligers_llama_compiled():
     check_ligers_llama(compile=True)
 
 
-run_checks([globals()[name] for name in os.environ["CHECKS"].split()], "splits")
+run_checks([globals()[name] for name in os.environ["CHECKS"].split()], RANK)

@@ -1,12 +1,13 @@
-"""A launch follows its shards: on four host devices, or on the GPUs that there are."""
+"""A launch follows its shards: on four host devices, on several GPUs, or on ranks that share one."""
 
 import pytest
-from report import reports_of
+from device.ranks.launcher import reports_of_ranks
+from report import FOLDER, reports_of
 
 from torch_xla_triton.runtime import backend
 
 GPUS = len(backend.current().gpus)
-pytestmark = pytest.mark.skipif(GPUS not in (0, 2, 4, 8), reason="needs 2, 4 or 8 GPUs")
+PROGRAM = FOLDER / "split_launches_program.py"
 
 SAMPLE = [
     "global_meanings",
@@ -28,17 +29,24 @@ SWEEP = [
 ]
 
 
-@pytest.fixture(scope="module")
-def report(request, tmp_path_factory):
+@pytest.fixture(
+    scope="module",
+    params=[None] if GPUS in (0, 2, 4, 8) else [2, pytest.param(4, marks=pytest.mark.sweep)],
+    ids=lambda ranks: f"{ranks} ranks" if ranks else "one process",
+)
+def reports(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("splits")
-    flags = f"--xla_dump_to={folder} --xla_dump_hlo_as_text"
-    checks = " ".join(SAMPLE + SWEEP * request.config.getoption("--sweeps"))
-    variables = {"CPU_NUM_DEVICES": "4", "XLA_FLAGS": flags, "CHECKS": checks}
-    return reports_of("split_launches_program.py", folder, **variables)[0]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CHECKS", " ".join(SAMPLE + SWEEP * request.config.getoption("--sweeps")))
+        if request.param is None:
+            return reports_of(PROGRAM, folder, CPU_NUM_DEVICES="4")
+        return reports_of_ranks("variables", [], folder, request.param, gpus=1, program=PROGRAM)
 
 
 @pytest.mark.parametrize(
     "check", [*SAMPLE, *(pytest.param(name, marks=pytest.mark.sweep) for name in SWEEP)]
 )
-def test_split_launches(report, check):
-    assert report[check] is None, report[check]
+def test_split_launches(reports, check):
+    assert reports
+    for report in reports:
+        assert report[check] is None, report[check]

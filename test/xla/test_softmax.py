@@ -55,3 +55,9 @@ def test_xla_follows_the_choice(run_program, tmp_path):
     )
     programs = sorted(tmp_path.glob("*gpu_after_optimizations.txt"))
     assert ["__triton" in path.read_text() for path in programs] == [False, True]
+
+
+def test_a_loop_also_leaves_out_the_pass_that_would_copy_its_rows(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
+    result, _ = torch.nn.RNN(4, 4).to("xla")(torch.randn(9, 2, 4).to("xla"))
+    assert "dynamic-slice-annotator" in flags_for(result)["xla_disable_hlo_passes"].split(",")

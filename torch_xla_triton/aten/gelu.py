@@ -12,33 +12,22 @@ from torch_xla_triton.patching import Function
 from torch_xla_triton.tensors import storage
 
 _SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
-# A least-squares fit of (tanh(x) - x) / x**3 in x**2, highest power first, for x up to `_SMALL`.
-_SERIES = (-0.005893897284, 0.020794579679, -0.053783282732, 0.133319151910, -0.333332975067)
-_SMALL = 0.6
 
 
-def _tanh(x: torch.Tensor) -> torch.Tensor:
-    square, size = x * x, x.abs()
-    series = torch.full_like(x, _SERIES[0])
-    for coefficient in _SERIES[1:]:
-        series = series * square + coefficient
-    large = 1 - 2 / ((size + size).exp() + 1)
-    return torch.where(size < _SMALL, x + x * (series * square), torch.where(x < 0, -large, large))
-
-
-def _gate(x: torch.Tensor) -> torch.Tensor:
-    return _tanh(_SCALE * (x + _CUBIC * (x * x * x)))
+def _inverse_gate(x: torch.Tensor) -> torch.Tensor:
+    """`2 / (1 + tanh(y))` is `1 + exp(-2 * y)`, which cancels no digits and is quicker."""
+    return 1 + (x * (-2 * _SCALE * _CUBIC * (x * x) - 2 * _SCALE)).exp()
 
 
 @as_node
 def _tanh_gelu(x: torch.Tensor) -> torch.Tensor:
-    return 0.5 * x * (1 + _gate(x))
+    return x / _inverse_gate(x)
 
 
 @as_node
 def _tanh_gelu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    gate, inner_slope = _gate(x), _SCALE * (1 + 3 * _CUBIC * (x * x))
-    return grad * (0.5 * (1 + gate) + 0.5 * x * (1 - gate * gate) * inner_slope)
+    gate, inner_slope = _inverse_gate(x).reciprocal(), 6 * _SCALE * _CUBIC * (x * x) + 2 * _SCALE
+    return grad * (gate + x * (gate * (1 - gate)) * inner_slope)
 
 
 @as_node

@@ -95,20 +95,28 @@ def compile_options(backend: str, one_at_a_time: bool = False) -> bytes:
 
 
 def for_program(backend: str, program: bytes) -> bytes:
-    """The further flags of one HloModuleProto.
-
-    XLA can compile each normalization to a single Triton kernel. That speeds up a large softmax,
-    but is slow to compile: a chain of normalizations, as in Sinkhorn's iteration, takes minutes.
-    """
+    """The further flags of one HloModuleProto."""
     if backend != "gpu":
         return b""
     flags: dict[str, dict[str, Any]] = {}
     name = "xla_disable_hlo_passes"
-    if name not in os.environ.get("XLA_FLAGS", "") and not softmax.has_large(program):
-        flags[name] = {"text": "triton-softmax-rewriter"}
+    if name not in os.environ.get("XLA_FLAGS", "") and (passes := _harmful_passes(program)):
+        flags[name] = {"text": ",".join(passes)}
     if modes.must_be_deterministic(program):
         flags["xla_gpu_deterministic_ops"] = {"flag": True}
     return _serialized(flags)
+
+
+def _harmful_passes(program: bytes) -> list[str]:
+    passes = []
+    # It compiles each normalization to a single Triton kernel. That speeds up a large softmax, but
+    # a chain of normalizations, as in Sinkhorn's iteration, takes minutes to compile.
+    if not softmax.has_large(program):
+        passes.append("triton-softmax-rewriter")
+    # It has the host copy each row that a loop stacks, so the loop's body is no CUDA graph.
+    if b"while" in program:
+        passes.append("dynamic-slice-annotator")
+    return passes
 
 
 def without_tuning() -> bytes:

@@ -26,8 +26,8 @@ def free_ports(count):
         return [str(listener.getsockname()[1]) for listener in listeners]
 
 
-def start_ranks(start, subjects, folder, size=2, gpus=0):
-    """Runs rank_program.py, which names the ways to `start`."""
+def start_ranks(start, subjects, folder, size=2, gpus=0, program=FOLDER / "rank_program.py"):
+    """rank_program.py names the ways to `start`."""
     port, coordinator_port = free_ports(2)
     paths = [FOLDER.parents[1], FOLDER.parents[1] / "api", os.environ.get("PYTHONPATH", "")]
     common = os.environ | {
@@ -62,7 +62,7 @@ def start_ranks(start, subjects, folder, size=2, gpus=0):
             variables |= {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}
             variables["SLURM_STEP_NUM_TASKS"] = str(size)
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        command += [FOLDER / "rank_program.py", start, str(rank), str(size), port, *subjects]
+        command += [program, start, str(rank), str(size), port, *subjects]
         with open(folder / f"{rank}.log", "w") as log:
             processes.append(
                 subprocess.Popen(
@@ -86,8 +86,8 @@ def _launcher(name, rank, size, port):
     ]
 
 
-def reports_of_ranks(start, subjects, folder, size=2, gpus=0):
-    processes = start_ranks(start, subjects, folder, size, gpus)
+def reports_of_ranks(start, subjects, folder, size=2, gpus=0, **options):
+    processes = start_ranks(start, subjects, folder, size, gpus, **options)
     wait_until(processes, lambda codes: any(codes) or None not in codes)
     logs = "\n".join(file.read_text() for file in sorted(folder.glob("*.log")))
     codes = [process.returncode for process in processes]

@@ -21,6 +21,8 @@ _MAX_QUERIES = 16
 _MAX_ROWS = 64
 # Merging costs a kernel of its own, which fewer keys for each program would not repay.
 _MIN_SPLIT = 512
+# The most that a tile of keys takes of shared memory, and of registers for its scores.
+_TILE_BYTES, _TILE_SCORES = 32 << 10, 4096
 
 
 @triton.jit
@@ -129,6 +131,11 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
     wanted_splits = ceil_div(2 * multiprocessors(), batch * key_heads)
     split_length = max(_MIN_SPLIT, ceil_div(keys, wanted_splits * step) * step)
     splits = ceil_div(keys, split_length)
+    rows, stages = max(16, triton.next_power_of_2(heads // key_heads * queries)), 2
+    if batch * key_heads * splits <= multiprocessors():
+        # The GPU is not full, so each turn of the loop costs a wait for memory. Take fewer.
+        most = min(_TILE_BYTES // (columns * key.element_size()), _TILE_SCORES // rows)
+        step, stages = max(step, min(most, triton.next_power_of_2(keys))), 1
     is_final = splits == 1 and inputs.sinks is None
 
     peaks = query.new_empty((splits, batch, heads, queries), dtype=torch.float32)
@@ -139,10 +146,10 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
         *(query, key, value, bias, parts, peaks, totals),
         *(keys, split_length, settings.scale, settings.softcap),
         *(key_heads, heads // key_heads, queries, key_size, value_size),
-        ROWS=max(16, triton.next_power_of_2(heads // key_heads * queries)),
+        ROWS=rows,
         COLUMNS=columns,
         KEYS=step,
-        num_stages=2,
+        num_stages=stages,
     )
 
     output, peak, total = parts[0], peaks[0], totals[0]
