@@ -1,6 +1,7 @@
 """Runs this package and its peers on the same GPU, checks their results, and prints ratios."""
 
 import argparse
+import functools
 import json
 import os
 import subprocess
@@ -40,7 +41,8 @@ def _training(workload: str, way: str) -> Contestant:
 
 def _job(name: str, way: str) -> Contestant:
     after = f"jobs/{name}/xla" if way == "xla+cached" else None
-    return Contestant("jobs:run", f"{name}/{way}", not way.startswith("xla"), _JOB_GIB[name], after)
+    is_ours = way.startswith("xla")
+    return Contestant("jobs:run", f"{name}/{way}", not is_ours, _JOB_GIB[name], after, is_ours)
 
 
 def _on_both(group: str, benchmark: str, gib: int, size: str = "") -> dict[str, Contestant]:
@@ -139,6 +141,10 @@ def parse_options() -> argparse.Namespace:
 def start(contestant: Contestant, options: argparse.Namespace, scratch: str) -> schedule.Worker:
     python = options.peer_python if contestant.is_peer else options.python
     sharing = {"PJRT_ALLOCATOR_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if contestant.preallocates:
+        # A pool that grows counts whole blocks, which can double the peak of a small job.
+        share = str(contestant.gib / gpu_gib())
+        sharing |= {"PJRT_ALLOCATOR_PREALLOCATE": "true", "PJRT_ALLOCATOR_FRACTION": share}
     return subprocess.Popen(
         [python, "-m", "benchmarks.worker", contestant.benchmark, contestant.variant, scratch],
         cwd=Path(__file__).parent.parent,
@@ -153,6 +159,11 @@ def start(contestant: Contestant, options: argparse.Namespace, scratch: str) -> 
 def ask_about_the_gpu(fields: str) -> str:
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     return subprocess.check_output(query, text=True).splitlines()[0]
+
+
+@functools.cache
+def gpu_gib() -> float:
+    return float(ask_about_the_gpu("memory.total")) / 1024
 
 
 def conclude(figures: dict[str, Any]) -> int:
@@ -170,7 +181,7 @@ def conclude(figures: dict[str, Any]) -> int:
 def main() -> int:
     options = parse_options()
     figures: dict[str, Any] = {"gpu": ask_about_the_gpu("name,driver_version")}
-    gib = float(ask_about_the_gpu("memory.total")) / 1024 if options.gib is None else options.gib
+    gib = gpu_gib() if options.gib is None else options.gib
     referee = correctness.Referee()
     with tempfile.TemporaryDirectory() as scratch:
         finished = schedule.run(options.contestants, lambda c: start(c, options, scratch), gib)

@@ -27,6 +27,8 @@ class Contestant(NamedTuple):
     gib: int = 2
     # The contestant whose caches it starts from.
     after: str | None = None
+    # Whether XLA takes those `gib` at once, as it takes its pool by default.
+    preallocates: bool = False
 
 
 def run(
