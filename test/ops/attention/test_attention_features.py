@@ -190,6 +190,12 @@ def test_a_few_queries_against_a_long_cache(monkeypatch, fresh_nodes, queries, e
     check(arguments, heads_last=extras)
 
 
+@pytest.mark.parametrize(("queries", "size"), [(1, 16), (1, 64), (16, 64), (2, 256)])
+def test_a_few_queries_against_a_short_cache(queries, size):
+    mask = torch.rand(1, 1, queries, 270) < 0.7
+    check(tensors(queries, 270, heads=4, key_heads=1, size=size) | {"attn_mask": mask})
+
+
 @pytest.mark.parametrize("size", configs.HEAD_SIZES)
 def test_everything_at_once_on_a_gpu_without_descriptors(monkeypatch, fresh_nodes, size):
     monkeypatch.setattr(configs, "_compute_capability", lambda: 86)
