@@ -1,5 +1,6 @@
 """Plain `generate` on both sides. One peer on CUDA also has a static cache, and so CUDA graphs."""
 
+import copy
 import statistics
 import time
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ class Writer:
             # With tied random weights it would repeat its first token, whatever its cache held.
             head = model.get_output_embeddings()
             head.weight = torch.nn.Parameter(torch.randn_like(head.weight) * head.weight.std())
+        self._reference = copy.deepcopy(model)
         self.model, self._device, self._count = model.to(device), device, count
         self._options: dict[str, Any] = {"max_new_tokens": count, "min_new_tokens": count}
         if is_static:
@@ -38,12 +40,12 @@ class Writer:
 
     @torch.no_grad()
     def error(self, prompt: Batch, tokens: torch.Tensor) -> float:
-        """That of the last row's tokens, as a share of its bound. This moves the model to the CPU.
+        """That of the last row's tokens, as a share of its bound.
 
-        Random weights have near ties, so tokens differ by rounding. So the model reads the text in
-        float32, with no cache, and each token must be about as good as the best.
+        Random weights have near ties, so tokens differ by rounding. So a copy of the model reads
+        the text on the CPU, in float32 and with no cache. Each token must be about the best.
         """
-        model, tokens = self.model.cpu().float(), tokens[-1:]
+        model, tokens = self._reference.float(), tokens[-1:]
         prompt = {
             name: t[-1:].float() if t.is_floating_point() else t[-1:] for name, t in prompt.items()
         }
@@ -68,10 +70,7 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
     writer.write(prompt)
     tokens = writer.write(prompt)
     device.finish()
+    error = writer.error(prompt, tokens)
     yield {}
     median = statistics.median(seconds(lambda: writer.write(prompt)) for _ in range(5))
-    yield {
-        "token_ms": median / NEW_TOKENS * 1e3,
-        "first_call_span": first_call,
-        "token_error": writer.error(prompt, tokens),
-    }
+    yield {"token_ms": median / NEW_TOKENS * 1e3, "first_call_span": first_call, "token_error": error}

@@ -107,7 +107,7 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
         "job_batches": len(outputs),
         "peak_gib": device.peak_bytes() / 2**30,
         "large_graphs": _large_graphs(training.caches_of(f"job-{name}", way, scratch)),
-    }
+    } | job.evidence(outputs)
     yield {}
     if len(outputs) == len(job.batches) and way != "xla+cached":
         ordered = sorted(job.batches, key=lambda batch: batch["input_ids"].shape[1])
@@ -115,4 +115,4 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
         # A loss may be read before its step has ended.
         total = seconds(lambda: ([*map(job.step, spread)], device.finish()))
         results["step_ms"] = total / len(spread) * 1e3
-    yield results | job.evidence(outputs)
+    yield results

@@ -196,7 +196,8 @@ def shards_that_do_not_line_up():
 def other_meshes_and_layouts():
     mesh = xs.Mesh([*reversed(range(DEVICES))], (2, DEVICES // 2), ("a", "b"))
     x = torch.randn(2, ROWS, 4)
-    for values, spec in (x[0], ("a", None)), (x[0], (("b", "a"), None)), (x, ("a", "b", None)):
+    rows = x.flatten(0, 1)
+    for values, spec in (x[0], ("a", None)), (rows, (("b", "a"), None)), (x, ("a", "b", None)):
         with expecting(splits=1):
             tensor = sharded(values, spec, mesh)
             over(affine, tensor, tensor, tensor, 2.0, 1.0, block=4)

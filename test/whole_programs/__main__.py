@@ -11,6 +11,7 @@ import warnings
 import torch_xla
 
 import torch_xla_triton
+from torch_xla_triton.passes import early_results
 from torch_xla_triton.runtime import backend
 
 # Seconds, after which a program counts as hung.
@@ -24,6 +25,7 @@ def cut_often(seed):
     limits.pending_nodes = (5, 17, 1 << 17)[seed % 3]
     limits.longest_part = (2, 5, 11, 1 << 17)[seed % 4]
     limits.compiled_sizes = 0
+    early_results.LEAST_LATER_WORK = 1
 
 
 def main():
