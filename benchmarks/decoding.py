@@ -73,4 +73,8 @@ def run(variant: str, scratch: Path) -> Iterator[dict[str, Any]]:
     error = writer.error(prompt, tokens)
     yield {}
     median = statistics.median(seconds(lambda: writer.write(prompt)) for _ in range(5))
-    yield {"token_ms": median / NEW_TOKENS * 1e3, "first_call_span": first_call, "token_error": error}
+    yield {
+        "token_ms": median / NEW_TOKENS * 1e3,
+        "first_call_span": first_call,
+        "token_error": error,
+    }

@@ -100,3 +100,22 @@ def test_the_order_of_declarations_does_not_matter(run_program):
         assert not calls
         """
     )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda device: torch.full((3, 3), 2 - 1j, device=device),
+        lambda device: torch.eye(3, dtype=torch.complex128, device=device),
+        lambda device: torch.tril_indices(3, 3, device=device),
+    ],
+    ids=["full", "eye", "tril_indices"],
+)
+def test_a_tensor_from_one_of_our_factories_shares_memory_with_its_views(make):
+    def written(tensor):
+        row = tensor[1]
+        row.mul_(3)
+        tensor.add_(1)
+        return tensor.cpu(), row.cpu()
+
+    torch.testing.assert_close(written(make("xla")), written(make("cpu")))

@@ -110,7 +110,9 @@ def _convolution_backward(kernel: Function, *args: Any) -> tuple[torch.Tensor, .
         and max(grad.numel(), image.numel()) < 1 << 30
         and _is_worthwhile()
     ):
-        of_weight = storage.unwrap(weight_gradient(grad, image, [*weight.shape[2:]], stride, padding))
+        of_weight = storage.unwrap(
+            weight_gradient(grad, image, [*weight.shape[2:]], stride, padding)
+        )
     return of_image, of_weight, of_bias
 
 

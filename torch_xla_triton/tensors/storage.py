@@ -118,6 +118,7 @@ def on_wrappers(function: Function, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` from a kernel of the dispatcher, where tensors are bare values.
 
     Bare values have no working views, so `function` gets wrappers, and its results lose theirs.
+    Those of a factory keep them, since a call with no tensor has not passed functionalization.
     """
     # One wrapper for a tensor that is passed twice.
     wrappers: dict[int, torch.Tensor] = {}
@@ -125,7 +126,8 @@ def on_wrappers(function: Function, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = map_tensors(
             lambda value: wrappers.setdefault(id(value), wrap(value)), (args, kwargs)
         )
-        return map_tensors(unwrap, function(*args, **kwargs))
+        results = function(*args, **kwargs)
+        return map_tensors(unwrap, results) if wrappers else results
 
 
 def map_tensors(change: Function, value: Any) -> Any:

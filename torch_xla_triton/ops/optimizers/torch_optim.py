@@ -10,6 +10,7 @@ import inspect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,19 +56,23 @@ def _is_on_xla(value: Any) -> bool:
 
 
 def _settings_tensor(
-    numbers: Callable[[Settings], list[Any]],
+    numbers: Callable[[Settings], tuple[list[Any], list[float]]],
     settings: Settings,
     parameter: torch.Tensor,
     counts: Tensors = (),
 ) -> torch.Tensor:
+    """`numbers` gives those of the group, and one for each parameter."""
+
     def upload(values: list[Any]) -> torch.Tensor:
         floats = [v if type(v) is float else 0.0 if _is_on_xla(v) else float(v) for v in values]
         return xlac.upload(torch.from_numpy(np.array(floats)), parameter.device)
 
-    values = numbers(settings)
-    tensor = upload(values)
-    if (recorded := uploads.get()) is not None:
-        recorded.append(Upload(tensor, parameter, lambda group: upload(numbers(group)), counts))
+    values, own = numbers(settings)
+    recorded = uploads.get()
+    # Numbers that are equal now may differ when a recorded step runs again.
+    tensor = upload(values + (updates.shortened(own) if recorded is None else own))
+    if recorded is not None:
+        recorded.append(Upload(tensor, parameter, lambda g: upload(add(*numbers(g))), counts))
     for position, value in enumerate(values):
         if type(value) is not float and _is_on_xla(value):
             tensor = tensor.select_scatter(value.reshape(()).double(), 0, position)
@@ -118,10 +123,10 @@ def _adam(call: Settings, members: list[int], earlier: list[int]) -> Tensors:
     # A parameter that is listed twice takes two steps.
     taken = Counter(id(call["state_steps"][i]) for i in earlier)
 
-    def numbers(group: Settings) -> list[Any]:
+    def numbers(group: Settings) -> tuple[list[Any], list[float]]:
         values = [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
         before = zip(_tensors.read_counts(on_host), map(id, on_host), strict=True)
-        return values + [count + 1 + taken.get(key, 0) for count, key in before]
+        return values, [count + 1 + taken.get(key, 0) for count, key in before]
 
     first, group = states[0][0], {**call, "betas": (call["beta1"], call["beta2"])}
     settings = _settings_tensor(numbers, group, first, on_host)
@@ -144,10 +149,10 @@ def _sgd(call: Settings, members: list[int], earlier: list[int]) -> Tensors:
     states = [[parameters[i], buffers[i]] if has_momentum else [parameters[i]] for i in members]
     grads = [call["d_p_list"][i] for i in members]
 
-    def numbers(group: Settings) -> list[Any]:
+    def numbers(group: Settings) -> tuple[list[Any], list[float]]:
         dampenings = [0.0 if i in new else group["dampening"] for i in members]
         new.clear()
-        return [group["lr"], group["momentum"], group["weight_decay"], *dampenings]
+        return [group["lr"], group["momentum"], group["weight_decay"]], dampenings
 
     first = states[0][0]
     settings, scaling = _settings_tensor(numbers, call, first), _scaling(call, first.device)

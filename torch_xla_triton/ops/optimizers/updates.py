@@ -27,10 +27,23 @@ class Scaling(NamedTuple):
     overflowed: torch.Tensor | None
 
 
+def shortened(numbers: list[float]) -> list[float]:
+    """For a list with a number for each parameter, if those are all equal.
+
+    Parameters of one shape then get equal kernels, which XLA compiles once. Two numbers are left,
+    since XLA joins the kernels of small parameters only if they share an operand that is no scalar.
+    """
+    return numbers[:2] if len(set(numbers)) == 1 else numbers
+
+
 def _coefficients(parameters: Tensors, *values: torch.Tensor) -> list[torch.Tensor]:
     """The barrier keeps XLA from working them out again, in float64, for every element."""
     dtype = functools.reduce(torch.promote_types, (p.dtype for p in parameters), torch.float32)
     return xlac.behind_barrier([value.to(dtype) for value in values])
+
+
+def _for_each(values: torch.Tensor, count: int) -> Tensors:
+    return values.unbind() if len(values) == count else [values[0]] * count
 
 
 def _gradient(grad: torch.Tensor, scaling: Scaling) -> torch.Tensor:
@@ -66,7 +79,7 @@ def adam(
 
     Args:
         settings: The rate, both betas, epsilon and the weight decay. If there are no `counts`, each
-            parameter's count of steps follows, this step included.
+            parameter's count of steps follows, this step included. They may be `shortened`.
         states: Each parameter, its two averages and, for AMSGrad, the maximum of the second.
         counts: Each parameter's count of earlier steps, where those are kept on the device.
     """
@@ -80,8 +93,8 @@ def adam(
         *(torch.where(beta1 > 0.5, 1 - beta1, -beta1), beta2, 1 - beta2, epsilon),
         1 - rate * decay if decoupled else decay,
     )
-    results = []
-    for index, (state, grad) in enumerate(zip(states, grads, strict=True)):
+    results, own = [], (_for_each(values, len(states)) for values in (sizes, roots))
+    for state, grad, size, root in zip(states, grads, *own, strict=True):
         weight, mean, square, *largest = map(wide, state)
         grad = -_gradient(grad, scaling) if maximize else _gradient(grad, scaling)
         if decoupled:
@@ -92,8 +105,8 @@ def adam(
         mean = torch.where(pull > 0, mean, grad) + pull * (grad - mean)
         square = beta2 * square + rest2 * grad * grad
         largest = [torch.maximum(value, square) for value in largest]
-        spread = (largest or [square])[0].sqrt() * roots[index] + epsilon
-        weight = weight - sizes[index] * mean / spread
+        spread = (largest or [square])[0].sqrt() * root + epsilon
+        weight = weight - size * mean / spread
         results += _stored(state, [weight, mean, square, *largest], scaling)
     return results + _stored(counts, [count + 1 for count in counts], scaling)
 
@@ -111,17 +124,18 @@ def sgd(
 
     Args:
         settings: The rate, the momentum and the weight decay, then each parameter's dampening.
+            Those may be `shortened`.
         states: Each parameter and, with momentum, its buffer.
     """
     rate, momentum, decay, shares = _coefficients(
         [state[0] for state in states], *settings[:3].unbind(), 1 - settings[3:]
     )
     results = []
-    for index, (state, grad) in enumerate(zip(states, grads, strict=True)):
+    for state, grad, share in zip(states, grads, _for_each(shares, len(states)), strict=True):
         weight, *buffers = map(wide, state)
         grad = -_gradient(grad, scaling) if maximize else _gradient(grad, scaling)
         grad = _with_decay(grad, decay, weight)
-        buffers = [momentum * buffer + shares[index] * grad for buffer in buffers]
+        buffers = [momentum * buffer + share * grad for buffer in buffers]
         if buffers:
             grad = grad + momentum * buffers[0] if nesterov else buffers[0]
         results += _stored(state, [weight - rate * grad, *buffers], scaling)
