@@ -141,6 +141,8 @@ def parse_options() -> argparse.Namespace:
 def start(contestant: Contestant, options: argparse.Namespace, scratch: str) -> schedule.Worker:
     python = options.peer_python if contestant.is_peer else options.python
     sharing = {"PJRT_ALLOCATOR_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    # PyTorch would give each of them a thread for every core, and those spin.
+    sharing["OMP_NUM_THREADS"] = "2"
     if contestant.preallocates:
         # A pool that grows counts whole blocks, which can double the peak of a small job.
         share = str(contestant.gib / gpu_gib())
