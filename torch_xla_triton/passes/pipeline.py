@@ -10,6 +10,7 @@ from torch_xla_triton.passes import (
     chunks,
     donation,
     early_results,
+    late_fills,
     masks,
     precision,
     reports,
@@ -49,6 +50,7 @@ PASSES = [
     Pass("donation", donation.pair_donors),
     Pass("batching", batching.batch_small_launches, batching.KERNEL_CALL, batching.MIN_LAUNCHES),
     Pass("chunks", chunks.keep_in_order, needs="dot"),
+    Pass("late-fills", late_fills.fill_before_scatter, needs="scatter"),
     Pass("reports", reports.gather_checks, needs=xlac.CHECK, takes_shardings=True),
     Pass("early-results", early_results.send_losses),
 ]
