@@ -1,4 +1,4 @@
-"""A launch follows its shards: on four host devices, on several GPUs, or on ranks that share one."""
+"""A launch follows its shards: on four host devices, several GPUs, or ranks that share one."""
 
 import pytest
 from device.ranks.launcher import reports_of_ranks

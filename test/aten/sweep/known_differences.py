@@ -40,7 +40,8 @@ KNOWN = [
     ),
     Known(
         "0.0 and -0.0 are equal, so either is their maximum. PyTorch's own kernels disagree.",
-        "max*.binary min*.binary maximum minimum clamp* *relu *relu6 *hardtanh *softshrink",
+        "max*.binary min*.binary maximum minimum fmax fmin clamp* *relu *relu6 *hardtanh"
+        " *softshrink",
         faults="sign*",
     ),
     Known(
@@ -98,10 +99,17 @@ KNOWN = [
     ),
     Known("What an infinity makes of a transform depends on the algorithm.", "fft.*", "special"),
     Known(
-        "The public functions pass no negative mode or dimension, and the kernels check neither.",
+        "The public functions pass no unknown mode or negative dimension. No kernel checks these.",
         "fft.* *stft",
         "aten",
-        details="aten._fft_*],?-1,* aten._fft_*[[]-1],*",
+        details="aten._fft_*],?-1,* aten._fft_*[[]-1],* aten._fft_*],?3,*",
+    ),
+    Known(
+        "CUDA has no kernel for uint8, and the CPU's rounds after each side.",
+        "*interpolate.bi* *upsample_bilinear",
+        "tensors",
+        "value",
+        "(uint8*",
     ),
     Known("LAPACK ignores a cutoff above 1.", "linalg.lstsq*", "aten", details="*rcond=2.0*"),
     Known("The mean of nothing is undefined.", "*_margin_loss *.group_norm", "empty"),
@@ -182,7 +190,7 @@ KNOWN = [
     Known("CUDA takes these dtypes.", "abs *softsign histc nansum trace", "invalid", "accepted"),
     Known(
         "Only the values are wrong, and the sweep does not read these results.",
-        "masked_scatter _segment_reduce* linalg.tensorsolve",
+        "masked_scatter _segment_reduce* linalg.tensorsolve linalg.tensorinv",
         "invalid",
         "accepted",
     ),
