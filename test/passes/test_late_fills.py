@@ -41,3 +41,12 @@ def test_a_table_of_another_number_and_one_of_data():
         found = table.index_add(0, xla(ids), xla(rows))
         assert barriers(found) == count
         assert_close(found, table.cpu().index_add(0, ids, rows))
+
+
+def test_a_number_keeps_the_rounding_of_its_casts():
+    def scatter(ids, rows):
+        table = torch.full((200, 8), 2.7, device=rows.device).long().float()
+        return table.index_add(0, ids, rows)
+
+    ids, rows = torch.randint(200, (5,)), torch.randn(5, 8)
+    assert_close(torch.compile(scatter)(xla(ids), xla(rows)), scatter(ids, rows))

@@ -38,16 +38,20 @@ def _elements(instruction: Any) -> int:
 
 def _wait_for_rows(body: Body, scatter: Any, by_id: dict[int, Any]) -> None:
     table, _, rows = (by_id[each] for each in scatter.operand_ids)
-    number = table
+    # Each cast on the way may round the number.
+    number, casts = table, []
     while number.opcode in _SPREADING:
+        if number.opcode == "convert":
+            casts.append(number.shape.element_type)
         number = by_id[number.operand_ids[0]]
     # The barrier makes XLA store the rows, which must not cost more than it saves.
     if number.opcode != "constant" or number.shape.dimensions or _elements(rows) > _elements(table):
         return
     together = body.tuple([number, rows])
     barrier = body.add("opt-barrier", together.shape, together)
-    scalar = {"element_type": table.shape.element_type, "layout": {}}
-    number = body.add("convert", scalar, body.item(barrier, 0))
+    number = body.item(barrier, 0)
+    for element_type in reversed(casts):
+        number = body.add("convert", {"element_type": element_type, "layout": {}}, number)
     scatter.operand_ids[0] = body.add("broadcast", table.shape, number).id
     # XLA drops what nothing takes from a barrier.
     scatter.operand_ids[2] = body.item(barrier, 1).id
