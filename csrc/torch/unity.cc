@@ -3,6 +3,7 @@
 #include "csrc/torch/addresses.cc"
 #include "csrc/torch/answers.cc"
 #include "csrc/torch/argument_checks.cc"
+#include "csrc/torch/attempts.cc"
 #include "csrc/torch/autocast_kernels.cc"
 #include "csrc/torch/boundaries.cc"
 #include "csrc/torch/complex_kernels.cc"

@@ -12,7 +12,7 @@ import torch
 from torch_xla_triton.xla import checks, proto, tiling
 from torch_xla_triton.xla.building import Body, array
 
-# csrc/torch/executor.cc makes this constant the last result of a graph that may have checks.
+# csrc/torch/attempts.cc makes this constant the last result of a graph that may have checks.
 _BLANK_REPORT = 0x5EC7C4EC
 _NAME = "report"
 
