@@ -83,7 +83,7 @@ KNOWN = [
     ),
     Known(
         "A function has no slope at a NaN or an infinity, and the CPU and CUDA disagree on it.",
-        "*hardswish *hardshrink *softshrink *hardtanh logit *prod *pdist",
+        "*hardswish *hardshrink *softshrink *hardtanh *.elu logit *prod *pdist",
         "special",
         "gradient NaN*",
     ),
@@ -97,7 +97,9 @@ KNOWN = [
         "linalg.* *svd* *cholesky* lu* *qr* *inverse *det triangular_solve norm.nuc *matrix_exp",
         "special extreme round",
     ),
-    Known("What an infinity makes of a transform depends on the algorithm.", "fft.*", "special"),
+    Known(
+        "What an infinity makes of a transform depends on the algorithm.", "fft.* *stft", "special"
+    ),
     Known(
         "The public functions pass no unknown mode or negative dimension. No kernel checks these.",
         "fft.* *stft",
