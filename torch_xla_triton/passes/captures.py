@@ -11,7 +11,7 @@ from torch_xla_triton.xla.building import Body
 
 
 def copy_to_shards(module: Any) -> None:
-    entry = next(each for each in module.computations if each.id == module.entry_computation_id)
+    entry = proto.entry_of(module)
     if any(tiling.is_manual(i.sharding) and i.sharding.subgroup_kinds for i in entry.instructions):
         return  # Only some axes of the mesh are manual, which `shard_map` never does.
     body, copies = Body(proto.new_ids(module)), {}

@@ -44,13 +44,13 @@ _ONES = {
 
 def positions(module: Any) -> list[int]:
     """Of the results that a program sends, in that order."""
-    entry = _entry(module)
+    entry = proto.entry_of(module)
     call = next((each for each in entry.instructions if each.custom_call_target == TARGET), None)
     return [] if call is None else [*map(int, call.metadata.op_name.split())]
 
 
 def send_losses(module: Any) -> None:
-    entry = _entry(module)
+    entry = proto.entry_of(module)
     by_id = {each.id: each for each in entry.instructions}
     root = by_id[entry.root_id]
     results = [by_id[each] for each in root.operand_ids] if root.opcode == "tuple" else []
@@ -86,10 +86,6 @@ def send_losses(module: Any) -> None:
     by_id[call.id] = call
     order = graphlib.TopologicalSorter({key: each.operand_ids for key, each in by_id.items()})
     proto.replace_instructions(entry, [by_id[key] for key in order.static_order()])
-
-
-def _entry(module: Any) -> Any:
-    return next(each for each in module.computations if each.id == module.entry_computation_id)
 
 
 def _is_single_float(instruction: Any) -> bool:

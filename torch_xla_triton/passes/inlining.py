@@ -60,7 +60,7 @@ def flattened(module: Any, is_chosen: Callable[[Any], bool], new_ids: Iterator[i
             copies[old.id] = new
         return copies[computation.root_id]
 
-    add_copy(next(each for each in computations if each.id == module.entry_computation_id))
+    add_copy(proto.entry_of(module))
     return with_computations(module, computations)
 
 

@@ -186,6 +186,10 @@ ModuleWithConfig = _classes["ModuleWithConfig"]
 CompileOptions = _classes["CompileOptions"]
 
 
+def entry_of(module: Any) -> Any:
+    return next(each for each in module.computations if each.id == module.entry_computation_id)
+
+
 def new_ids(module: Any) -> Iterator[int]:
     """Ids that no computation or instruction of the module has."""
     parts = (part for each in module.computations for part in (each, *each.instructions))
