@@ -7,8 +7,9 @@ import torch
 from torch_xla_triton.dispatch import Stage, declare, decompose, override
 from torch_xla_triton.nodes import as_node
 
-# From this size on, erf rounds to 1 or -1 in float32.
-_FAR = 3.92
+# From this size on, erf rounds to 1 or -1 in float32. It is a float32 itself, or the comparison
+# with it would run in float64.
+_FAR = 3.921875
 
 declare("acosh asinh atan atanh cos sin tanh erfc sigmoid sqrt xlogy.Tensor", promote="float")
 declare(

@@ -4,6 +4,7 @@ import torch
 
 from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.nodes import as_node
+from torch_xla_triton.ops.row_major import in_rows
 from torch_xla_triton.runtime import backend
 from torch_xla_triton.xla import instructions
 from torch_xla_triton.xla.arrays import Array
@@ -81,6 +82,8 @@ def in_one_call(
     the scales only if they have the result's type.
     """
     first, second = as_two_factors((left_scale.float() * right_scale.float()).view(()))
+    # cuBLAS needs these layouts. Naming them lets the kernel that casts a matrix also transpose it.
+    left, right = in_rows(left), in_rows(right.t()).t()
     return _product(_times(left, first), _times(right, second), torch.bfloat16, use_fast_accum)
 
 

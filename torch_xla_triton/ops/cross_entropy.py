@@ -19,6 +19,9 @@ from torch_xla_triton.ops.library import wide
 from torch_xla_triton.xla import xlac
 
 _NONE, _MEAN, _SUM = range(3)
+# A vocabulary is too long for a fused kernel to hold, so it would be read once for its greatest
+# logit and again for its sum. Parts of this length are read once. See Note [Fusion].
+_PART, _MANY_CLASSES = 128, 8192
 
 
 def _is_target(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -31,15 +34,27 @@ def _spoiled(values: torch.Tensor, targets: torch.Tensor, classes: int) -> torch
     return torch.where((targets >= 0) & (targets < classes), values, torch.nan)
 
 
+def _peaks_of_parts(parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each part's greatest score, and how many times that the whole part counts."""
+    peaks = parts.amax(2, keepdim=True)
+    # A part of -inf alone counts for nothing.
+    finite = peaks.clamp(min=torch.finfo(parts.dtype).min)
+    return peaks.squeeze(2), (parts - finite).exp().sum(2)
+
+
 @as_node
 def _row_losses(
     logits: torch.Tensor, targets: torch.Tensor, ignored: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     scores = wide(logits)
-    peaks = scores.amax(1)
-    logs = (scores - peaks[:, None]).exp().sum(1).log()
-    # A sum shares the pass over the logits above. For a gather, XLA would copy them to float32.
-    chosen = torch.where(_is_target(logits, targets), scores, 0).sum(1)
+    # A sum shares the pass over the logits. For a gather, XLA would copy them to float32.
+    chosen, counts = torch.where(_is_target(logits, targets), scores, 0), None
+    if logits.shape[1] % _PART == 0 and logits.shape[1] > _MANY_CLASSES:
+        scores, counts = _peaks_of_parts(scores.unflatten(1, (-1, _PART)))
+        chosen = chosen.unflatten(1, (-1, _PART)).sum(2)
+    peaks, chosen = scores.amax(1), chosen.sum(1)
+    shares = (scores - peaks[:, None]).exp()
+    logs = (shares if counts is None else shares * counts).sum(1).log()
     losses = _spoiled(logs - (chosen - peaks), targets, logits.shape[1])
     # Without a barrier XLA computes `chosen` late, so the gradient cannot reuse the logits' buffer.
     losses, log_sums = xlac.behind_barrier(

@@ -30,19 +30,23 @@ take_standard_gradient(
 )
 
 
+def _in_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """XLA would lay out a whole residual stream to suit one sum over its batch."""
+    return in_rows(tensor) if tensor.dim() > 2 else tensor
+
+
 @override("native_layer_norm", Stage.IMPLEMENT, bare=True, layout="row_major")
 @as_node
 def _layer_norm(tensor: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
     """torch_xla loses the variance to rounding."""
-    # XLA would lay out a whole residual stream to suit one sum over its batch.
-    return dispatch.decomposition("native_layer_norm")(in_rows(tensor), *args)
+    return dispatch.decomposition("native_layer_norm")(_in_rows(tensor), *args)
 
 
 @override("native_layer_norm_backward", Stage.IMPLEMENT, bare=True, layout="row_major")
 @as_node
 def _layer_norm_backward(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor | None, ...]:
     """torch_xla has no kernel for it."""
-    return dispatch.decomposition("native_layer_norm_backward")(in_rows(grad), *args)
+    return dispatch.decomposition("native_layer_norm_backward")(_in_rows(grad), *args)
 
 
 _with_statistics = as_node(dispatch.decomposition("_native_batch_norm_legit_functional"))

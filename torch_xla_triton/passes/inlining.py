@@ -27,7 +27,7 @@ def flattened(module: Any, is_chosen: Callable[[Any], bool], new_ids: Iterator[i
         flat: dict[int, Any] = {}
         root, own_id = copy(old, None, flat), next(new_ids)
         new = proto.Module().computations.add(
-            name=_renamed(old.name, own_id),
+            name=renamed(old.name, own_id),
             id=own_id,
             instructions=flat.values(),
             root_id=root.id,
@@ -48,7 +48,7 @@ def flattened(module: Any, is_chosen: Callable[[Any], bool], new_ids: Iterator[i
                 new = proto.Instruction()
                 new.CopyFrom(old)
                 new.id = next(new_ids)
-                new.name = _renamed(old.name, new.id)
+                new.name = renamed(old.name, new.id)
                 new.operand_ids[:] = [each.id for each in operands]
                 if inner:
                     new.called_computation_ids[0] = add_copy(inner).id
@@ -75,5 +75,5 @@ def with_computations(module: Any, computations: Sequence[Any]) -> Any:
     return new
 
 
-def _renamed(name: str, own_id: int) -> str:
+def renamed(name: str, own_id: int) -> str:
     return f"{name.partition('.')[0]}.{own_id}"

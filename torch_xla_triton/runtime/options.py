@@ -33,6 +33,7 @@ _ONE_KERNEL_AT_A_TIME: dict[str, dict[str, Any]] = {
     "xla_gpu_command_buffer_scheduling_mode": {"text": "SERIALIZE"},
     "xla_gpu_disable_async_collectives": {"text": "ALLCOLLECTIVES"},
 }
+FUSION = "TORCH_XLA_TRITON_FUSION"
 _BOOLEANS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),

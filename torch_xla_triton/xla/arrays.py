@@ -35,7 +35,7 @@ ELEMENT_TYPES = {
     torch.float8_e5m2fnuz: ElementType("f8e5m2fnuz", 24),
     torch.float8_e4m3fnuz: ElementType("f8e4m3fnuz", 25),
 }
-_DTYPES = {element.number: dtype for dtype, element in ELEMENT_TYPES.items()}
+DTYPES = {element.number: dtype for dtype, element in ELEMENT_TYPES.items()}
 _UNSET = ("", "0", "false")
 # Variables that make torch_xla hold a tensor in another type than its dtype says.
 _RETYPING_VARIABLES = {
@@ -58,7 +58,7 @@ class Array(NamedTuple):
     @staticmethod
     def from_proto(shape: Any) -> "Array":
         order = tuple(shape.layout.minor_to_major)[::-1]
-        return Array(tuple(shape.dimensions), _DTYPES[shape.element_type], order)
+        return Array(tuple(shape.dimensions), DTYPES[shape.element_type], order)
 
     def to_proto(self) -> dict[str, Any]:
         order = range(len(self.shape)) if self.order is None else self.order

@@ -95,6 +95,7 @@ _MESSAGES = {
         "is_unit": (3, "bool"),
         "transposition": (4, "int"),
     },
+    "Convolution": {"result_feature": (10, "int")},
     "Precision": {"operands": (1, "int*")},
     "Instruction": {
         "name": (1, "string"),
@@ -106,6 +107,7 @@ _MESSAGES = {
         "tuple_index": (13, "int"),
         "dimensions": (14, "int*"),
         "window": (15, "Window"),
+        "convolution": (16, "Convolution"),
         "slices": (17, "Slice*"),
         "padding": (21, "Padding"),
         "custom_call_target": (28, "string"),
@@ -128,6 +130,7 @@ _MESSAGES = {
         "custom_call_has_side_effect": (65, "bool"),
         "indices_are_sorted": (67, "bool"),
         "unique_indices": (69, "bool"),
+        "comparison_type": (72, "string"),
         "output_operand_aliasing": (74, "Alias*"),
         "custom_call_api_version": (77, "int"),
     },

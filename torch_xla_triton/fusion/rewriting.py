@@ -1,0 +1,80 @@
+"""Puts fused kernels into a program. See Note [Fusion]."""
+
+import contextlib
+import math
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from torch_xla_triton.fusion import calls, groups, roles, tiling
+from torch_xla_triton.fusion.graph import Graph
+from torch_xla_triton.fusion.indices import Unfusable
+from torch_xla_triton.fusion.program import Program
+from torch_xla_triton.fusion.source import Source
+from torch_xla_triton.fusion.storing import Storage
+from torch_xla_triton.launch import device
+from torch_xla_triton.passes import pipeline
+from torch_xla_triton.runtime import backend, options
+
+# Each takes about half a second to compile, the first time.
+_MOST_KERNELS = 48
+
+
+def fuse_reductions(module: Any) -> None:
+    # The host back end would interpret the kernels, which only tests want.
+    if not options.flag(options.FUSION, default=backend.current().on_gpu):
+        return
+    if not _is_worth_reading(module):
+        return
+    graph, gpu = Graph(module), device.gpu()
+    chosen = _most_used(plan_calls(graph, gpu))
+    if not chosen:
+        return
+    # Triton compiles without the GIL.
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        recipes = {call.recipe for call in chosen}
+        list(pool.map(lambda recipe: calls.binary_of(recipe, gpu.capability), recipes))
+    program = Program(graph, chosen)
+    program.reuse_buffers()
+    program.write(module)
+
+
+pipeline.PASSES.append(pipeline.Pass("fusion", fuse_reductions, needs="reduce"))
+
+
+def _is_worth_reading(module: Any) -> bool:
+    """Whether it has a large reduction, and no size that changes while it runs."""
+    for computation in module.computations:
+        reduced = {i.operand_ids[0] for i in computation.instructions if i.opcode == "reduce"}
+        shapes = [each.shape for each in computation.instructions if each.id in reduced]
+        if any(math.prod(shape.dimensions) >= roles.LEAST_ELEMENTS for shape in shapes):
+            everything = (each for c in module.computations for each in c.instructions)
+            return not any(True in each.shape.is_dynamic_dimension for each in everything)
+    return False
+
+
+def plan_calls(graph: Graph, gpu: Any) -> list[calls.Call]:
+    facts = roles.Roles(graph.used(), gpu.capability)
+    found = groups.find_groups(facts)
+    storage, planned = Storage(found, facts), []
+    kernels = [group for group in found if group.space]
+    for group, results in storage.results(kernels, graph.ends()).items():
+        assert group.space is not None
+        holds_rows = any(facts[each].role is roles.Role.OF_ROWS for each in group.members)
+        sums = sum(facts[each].role is roles.Role.ACROSS_ROWS for each in results)
+        tiles = tiling.tiling_for(group.space, holds_rows, sums, gpu.multiprocessors)
+        if any(facts[each].role is roles.Role.TURNED for each in results):
+            tiles = tiling.Tiling(64, 128, 1, 8, 1)
+        with contextlib.suppress(Unfusable):
+            source = Source(facts, group.space, tiles, storage.inputs[group], results)
+            planned.append(calls.Call(source, group.space, tiles, facts, gpu.capability))
+    return planned
+
+
+def _most_used(planned: list[calls.Call]) -> list[calls.Call]:
+    elements = Counter[calls.Recipe]()
+    for call in planned:
+        elements[call.recipe] += call.elements
+    kept = dict(elements.most_common(_MOST_KERNELS))
+    return [call for call in planned if call.recipe in kept]
