@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from support import assert_close, assert_equal, counter, xla
 
-from torch_xla_triton.nodes import as_node
 from torch_xla_triton.fusion import rewriting
+from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import cross_entropy
 from torch_xla_triton.xla.arrays import Array
 from torch_xla_triton.xla.custom_call import BUILT_IN, CustomCall

@@ -95,7 +95,7 @@ def program(seed, inputs):
 def kernels_in_checked_program(seed):
     choose, shape = random.Random(seed), []
     while not 2000 < math.prod(shape) < 12000:
-        shape = choose.choices(SIDES, k=choose.randint(2, 3)) + [choose.choice([8, 16, 24, 64])]
+        shape = [*choose.choices(SIDES, k=choose.randint(2, 3)), choose.choice([8, 16, 24, 64])]
     inputs, before = torch.randn(2, *shape), counter("TritonFusedKernels")
     found = program(seed, [*map(xla, inputs)])
     torch.xla.synchronize()

@@ -40,6 +40,7 @@ def _start(wanted: str) -> None:
     if wanted == "auto":
         wanted = discovery.automatic_backend()
     options.client_options(wanted)  # Reports a bad setting now, rather than at the first tensor.
+    options.flag(options.FUSION)
     cache.check_settings()
 
     if wanted == "gpu":

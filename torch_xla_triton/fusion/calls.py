@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -35,8 +36,8 @@ class Recipe(NamedTuple):
     """All that a kernel's binary depends on. Equal layers have equal recipes."""
 
     text: str
-    # For each pointer, its type and how many bytes it is past an aligned address.
-    pointers: tuple[tuple[str, int], ...]
+    # Each one's type, and whether it is a multiple of 16.
+    parameters: tuple[tuple[str, bool], ...]
     warps: int
 
 
@@ -45,10 +46,11 @@ def binary_of(recipe: Recipe, capability: int) -> Binary:
     name = f"fused_{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
     scope = {"tl": tl, "libdevice": libdevice, "operations": operations}
     function = triton.jit(sources.define(recipe.text.replace("fused", name, 1), name, scope))
-    types = {n: f"*{type}" for n, (type, _) in zip(function.arg_names, recipe.pointers, strict=True)}
-    aligned = [number for number, (_, past) in enumerate(recipe.pointers) if not past]
+    types, are_aligned = zip(*recipe.parameters, strict=True)
+    signature = dict(zip(function.arg_names, types, strict=True))
+    aligned = itertools.compress(itertools.count(), are_aligned)
     hints = {(number,): [["tt.divisibility", _ALIGNMENT]] for number in aligned}
-    source, target = ASTSource(function, types, {}, hints), GPUTarget("cuda", capability, 32)
+    source, target = ASTSource(function, signature, {}, hints), GPUTarget("cuda", capability, 32)
     # Each operation rounds, as on CUDA. Fused, `x * scale - peak` could be above zero.
     options = {"num_warps": recipe.warps, "enable_fp_fusion": False}
     compiled = triton.compile(source, target, options)
@@ -61,6 +63,7 @@ class Call:
     ) -> None:
         self._source, self._roles, self._capability = source, roles, capability
         self._space, self._counts = space, tiling.counts(space)
+        self._scalars = space.rows, self._counts.rows, tiling.steps
         # The partial results of a kind of reduction share a buffer, so one kernel finishes them.
         self._sums: dict[tuple[str, torch.dtype], list[Value]] = {}
         for each in source.sums:
@@ -71,14 +74,15 @@ class Call:
         # For some results, the operand whose buffer they take.
         self.reused: dict[Value, Value] = {}
         buffers, addresses = self.placement()
-        pointers = tuple(
-            (operations.TYPES[buffers[each.buffer].array.dtype][0], each.byte_offset % _ALIGNMENT)
-            for each in filter(None, addresses)
-        )
-        self.recipe = Recipe(source.text("fused"), pointers, tiling.warps)
+        pointers = [
+            (f"*{operations.TYPES[buffers[buffer].array.dtype][0]}", offset % _ALIGNMENT == 0)
+            for buffer, offset in filter(None, addresses)
+        ]
+        scalars = ("i32", space.rows % _ALIGNMENT == 0), ("i32", False), ("i32", False)
+        self.recipe = Recipe(source.text("fused"), (*pointers, *scalars), tiling.warps)
 
     def placement(self) -> Placement:
-        buffers, places = [], {}
+        buffers, places = list[Buffer](), dict[Value, Address]()
         for each in [*self.operands, *(v for v in self._source.writes if v not in self.reused)]:
             role = Role.READ if each in self.operands else Role.NEW
             order = indices.order_of(self._roles[each].strides)
@@ -99,7 +103,7 @@ class Call:
         """Appends its instructions, and gives that of each result."""
         counters.add("TritonFusedKernels")
         outline = plan.Outline((math.prod(self._counts), 1, 1), self.placement(), ())
-        call = plan.build(binary_of(self.recipe, self._capability), outline, ()).call
+        call = plan.build(binary_of(self.recipe, self._capability), outline, self._scalars).call
         whole = call.instruction(next(new_ids), [each.id for each in operands], as_tuple=True)
         new = Body(new_ids)
         outputs = (new.item(whole, number) for number in range(len(call.results)))

@@ -64,7 +64,7 @@ _TO_FLOAT8 = {
     torch.float8_e4m3fn: "operations.overflowed({0}.to(tl.float8e4nv), tl.abs({0}) > 464)",
     torch.float8_e5m2: "operations.overflowed({0}.to(tl.float8e5), tl.abs({0}) >= 61440)",
 }
-_POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}"}
+_POWERS: dict[float | None, str] = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}"}
 OPCODES = frozenset((*_ON_INTEGERS, *_ON_FLOATS, "compare", "convert", "power", "select"))
 # What each reduction starts from, and how it joins two elements.
 REDUCTIONS = {

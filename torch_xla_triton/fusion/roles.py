@@ -112,9 +112,9 @@ class Roles(dict[Value, Facts]):
         strides = _through(value, first.strides)
         if not of_rows and value.elements < LEAST_ELEMENTS:
             return Facts(Role.GIVEN, stage, strides or indices.row_major(value.sizes))
-        if strides is None and value.opcode == "row-major" and len(value.sizes) == 2:
-            if first.role is Role.LARGE:
-                return Facts(Role.TURNED, stage + 1, indices.row_major(value.sizes))
+        is_turned = strides is None and value.opcode == "row-major" and len(value.sizes) == 2
+        if is_turned and first.role is Role.LARGE:
+            return Facts(Role.TURNED, stage + 1, indices.row_major(value.sizes))
         if strides is None or any(each.strides != first.strides for each in others):
             return None
         if of_rows:
@@ -127,7 +127,9 @@ class Roles(dict[Value, Facts]):
             return False
         products = sum(map(self._is_unshared_product, value.operands))
         # It adds a bias, or overwrites a matrix. One that is needed later would be copied first.
-        return products == 2 or (products == 1 and "broadcast" in (o.opcode for o in value.operands))
+        return products == 2 or (
+            products == 1 and "broadcast" in (o.opcode for o in value.operands)
+        )
 
     def _is_unshared_product(self, term: Value) -> bool:
         while term.opcode == "reshape" and self._users[term] == 1:
@@ -222,7 +224,9 @@ def _through(value: Value, strides: Strides) -> Strides | None:
     plain = indices.row_major(value.sizes)
     try:
         found = [
-            indices.moved(indices.counting("own", size, stride), sizes, indices.row_major(sizes), strides).digits
+            indices.moved(
+                indices.counting("own", size, stride), sizes, indices.row_major(sizes), strides
+            ).digits
             for size, stride in zip(value.sizes, plain, strict=True)
         ]
     except indices.Unfusable:

@@ -75,16 +75,21 @@ class Source:
         parameters = [*self.reads.values()]
         parameters += [f"out{number}" for number in range(len(self.writes))]
         parameters += [f"parts{number}" for number in range(len(self.sums))]
-        tiling, counts = self._tiling, self._tiling.counts(self._space)
-        first_row = f"(part * {tiling.steps} + step) * {tiling.rows}"
+        # With these as arguments, batches of other lengths mostly share the kernel.
+        parameters += ["rows", "parts", "steps"]
+        tiling, across = self._tiling, self._tiling.counts(self._space).columns
+        steps = "steps" if self.sums else "1"
+        first_row = f"(part * {steps} + step) * {tiling.rows}"
         lines = [
             "program = tl.program_id(0)",
-            f"line = program // {counts.columns}",
-            f"block, part = line // {counts.rows}, line % {counts.rows}",
-            f"column = program % {counts.columns} * {tiling.columns}",
+            f"line = program // {across}",
+            "block, part = line // parts, line % parts"
+            if self._space.blocks > 1
+            else "part = line",
+            f"column = program % {across} * {tiling.columns}",
             f"column += tl.arange(0, {tiling.columns})[None, :]",
             *self._before,
-            f"for step in tl.range({tiling.steps}, num_stages={tiling.stages}):",
+            f"for step in tl.range({steps}, num_stages={tiling.stages}):",
             f"    row = {first_row} + tl.arange(0, {tiling.rows})[:, None]",
             *(f"    {line}" for line in self._inside),
             *self._after,
@@ -104,13 +109,9 @@ class Source:
         ]
 
     def _mask(self, counters: Collection[str], *conditions: str) -> str | None:
-        space, tiling = self._space, self._tiling
-        ends = {
-            "row": space.rows % (tiling.rows * tiling.steps),
-            "column": space.columns % tiling.columns,
-        }
-        limited = [each for each, has_rest in ends.items() if has_rest and each in counters]
-        limits = [f"({each} < {self._extents[each]})" for each in limited]
+        columns, limits = self._space.columns, ["(row < rows)"] if "row" in counters else []
+        if "column" in counters and columns % self._tiling.columns:
+            limits.append(f"(column < {columns})")
         return " & ".join([*limits, *conditions]) or None
 
     def _offsets(self, index: Index) -> str:
@@ -120,14 +121,16 @@ class Source:
         role, strides = self._roles[value].role, self._roles[value].strides
         index = self._of_row if role is Role.OF_ROWS else self._of_element
         if role is Role.TURNED:
-            index = indices.moved(index, value.sizes, self._roles[value.operands[0]].strides, strides)
+            index = indices.moved(
+                index, value.sizes, self._roles[value.operands[0]].strides, strides
+            )
         name, mask = self._variable(value, index).name, self._mask(index.counters)
         return f"tl.store(out{number} + {self._offsets(index)}, {name}, {mask})"
 
     def _tile(self, reduction: Value, terms: _Variable) -> str:
         """Its operand's tile in float32, with nothing past the array's end."""
         text = operations.widened(terms.name, reduction.dtype)
-        if mask := self._mask(_COUNTERS):
+        if mask := self._mask(_COUNTERS if reduction in self.sums else ["column"]):
             neutral, _ = operations.REDUCTIONS[reduction.step.kind]
             text = f"tl.where({mask}, {text}, {operations.constant(neutral, torch.float32)})"
         return f"tl.broadcast_to({text}, {self._tiling.rows}, {self._tiling.columns})"
@@ -161,9 +164,7 @@ class Source:
                 wanted, answer = None, end.value
                 self._variables[open_work.pop()[0]] = answer
 
-    def _assign(
-        self, text: str, *operands: _Variable, counters: Iterable[str] = ()
-    ) -> _Variable:
+    def _assign(self, text: str, *operands: _Variable, counters: Iterable[str] = ()) -> _Variable:
         counters = frozenset(counters).union(*(each.counters for each in operands))
         arrays = frozenset[Value]().union(*(each.arrays for each in operands))
         count = len(self._before) + len(self._inside)
@@ -230,11 +231,17 @@ class Source:
     def _reduce_rows(self, value: Value, index: Index, terms: _Variable) -> _Variable:
         facts, space = self._roles[value], self._space
         is_own = facts.run == (1, space.columns) and value.elements == space.blocks * space.rows
-        if not (is_own and not self._chosen and index == self._of_row and self._tiling.columns >= space.columns):
+        if not (
+            is_own
+            and not self._chosen
+            and index == self._of_row
+            and self._tiling.columns >= space.columns
+        ):
             raise Unfusable
         neutral, join = operations.REDUCTIONS[value.step.kind]
         text = f"tl.reduce({self._tile(value, terms)}, 1, {join}, keep_dims=True)"
-        if (first := value.operands[1].number) != neutral:
+        first = value.operands[1].number
+        if first is not None and first != neutral:
             text = f"{join}({text}, {operations.constant(first, torch.float32)})"
         return self._assign(operations.narrowed(text, value.dtype), counters=_COUNTERS[:2])
 

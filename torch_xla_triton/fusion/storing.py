@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_xla_triton.fusion import operations, roles
 from torch_xla_triton.fusion.graph import VIEWS, Value
@@ -154,7 +154,7 @@ def _cheapest_reads(choices: tuple[_Choice, ...], wanted: int) -> list[int]:
     for number, (cost, work, operands) in enumerate(choices):
         limit = {} if cost is None else {"capacity": cost}
         flow.add_edge((number, "after"), (number, "before"), **limit)
-        sources = [(each, "after") for each in operands] or ["memory"]
+        sources: list[Any] = [(each, "after") for each in operands] or ["memory"]
         flow.add_edges_from(((number, "before"), each) for each in sources)
         if operands:
             flow.add_edge((number, "before"), "memory", capacity=work)
