@@ -92,6 +92,9 @@ def compile_options(backend: str, one_at_a_time: bool = False) -> bytes:
     else:
         # Otherwise a maximum drops NaNs, which on the GPU it keeps.
         flags["xla_cpu_enable_fast_min_max"] = {"flag": False}
+        # With fused multiply-adds, two kernels can round one value differently, so that no element
+        # equals its tensor's maximum.
+        flags["xla_cpu_max_isa"] = {"text": "AVX"}
     return _serialized(flags)
 
 
