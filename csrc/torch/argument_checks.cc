@@ -391,6 +391,9 @@ class Checker {
 
 }  // namespace
 }  // namespace argument_checks
+
+bool AreArgumentsChecked() { return argument_checks::is_checking; }
+
 }  // namespace torch_xla_triton::tensors
 
 void torch_xla_triton::python::BindArgumentChecks(pybind11::module_& module) {

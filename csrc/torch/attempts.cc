@@ -15,6 +15,7 @@
 #include "csrc/torch/positions.h"
 #include "csrc/torch/split.h"
 #include "csrc/torch/wrappers.h"
+#include "csrc/torch/traces.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -248,6 +249,7 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
                                std::optional<EndingHolders> of_part) {
   Attempt attempt(std::move(states), std::move(of_part));
   NoteGraph();
+  NoteUnrepeatable();
   ThisTracer()->runs_its_own = true;
   std::exception_ptr failure;
   try {

@@ -1,4 +1,5 @@
 #include "csrc/torch/edges.h"
+#include "csrc/torch/traces.h"
 
 #include <deque>
 
@@ -28,6 +29,7 @@ EdgeMark MarkOf(const std::shared_ptr<LazyState>& state, bool is_result) {
 }  // namespace
 
 void MarkEdge(const Tensor& value, bool is_result) {
+  NoteUnrepeatable();
   auto state = LazyStateOf(value);
   if (!state) return;
   if (HasEdges() && edge_marks.size() == kMaxEdges) edge_marks.pop_front();

@@ -8,6 +8,7 @@
 
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/value_labels.h"
+#include "csrc/torch/traces.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -179,6 +180,7 @@ void FollowPart(const Tensor& source, at::IntArrayRef starts, const Tensor& part
 }
 
 Tensor KnownValue(const Tensor& value) {
+  NoteUnrepeatable();
   std::shared_ptr<const Formula> formula = FormulaOf(value);
   if (!formula || !is_answer_allowed()) return {};
   Bare bare;

@@ -4,6 +4,7 @@
 #include <torch/csrc/lazy/backend/backend_interface.h>
 #include <torch/csrc/lazy/core/lazy_graph_executor.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 
@@ -23,7 +24,11 @@ inline const torch::lazy::LazyTensor* LazyTensorOf(const Tensor& value) {
     torch::lazy::LazyTensorPtr tensor;
   };
   const c10::TensorImpl& impl = *value.unsafeGetTensorImpl();
-  if (std::strcmp(typeid(impl).name(), "N9torch_xla13XLATensorImplE")) return nullptr;
+  static std::atomic<const std::type_info*> known_type = nullptr;
+  if (&typeid(impl) != known_type.load(std::memory_order_relaxed)) {
+    if (std::strcmp(typeid(impl).name(), "N9torch_xla13XLATensorImplE")) return nullptr;
+    known_type = &typeid(impl);
+  }
   return static_cast<const XlaImpl&>(impl).tensor.get();
 }
 
@@ -34,6 +39,8 @@ inline std::shared_ptr<LazyState> LazyStateOf(const Tensor& value) {
 
 // All of torch_xla 2.9's state of a value.
 struct XlaState : LazyState {
+  using LazyState::LazyState;
+
   std::shared_ptr<void> view;
   std::optional<at::ScalarType> type;
   std::shared_ptr<void> sharding;

@@ -63,12 +63,7 @@ void ConstructMarkedNode(torch::lazy::Node* node, torch::lazy::OpKind kind,
                          size_t output_count) {
   ConstructLazyNode(node, kind, operands, std::move(shapes), output_count);
   StampNode(*node, operands);
-  const at::Context& context = at::globalContext();
-  if (context.deterministicAlgorithms()) {
-    node->SetUserMetadata(everything_mark);
-  } else if (context.deterministicCuDNN()) {
-    node->SetUserMetadata(convolutions_mark);
-  }
+  MarkDeterminism(*node);
 }
 
 void CallInPython(const OperatorCall& call, pybind11::handle function) {
@@ -147,6 +142,15 @@ void DivertProduct(const std::string& name, pybind11::object function) {
 void DivertConvolution(const std::string& name, pybind11::object function) {
   Divert(name, std::move(function),
          [](at::ScalarType type) { return type == at::kFloat && !ConvolutionsMayUseTf32(); });
+}
+
+void MarkDeterminism(torch::lazy::Node& node) {
+  const at::Context& context = at::globalContext();
+  if (context.deterministicAlgorithms()) {
+    node.SetUserMetadata(everything_mark);
+  } else if (context.deterministicCuDNN()) {
+    node.SetUserMetadata(convolutions_mark);
+  }
 }
 
 void MarkDeterministicNodes(const std::string& path) {

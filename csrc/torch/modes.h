@@ -33,6 +33,8 @@ enum class Determinism { kNothing, kConvolutions, kEverything };
 // From then on, each lazy node remembers what was asked for when it was traced. `path` is
 // torch_xla's extension.
 void MarkDeterministicNodes(const std::string& path);
+// The same for a node that torch_xla's constructor has not made.
+void MarkDeterminism(torch::lazy::Node& node);
 // The most that any of a graph's nodes asks for. It is kept for `DeterminismOfLastGraph`.
 Determinism NoteDeterminism(const std::vector<const torch::lazy::Node*>& nodes);
 // torch_xla hashes a graph and then compiles it, one graph at a time.

@@ -32,6 +32,7 @@
 #include "csrc/torch/state_walk.h"
 #include "csrc/torch/value_labels.h"
 #include "csrc/torch/wrappers.h"
+#include "csrc/torch/repeats.h"
 
 namespace torch_xla_triton::python {
 namespace {
@@ -339,5 +340,6 @@ PYBIND11_MODULE(_tensors, module) {
   BindChecks(module);
   BindPadding(module);
   BindArgumentChecks(module);
+  BindRepeats(module);
   BindOptimizerLoops(module);
 }

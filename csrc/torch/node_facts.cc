@@ -1,9 +1,10 @@
 #include "csrc/torch/node_facts.h"
 
 #include <c10/util/flat_hash_map.h>
-#include <torch/csrc/lazy/core/ir_builder.h>
 
 #include <cstdio>
+
+#include "csrc/torch/xla_classes.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -22,22 +23,6 @@ struct Stamp {
 static_assert(sizeof(Stamp) == 4 && sizeof(torch::lazy::OpKind) == 4 && alignof(size_t) == 8);
 Stamp& StampOf(const Node& node) {
   return *reinterpret_cast<Stamp*>(const_cast<torch::lazy::OpKind*>(&node.op_) + 1);
-}
-
-// torch_xla's nodes keep their own hash and then their graph's, which for a leaf are equal.
-size_t FindHashes() {
-  constexpr size_t kFurthest = 1024;
-  torch::lazy::NodePtr leaf = torch::lazy::getIrBuilder()->MakeScalar(1, at::kFloat);
-  const torch::lazy::hash_t pair[] = {leaf->shapeHash(), leaf->shapeHash()};
-  size_t offset = sizeof(Node);
-  while (std::memcmp(reinterpret_cast<const char*>(leaf.get()) + offset, pair, sizeof(pair)))
-    TORCH_CHECK((offset += 8) < kFurthest, "torch_xla_triton needs PyPI's build of torch_xla.");
-  return offset;
-}
-
-torch::lazy::hash_t* HashesOf(const Node& node) {
-  static const size_t offset = FindHashes();
-  return reinterpret_cast<torch::lazy::hash_t*>(reinterpret_cast<uintptr_t>(&node) + offset);
 }
 
 // Only a node's description tells these facts, and it is slow to make.
@@ -93,6 +78,8 @@ void StampNode(Node& node, torch::lazy::OpList operands) {
   }
   StampOf(node) = stamp;
 }
+
+void Renumber(Node& node, uint64_t number) { StampOf(node).number = number; }
 
 uint32_t AgeOf(const Node& node) {
   return (nodes_traced - StampOf(node).number) % (1 << Stamp::kNumberBits);
@@ -177,10 +164,11 @@ const ShapeFacts& ShapeOf(const Node& node, size_t output) {
   return output < shapes.size() ? shapes[output] : unknown;
 }
 
-torch::lazy::hash_t OwnHash(const Node& node) { return HashesOf(node)[0]; }
+torch::lazy::hash_t OwnHash(const Node& node) { return WholeNode(node).own_hash; }
 
 void Rehash(const Node& node) {
-  auto& [own, whole] = *reinterpret_cast<torch::lazy::hash_t(*)[2]>(HashesOf(node));
+  const torch::lazy::hash_t& own = WholeNode(node).own_hash;
+  torch::lazy::hash_t& whole = WholeNode(node).graph_hash;
   uint32_t absent = StampOf(node).absent;
   // The old hash may make equal graphs differ, but it never makes different ones equal.
   torch::lazy::hash_t hash = absent == Stamp::kTooMany ? whole : own;
@@ -188,7 +176,7 @@ void Rehash(const Node& node) {
   for (size_t next = 0; next < node.operands_.size() || absent; absent >>= 1) {
     hash = torch::lazy::HashCombine(
         hash, absent & 1 ? torch::lazy::hash_t(static_cast<uint64_t>(torch::lazy::kNullOpt))
-                         : ValueAt(node, next++).hash());
+                         : node.operands_as_outputs_[next++].hash());
   }
   whole = hash;
 }

@@ -15,6 +15,8 @@ inline std::atomic<uint64_t> nodes_traced = 0;
 // For each new node that has operands. It keeps the node's place in that count, and which of its
 // optional operands are absent.
 void StampNode(Node& node, torch::lazy::OpList operands);
+// Gives a copy of such a node its own place.
+void Renumber(Node& node, uint64_t number);
 // How many nodes have been made since such a node. It wraps around.
 uint32_t AgeOf(const Node& node);
 

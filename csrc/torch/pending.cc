@@ -178,6 +178,8 @@ void Unregister(Arena* arena, LazyState* state) {
   makers.others.erase(state->unique_id);
 }
 
+void List(std::shared_ptr<LazyState> state) { Register(makers.arena, std::move(state)); }
+
 void Unlist(LazyState& state) { Unregister(makers.arena, &state); }
 
 int64_t Now() { return makers.now; }

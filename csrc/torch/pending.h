@@ -24,6 +24,8 @@ bool IsSyncedHere(const LazyState& state);
 void Register(Arena* arena, std::shared_ptr<LazyState> state);
 void Unregister(Arena* arena, LazyState* state);
 
+// Shows syncs a value that torch_xla has not made itself.
+void List(std::shared_ptr<LazyState> state);
 // Hides a value from all syncs.
 void Unlist(LazyState& state);
 

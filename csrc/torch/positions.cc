@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "csrc/torch/storage_notes.h"
+#include "csrc/torch/traces.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -98,10 +99,12 @@ const std::shared_ptr<StoragePositions>& PositionsOf(c10::StorageImpl& storage) 
 }
 
 bool CanMove(at::ScalarType type) {
+  NoteUnrepeatable();
   return position_mode != PositionMode::kFixed && moving_slices.are_possible(type);
 }
 
 bool Moves(StoragePositions* positions, const SliceUse& slice) {
+  NoteUnrepeatable();
   if (position_mode == PositionMode::kFixed || position_mode == PositionMode::kMoving)
     return CanMove(slice.type);
   if (slice_shapes.size() == kMaxShapes) ForgetPositions();

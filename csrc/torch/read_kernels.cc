@@ -11,6 +11,7 @@
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/known_values.h"
 #include "csrc/torch/wrappers.h"
+#include "csrc/torch/traces.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -72,6 +73,7 @@ void BroadcastToHost(const OperatorCall& call) {
 
 // torch_xla would compute the sources by itself, and by none of the rules of `Compute`.
 void Read(const std::vector<Tensor>& sources, const OperatorCall& call) {
+  NoteUnrepeatable();
   // Callers such as `numpy` hold the GIL, which a kernel on the host back end needs.
   WithoutGil waiting;
   if (before_next_read) std::exchange(before_next_read, nullptr)(sources);

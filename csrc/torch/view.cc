@@ -19,6 +19,7 @@
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/lazy_state.h"
 #include "csrc/torch/window.h"
+#include "csrc/torch/repeats.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -82,6 +83,19 @@ Tensor View::FromParent(const Tensor& source) const {
 }
 
 Tensor View::Derive(const Tensor& source) const {
+  if (kind != kReshape && kind != kPermute && kind != kExpand && !IsCut()) return Trace(source);
+  if (kind == kReshape && source.sizes() == geometry.sizes()) return source;
+  static const char function = 0;
+  Exclusive exclusive;
+  CallKey key(&function);
+  key.Add(uint64_t(kind));
+  key.Add(at::IntArrayRef(numbers));
+  key.Add(geometry.sizes());
+  key.Add(source);
+  return std::move(key.Call([&] { return Results{Trace(source)}; })[0]);
+}
+
+Tensor View::Trace(const Tensor& source) const {
   at::IntArrayRef sizes = geometry.sizes();
   switch (kind) {
     case kReshape:

@@ -91,6 +91,8 @@ struct View final : ViewMeta {
   int64_t id_of_base = -1;
 
  private:
+  // `Derive`, by means of the dispatcher.
+  Tensor Trace(const Tensor& source) const;
   bool HasParentsValue(const Tensor& base) const;
   Tensor Undo(const Tensor& base, const Tensor& changed) const;
   int64_t SliceEnd() const;

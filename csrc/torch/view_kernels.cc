@@ -13,6 +13,7 @@
 #include "csrc/torch/lazy_state.h"
 #include "csrc/torch/window.h"
 #include "csrc/torch/wrappers.h"
+#include "csrc/torch/repeats.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -283,7 +284,7 @@ void PlaceGradient(const OperatorCall& call, View::Kind kind) {
     if (part.sizes() != gradient.sizes() || !Window(step, step, whole).IsMoving()) return Tensor();
     return Window(step, step, at::zeros(whole.sizes(), gradient.options())).PutMoving(gradient);
   }();
-  placed.defined() ? call.Return(std::move(placed)) : call.PassOn();
+  placed.defined() ? call.Return(std::move(placed)) : PassOnOrRepeat(call);
 }
 
 }  // namespace

@@ -345,6 +345,16 @@ void LayOut(Wrapper& result, at::IntArrayRef strides, const std::string* unknown
   SetLayout(result, std::move(layout));
 }
 
+Tensor Wrapped(const Tensor& value, const Tensor& layout, const std::string* unknown_since) {
+  auto wrapper = c10::make_intrusive<Wrapper>(value);
+  if (layout.defined()) {
+    auto view = std::make_shared<View>(View::kLayout, nullptr, layout);
+    view->unknown_since = unknown_since;
+    SetLayout(*wrapper, std::move(view));
+  }
+  return Tensor(std::move(wrapper));
+}
+
 const Tensor& CurrentBase(const Wrapper& wrapper) {
   FunctionalStorageImpl& storage = StorageOf(wrapper);
   if (!storage.updates_.empty()) ApplyUpdates(&storage);

@@ -33,6 +33,9 @@ Tensor PaddedBase(const Wrapper& wrapper);
 // Gives a new result the strides that it would have on CUDA, which leave no gaps.
 void LayOut(Wrapper& result, at::IntArrayRef strides, const std::string* unknown_since = nullptr);
 
+// A new result, from its bare value. `layout` is a meta tensor, or undefined for a row-major one.
+Tensor Wrapped(const Tensor& value, const Tensor& layout, const std::string* unknown_since);
+
 // The storage's value, with every write applied.
 const Tensor& CurrentBase(const Wrapper& wrapper);
 // Lets XLA put the value `after` in the buffer of `before`.

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from torch_xla_triton import _tensors
 from torch_xla_triton.dispatch import kernels, registry
 from torch_xla_triton.dispatch.stages import Stage
 from torch_xla_triton.patching import Function, Origin
@@ -40,6 +41,7 @@ def _install(name: str) -> None:
 
 
 def call_checked(name: str, kernel: Function, *args: Any, **kwargs: Any) -> Any:
+    _tensors.note_unrepeatable()
     thread = checks.this_thread
     if thread.is_off:
         return kernel(*args, **kwargs)

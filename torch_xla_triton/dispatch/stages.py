@@ -12,6 +12,9 @@ class Stage(enum.Enum):
     CUDA_COPIES = enum.auto()
     LOCK = enum.auto()
 
+    # After those, at functionalization and at XLA's key. See Note [Repeated operators].
+    REPEAT = enum.auto()
+
     AUTOCAST = enum.auto()
     # At functionalization, or at the first key where another layer would take the call away.
     ARGUMENTS = enum.auto()

@@ -104,6 +104,7 @@ def off(is_off: bool = True) -> Iterator[None]:
 
 def require(wanted: Range) -> torch.Tensor:
     """Gives the range's carrier, to be used in its place. Autograd does not follow it."""
+    _tensors.note_unrepeatable()
     if this_thread.is_off or not wanted.values.numel():
         return wanted.carrier
     if not wanted.values.is_xla:
@@ -123,6 +124,7 @@ def _require_now(wanted: Range) -> None:
 
 def require_soon(wanted: Range) -> None:
     """Makes an assertion."""
+    _tensors.note_unrepeatable()
     if this_thread.is_off or not wanted.values.numel():
         return
     device = wanted.values.device

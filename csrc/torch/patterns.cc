@@ -1,0 +1,235 @@
+#include "csrc/torch/patterns.h"
+
+#include <c10/util/flat_hash_map.h>
+#include <malloc.h>
+#include <torch/csrc/lazy/core/config.h>
+#include <torch/csrc/lazy/core/metrics.h>
+
+#include <numeric>
+
+#include "csrc/linking/imports.h"
+#include "csrc/torch/modes.h"
+#include "csrc/torch/node_facts.h"
+#include "csrc/torch/pending.h"
+
+namespace torch_xla_triton::tensors {
+namespace {
+
+using torch::lazy::NodePtr;
+
+constexpr size_t kMaxInputPatterns = 4096;
+
+// A node's class does not tell its size. But `make_shared` has put it at the end of a block.
+size_t BytesOf(const NodePtr& node) {
+  auto* block = reinterpret_cast<char*>(node._M_refcount._M_pi);
+  size_t start = reinterpret_cast<char*>(node.get()) - block, size = malloc_usable_size(block);
+  return start < size ? size - start : 0;
+}
+
+// Has `allocate_shared` leave room behind its object.
+template <typename T>
+struct WithRoom {
+  using value_type = T;
+
+  WithRoom(size_t bytes, void** room) : bytes(bytes), room(room) {}
+  template <typename Other>
+  WithRoom(const WithRoom<Other>& other) : WithRoom(other.bytes, other.room) {}
+
+  T* allocate(size_t) {
+    constexpr size_t kStart = (sizeof(T) + 15) / 16 * 16;
+    auto* block = static_cast<char*>(::operator new(kStart + bytes));
+    *room = block + kStart;
+    return reinterpret_cast<T*>(block);
+  }
+  void deallocate(T* block, size_t) { ::operator delete(block); }
+
+  size_t bytes;
+  void** room;
+};
+
+// The fields that a copy has for itself. All others are the pattern's bytes, and never change.
+template <typename Visit>
+void ForOwnFields(XlaNode& node, Visit visit) {
+  if (IsInput(node)) visit(static_cast<XlaInputNode&>(node).buffer);
+  visit(node.user_metadata_);
+  visit(node.operands_);
+  visit(node.operands_as_outputs_);
+  visit(node.dynamic_dims);
+  visit(node.shardings);
+}
+
+// Stands in for a copy's destructor, which would free what is the pattern's.
+struct OwnerOfCopy {
+  ~OwnerOfCopy() {
+    ForOwnFields(*copy, [](auto& field) { std::destroy_at(&field); });
+  }
+
+  XlaNode* copy;
+  NodePtr pattern;
+};
+
+template <typename Object>
+void*& ClassOf(const Object& object) {
+  return *reinterpret_cast<void**>(const_cast<Object*>(&object));
+}
+
+// Stands in for the method with which a value makes the node of its buffer. Most of that one's time
+// goes into printing the shape, for its hash.
+torch::lazy::Value InputNode(const torch::lazy::LazyTensor* tensor,
+                             const torch::lazy::BackendDataPtr& buffer, bool is_read_only) {
+  struct Entry {
+    at::DimVector key;
+    NodePattern pattern;
+  };
+  static auto& entries = *new ska::flat_hash_map<uint64_t, Entry>;
+  const XlaShape& shape = static_cast<const XlaBuffer&>(*buffer).xla_shape;
+  std::optional<at::IntArrayRef> sizes = shape.Sizes();
+  if (!sizes || SizesMayBeDynamic() || FLAGS_torch_lazy_ir_debug)
+    return tensor->CreateTensorNode(buffer, is_read_only);
+
+  // A sharded buffer has another class.
+  at::DimVector key = {reinterpret_cast<int64_t>(ClassOf(*buffer)), shape.type};
+  key.append(sizes->begin(), sizes->end());
+  uint64_t digest = std::accumulate(key.begin(), key.end(), uint64_t(0), Mix);
+  auto found = entries.find(digest);
+  if (found == entries.end() || found->second.key != key) {
+    torch::lazy::Value made = tensor->CreateTensorNode(buffer, is_read_only);
+    if (!NodePattern::CanBeMadeOf(made.node) || !sizes->equals(ShapeOf(*made.node, 0).sizes)) return made;
+    if (entries.size() == kMaxInputPatterns) entries.clear();
+    entries.erase(digest);
+    found = entries.emplace(digest, Entry{key, NodePattern(std::move(made.node))}).first;
+    found->second.pattern.Detach();
+  }
+  buffer->SetInfo(std::make_shared<Executor::DeviceDataInfo>(tensor->GetUniqueId(), is_read_only));
+  return found->second.pattern.CopyInput(buffer);
+}
+
+}  // namespace
+
+bool NodePattern::CanBeMadeOf(const NodePtr& node) {
+  const XlaNode& whole = WholeNode(*node);
+  return BytesOf(node) >= sizeof(XlaNode) && whole.dynamic_dims.empty() && whole.shardings.empty();
+}
+
+NodePattern::NodePattern(NodePtr node) : node_(std::move(node)), bytes_(BytesOf(node_)) {}
+
+void NodePattern::Detach() {
+  node_->operands_.clear();
+  node_->operands_as_outputs_.clear();
+  if (IsInput(*node_)) static_cast<XlaInputNode&>(*node_).buffer = nullptr;
+}
+
+NodePtr NodePattern::Blank() const {
+  void* room;
+  auto owner = std::allocate_shared<OwnerOfCopy>(WithRoom<OwnerOfCopy>(bytes_, &room));
+  std::memcpy(room, static_cast<const void*>(node_.get()), bytes_);
+  XlaNode* copy = owner->copy = static_cast<XlaNode*>(room);
+  owner->pattern = node_;
+  ForOwnFields(*copy, [](auto& field) { new (&field) std::decay_t<decltype(field)>(); });
+  return NodePtr(owner, copy);
+}
+
+NodePtr NodePattern::Copy(const std::vector<torch::lazy::Value>& values,
+                          c10::ArrayRef<uint32_t> operands, uint64_t number) const {
+  NodePtr copy = Blank();
+  if (operands.empty()) return copy;
+  copy->operands_.reserve(operands.size());
+  copy->operands_as_outputs_.reserve(operands.size());
+  for (uint32_t operand : operands) {
+    copy->operands_.push_back(values[operand].node);
+    copy->operands_as_outputs_.emplace_back(values[operand].node.get(), values[operand].index);
+  }
+  Renumber(*copy, number);
+  Rehash(*copy);
+  MarkDeterminism(*copy);
+  return copy;
+}
+
+NodePtr NodePattern::CopyInput(torch::lazy::BackendDataPtr buffer) const {
+  NodePtr copy = Blank();
+  static_cast<XlaInputNode&>(*copy).buffer = std::move(buffer);
+  return copy;
+}
+
+bool ValuePattern::CanBeMadeOf(const XlaValue& value) {
+  const XlaState& state = WholeState(value);
+  return state.ir_value && !state.handle && !state.tensor_data && !state.view && !state.sharding &&
+         state.alias_id == state.unique_id && !value.tensor->base.defined() &&
+         !value.extra_meta_ && !value.requires_grad() && !IsSpmd(state.device);
+}
+
+ValuePattern::ValuePattern(const XlaValue& value)
+    : geometry_(c10::make_intrusive<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::XLA),
+                                                     value.dtype(), value.device())),
+      device_(WholeState(value).device),
+      logical_type_(WholeState(value).type),
+      generation_(WholeState(value).generation),
+      is_cloned_(WholeState(value).is_cloned),
+      has_own_type_(value.reserved_),
+      classes_{ClassOf(value), ClassOf(*value.tensor), ClassOf(WholeState(value))} {
+  geometry_->set_sizes_and_strides(value.sizes(), value.strides());
+}
+
+Tensor ValuePattern::Copy(torch::lazy::Value node) const {
+  const c10::TensorImpl& geometry = *geometry_;
+  const c10::Device place = *geometry.device_opt_;
+  auto state = std::make_shared<XlaState>(std::move(node), device_);
+  state->type = logical_type_;
+  state->alias_id = state->unique_id;
+  state->is_cloned = is_cloned_;
+  state->generation = generation_;
+
+  auto tensor = c10::make_intrusive<XlaTensor>(state);
+  tensor->state = state;
+  tensor->storage = c10::Storage({}, 0, c10::DataPtr(nullptr, place));
+
+  auto value = c10::make_intrusive<XlaValue>(
+      c10::DispatchKeySet({c10::DispatchKey::XLA, c10::DispatchKey::AutogradXLA}), geometry.dtype(),
+      place);
+  value->sizes_and_strides_ = geometry.sizes_and_strides_;
+  value->numel_ = geometry.numel_;
+  value->is_contiguous_ = geometry.is_contiguous_;
+  value->is_channels_last_ = geometry.is_channels_last_;
+  value->is_channels_last_contiguous_ = geometry.is_channels_last_contiguous_;
+  value->is_channels_last_3d_ = geometry.is_channels_last_3d_;
+  value->is_channels_last_3d_contiguous_ = geometry.is_channels_last_3d_contiguous_;
+  value->is_non_overlapping_and_dense_ = geometry.is_non_overlapping_and_dense_;
+  value->reserved_ = has_own_type_;
+  value->set_custom_sizes_strides(c10::TensorImpl::SizesStridesPolicy::CustomSizes);
+  at::IntArrayRef sizes = geometry.sizes_and_strides_.sizes_arrayref();
+  value->sym_sizes.assign(sizes.begin(), sizes.end());
+  value->generation = generation_;
+
+  // From here on they are torch_xla's, whose destructors free them.
+  ClassOf(*value) = classes_[0];
+  ClassOf(*tensor) = classes_[1];
+  ClassOf(*state) = classes_[2];
+  value->tensor = std::move(tensor);
+  List(std::move(state));
+  TORCH_LAZY_COUNTER("CreateXlaTensor", 1);
+  return Tensor(std::move(value));
+}
+
+const torch::lazy::Value* NodeOf(XlaValue& value) {
+  XlaState& state = WholeState(value);
+  if (state.view || state.sharding) return nullptr;
+  if (!state.ir_value) {
+    if (!state.handle) return nullptr;
+    auto* info = static_cast<Executor::DeviceDataInfo*>(state.handle->info());
+    state.ir_value = InputNode(value.tensor.get(), state.handle, info && info->read_only);
+    state.alias_id = state.unique_id;
+    state.is_cloned = false;
+    // Its sizes stay as they were.
+    if (value.generation == state.generation++) ++value.generation;
+  }
+  return WholeNode(*state.ir_value.node).shardings.empty() ? &state.ir_value : nullptr;
+}
+
+void MakeInputsAfterPatterns(const std::string& path) {
+  const char* method =
+      "_ZNK5torch4lazy10LazyTensor16CreateTensorNodeERKSt10shared_ptrINS0_11BackendDataEEb";
+  TORCH_CHECK(ReplaceImport(path, method, reinterpret_cast<void*>(InputNode)),
+              "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
+}
+
+}  // namespace torch_xla_triton::tensors

@@ -1,0 +1,218 @@
+#include "csrc/torch/repeats.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/lazy/core/config.h>
+#include <torch/csrc/lazy/core/metrics.h>
+
+#include "csrc/torch/argument_checks.h"
+#include "csrc/torch/exclusive.h"
+#include "csrc/torch/modes.h"
+
+namespace torch_xla_triton::tensors {
+namespace {
+
+constexpr size_t kMaxTraces = 1 << 13, kMaxSightings = 1 << 16, kMaxOperands = 64;
+// The first call is not worth a trace, since a number that changes makes each call a first one.
+// The second may still meet work that is done only once.
+constexpr int kFirstAttempt = 2, kLastAttempt = 4;
+
+struct KnownCall {
+  std::vector<uint64_t> key;
+  std::shared_ptr<const Trace> trace;
+};
+
+// By a key's digest. Never destroyed, since a thread may trace while the process ends.
+auto& known_calls = *new ska::flat_hash_map<uint64_t, KnownCall>;
+auto& sightings = *new ska::flat_hash_map<uint64_t, int>;
+std::atomic<bool> are_repeats_allowed = false;
+
+uint64_t DigestOf(c10::ArrayRef<uint64_t> words) {
+  uint64_t digest = 0;
+  for (uint64_t word : words) {
+    digest = (digest ^ word) * 0x9e3779b97f4a7c15;
+    digest = (digest ^ (digest >> 29)) + 1;
+  }
+  return digest;
+}
+
+bool IsWorthAttempt(uint64_t digest) {
+  if (sightings.size() == kMaxSightings) sightings.clear();
+  int& count = sightings[digest];
+  return count < kLastAttempt && ++count >= kFirstAttempt;
+}
+
+// On CUDA, such a tensor stands for a number.
+bool IsNumberOnHost(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kPlain({c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU,
+                                        c10::DispatchKey::ADInplaceOrView,
+                                        c10::DispatchKey::AutocastCPU});
+  return kPlain.isSupersetOf(tensor.key_set()) && tensor.is_cpu() && !tensor.dim() &&
+         tensor.itemsize() <= sizeof(uint64_t) && tensor.has_storage() && tensor.storage().data();
+}
+
+}  // namespace
+
+bool MayRepeat() {
+  return are_repeats_allowed && !FLAGS_torch_lazy_ir_debug && !SizesMayBeDynamic();
+}
+
+CallKey::CallKey(const void* function) : is_complete_(MayRepeat()) {
+  Add(reinterpret_cast<uintptr_t>(function));
+  Add(uint64_t(c10::InferenceMode::is_enabled()));
+}
+
+void CallKey::Add(at::IntArrayRef numbers) {
+  Add(numbers.size());
+  words_.append(numbers.begin(), numbers.end());
+}
+
+void CallKey::Add(const c10::IValue& argument) {
+  Add(uint64_t(argument.tag));
+  if (argument.isTensor()) {
+    Add(argument.toTensor());
+  } else if (argument.isInt()) {
+    Add(uint64_t(argument.toInt()));
+  } else if (argument.isDouble()) {
+    Add(c10::bit_cast<uint64_t>(argument.toDouble()));
+  } else if (argument.isBool()) {
+    Add(uint64_t(argument.toBool()));
+  } else if (argument.isList()) {
+    Add(argument.toListRef().size());
+    for (const c10::IValue& item : argument.toListRef()) Add(item);
+  } else if (argument.isString()) {
+    Add(argument.toStringView().size());
+    words_.append(argument.toStringView().begin(), argument.toStringView().end());
+  } else if (argument.isDevice()) {
+    named_device_ = argument.toDevice();
+  } else {
+    is_complete_ &= argument.isNone();
+  }
+}
+
+void CallKey::Add(const Tensor& tensor) {
+  if (!is_complete_) return;
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  Add(impl.key_set().raw_repr());
+  if (!tensor.defined()) return;
+  Add(uint64_t(tensor.scalar_type()) | impl.is_wrapped_number() << 8 | impl.requires_grad() << 9);
+  if (impl.key_set().has_any(c10::python_ks) || impl.has_named_tensor_meta() ||
+      tensor.is_complex()) {
+    is_complete_ = false;
+  } else if (Wrapper* wrapper = Followed(tensor)) {
+    wrapper->sync_();
+    const View* view = ViewOf(*wrapper);
+    Add(uint64_t(bool(view)));
+    if (view) {
+      Add(view->geometry.strides());
+      Add(reinterpret_cast<uintptr_t>(UnknownSince(*wrapper)));
+    }
+    XlaValue* value = WholeValue(wrapper->value_);
+    value ? AddValue(*value) : void(is_complete_ = false);
+  } else if (XlaValue* value = WholeValue(tensor)) {
+    AddValue(*value);
+  } else if ((is_complete_ = IsNumberOnHost(tensor))) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, tensor.const_data_ptr(), tensor.itemsize());
+    Add(bits);
+  }
+}
+
+void CallKey::AddValue(XlaValue& value) {
+  const torch::lazy::Value* node = NodeOf(value);
+  const c10::Device device = value.device_default();
+  is_complete_ = node && operands_.size() < kMaxOperands && device_.value_or(device) == device;
+  if (!is_complete_) return;
+  device_ = device;
+  // A trace cannot tell two operands apart that are one.
+  auto first_equal = std::find_if(operands_.begin(), operands_.end(), [&](const auto& other) {
+    return other.node == node->node && other.index == node->index;
+  });
+  const XlaState& state = WholeState(value);
+  const bool is_known = value.get_backend_meta();
+  are_all_known_ &= is_known;
+  Add(uint64_t(first_equal - operands_.begin()) | uint64_t(XlaTypeOf(*node)) << 8 |
+      uint64_t(state.type.value_or(at::ScalarType::Undefined)) << 16 | uint64_t(is_known) << 24 |
+      uint64_t(uint8_t(state.device.type())) << 32 | uint64_t(state.device.ordinal()) << 40);
+  Add(value.sizes());
+  operands_.push_back(*node);
+}
+
+void CallKey::AddModes(c10::DispatchKeySet keys) {
+  const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
+  // A mode has to see the operators that this one calls.
+  constexpr c10::DispatchKeySet kOfModes =
+      c10::python_ks | c10::DispatchKeySet({c10::DispatchKey::FuncTorchDynamicLayerBackMode,
+                                            c10::DispatchKey::PreDispatch, c10::DispatchKey::Tracer});
+  is_complete_ &= !((keys | local.included_).raw_repr() & kOfModes.raw_repr()) &&
+                  !at::impl::torch_function_mode_enabled();
+  if (!is_complete_) return;
+  Add(keys.raw_repr());
+  Add(local.included_.raw_repr());
+  Add(local.excluded_.raw_repr());
+  uint64_t modes = OperatorModes();
+  for (bool flag : {at::GradMode::is_enabled(), at::globalContext().userEnabledCuDNN(),
+                    AreArgumentsChecked(), FLAGS_torch_lazy_all_numbers_special_scalars,
+                    FLAGS_torch_lazy_handle_special_scalars}) {
+    modes = modes << 1 | flag;
+  }
+  Add(modes << 8 | uint64_t(at::autocast::get_autocast_dtype(at::kXLA)));
+}
+
+Results CallKey::Call(c10::function_ref<Results()> trace_in_full) const {
+  // If the host knows all operands, it may know the result too. See Note [Known values].
+  if (!is_complete_ || are_all_known_ || named_device_.value_or(*device_) != device_)
+    return trace_in_full();
+  const uint64_t digest = DigestOf(words_);
+  if (auto found = known_calls.find(digest); found != known_calls.end()) {
+    if (!c10::ArrayRef(found->second.key).equals(words_)) return trace_in_full();
+    TORCH_LAZY_COUNTER("TritonRepeatedOperators", 1);
+    return found->second.trace->Repeat(operands_);
+  }
+  if (!IsWorthAttempt(digest)) return trace_in_full();
+  Tracing tracing;
+  Results results = trace_in_full();
+  if (auto trace = Trace::Take(tracing, operands_, results)) {
+    if (known_calls.size() == kMaxTraces) known_calls.clear();
+    known_calls[digest] = {{words_.begin(), words_.end()}, std::move(trace)};
+    sightings.erase(digest);
+  }
+  return results;
+}
+
+void PassOnOrRepeat(const OperatorCall& call) {
+  if (!call.keys.has_backend(c10::BackendComponent::XLABit)) return call.PassOn();
+  Exclusive exclusive;
+  CallKey key(&call.before);
+  key.AddModes(call.keys);
+  for (size_t i = 0; i < call.size(); ++i) key.Add(call[i]);
+  Results results = key.Call([&] {
+    call.PassOn();
+    Results given;
+    // A kernel in Python gives None for a result that was not asked for.
+    for (size_t i = 0; i < call.size(); ++i)
+      given.push_back(call[i].isNone() ? Tensor() : call[i].toTensor());
+    return given;
+  });
+  call.stack.resize(call.first);
+  for (Tensor& result : results) call.stack.emplace_back(std::move(result));
+}
+
+}  // namespace torch_xla_triton::tensors
+
+void torch_xla_triton::python::BindRepeats(pybind11::module_& module) {
+  using namespace tensors;
+  module.def("prepare_repeats", [](const std::string& path) {
+    Tracing::WatchNumbers(path);
+    MakeInputsAfterPatterns(path);
+  });
+  module.def("repeat_calls", [](const std::string& name, const std::string& key) {
+    Override(name, c10::parseDispatchKey(key), PassOnOrRepeat);
+  });
+  module.def("allow_repeats", [](bool is_allowed) { are_repeats_allowed = is_allowed; });
+  module.attr("note_unrepeatable") = Builtin<0>("note_unrepeatable", [] {
+    NoteUnrepeatable();
+    return py::none();
+  });
+}
