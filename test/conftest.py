@@ -75,6 +75,8 @@ def nothing_learned():
     """Similar slices or graphs in different tests would pass for one that keeps changing."""
     _tensors.forget_positions()
     _tensors.forget_variation()
+    # A test may have changed what a layer does.
+    _tensors.forget_repeats()
 
 
 # The helpers that read results compile a graph for every test, which is no cause for a warning.

@@ -135,6 +135,7 @@ def repeat_calls(name: str, key: str) -> None:
     """Installs the layer of Note [Repeated operators]."""
 
 def allow_repeats(is_allowed: bool) -> None: ...
+def forget_repeats() -> None: ...
 def note_unrepeatable() -> None:
     """The operators that this thread is inside depend on more than their arguments and modes."""
 

@@ -99,8 +99,9 @@ PyObject* GuardEntry(PyObject* self, void* first, void* second, void* third) {
 }  // namespace
 
 void Exclusive::Acquire() {
+  if (lock_depth++) return;
   has_used_xla = true;
-  if (lock_depth++ || is_forked || the_lock.try_lock()) return;
+  if (is_forked || the_lock.try_lock()) return;
   // The thread that has the lock may need the GIL before it lets go.
   WithoutGil waiting;
   the_lock.lock();

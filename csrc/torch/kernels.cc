@@ -2,6 +2,8 @@
 
 #include <torch/library.h>
 
+#include <map>
+
 namespace torch_xla_triton::tensors {
 namespace {
 
@@ -32,9 +34,10 @@ std::vector<std::tuple<std::string, std::string, std::string>> TakeOverrides() {
 }
 
 c10::OperatorHandle FindOperator(const std::string& name) {
+  if (name.find("::") == name.npos) return FindOperator("aten::" + name);
   size_t dot = std::min(name.find('.'), name.size());
   std::string overload = name.substr(std::min(dot + 1, name.size()));
-  return c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name.substr(0, dot)).c_str(),
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(),
                                                         overload.c_str());
 }
 
@@ -42,9 +45,12 @@ void Override(const std::string& name, c10::DispatchKey key,
               std::function<void(const OperatorCall&)> kernel, const char* file) {
   overrides.emplace_back(name, c10::toString(key), file);
   // Never destroyed, since that would take the kernels away.
-  static auto& library =
-      *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  static auto& libraries = *new std::map<std::string, torch::Library>;
   c10::OperatorHandle op = FindOperator(name);
+  std::string space(*op.operator_name().getNamespace());
+  torch::Library& library =
+      libraries.try_emplace(space, torch::Library::IMPL, space, std::nullopt, __FILE__, __LINE__)
+          .first->second;
   auto functor =
       std::make_unique<Kernel>(op.getComputedKernelForDispatchKey(key), std::move(kernel));
   Quiet quiet;

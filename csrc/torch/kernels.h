@@ -28,7 +28,7 @@ struct OperatorCall {
   }
 };
 
-// `name` is such as "sum" or "sum.dim_IntList".
+// `name` is such as "sum" or "sum.dim_IntList", or starts with a namespace other than PyTorch's.
 c10::OperatorHandle FindOperator(const std::string& name);
 void Override(const std::string& name, c10::DispatchKey key,
               std::function<void(const OperatorCall&)> kernel, const char* file = __builtin_FILE());

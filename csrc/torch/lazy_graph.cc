@@ -6,13 +6,11 @@
 #include "csrc/torch/boundaries.h"
 #include "csrc/torch/lazy_state.h"
 #include "csrc/torch/method_tables.h"
+#include "csrc/torch/call_patterns.h"
+#include "csrc/torch/xla_classes.h"
 
 namespace torch_xla_triton::python {
 namespace {
-
-// Whether a value's XLA type is known to match its dtype. Only Caffe2 had a use for this flag.
-bool HasOwnType(const Tensor& value) { return value.unsafeGetTensorImpl()->reserved_; }
-void NoteOwnType(const Tensor& value) { value.unsafeGetTensorImpl()->reserved_ = true; }
 
 // torch_xla's binding makes a shallow copy of each result of a node, and a Python object of the
 // copy. That doubles the cost of a result. So we replace the method that copies: it takes the
@@ -93,23 +91,34 @@ LazyGraph::LazyGraph(const py::kwargs& given)
       add_node_(given["add_node"]),
       add_and_run_node_(given["add_and_run_node"]) {}
 
+py::object LazyGraph::TypeNameOf(py::handle operand) const {
+  // By XLA's number for the type. Never destroyed, since it holds objects of Python's.
+  static auto& names = *new std::array<py::object, 64>;
+  const tensors::XlaValue* value = tensors::WholeValue(ValueOf(operand));
+  std::optional<size_t> type = value ? tensors::XlaTypeOf(*value) : std::nullopt;
+  if (!type || *type >= names.size()) return Call(element_type_, operand);
+  if (!names[*type]) names[*type] = Call(element_type_, operand);
+  return names[*type];
+}
+
 std::vector<Tensor> LazyGraph::Add(py::handle computation, py::handle type_names,
                                    py::list operands) const {
   if (operands.size() != py::len(type_names)) throw py::value_error("wrong number of operands");
   tensors::BeforeOperator();
-  tensors::States without_node;
+  std::vector<Tensor> values;
+  values.reserve(operands.size());
   for (size_t i = 0; i < operands.size(); ++i) {
-    py::handle operand = PyList_GET_ITEM(operands.ptr(), i);
-    if (const Tensor& value = ValueOf(operand); HasOwnType(value)) {
-      auto state = tensors::LazyStateOf(value);
-      if (state && !state->ir_value) without_node.push_back(std::move(state));
-      continue;
-    }
-    if (py::handle name = Item(type_names, i); Call(element_type_, operand).equal(name)) {
-      NoteOwnType(ValueOf(operand));
-    } else {
+    py::handle name = Item(type_names, i);
+    if (py::handle operand = PyList_GET_ITEM(operands.ptr(), i); !TypeNameOf(operand).equal(name))
       operands[i] = Call(convert_, operand, name);
-    }
+    values.push_back(ValueOf(PyList_GET_ITEM(operands.ptr(), i)));
+  }
+  if (auto results = tensors::RepeatCall(operation_, computation, values)) return *std::move(results);
+
+  tensors::States without_node;
+  for (const Tensor& value : values) {
+    auto state = tensors::LazyStateOf(value);
+    if (state && !state->ir_value) without_node.push_back(std::move(state));
   }
   // Never destroyed, since the method stays replaced.
   static const auto& catcher = *new ResultCatcher(ValueOf(operands[0]));
@@ -118,14 +127,10 @@ std::vector<Tensor> LazyGraph::Add(py::handle computation, py::handle type_names
     tensors::KeepingSizes same_sizes(without_node);
     return Call(add_node_, operation_, operands, computation);
   };
-  std::vector<Tensor> results =
-      IsTrue(Call(in_eager_mode_))
-          ? UnpackAll(Call(add_and_run_node_, operation_, operands, computation))
-          : catcher.ResultsOf(add_node);
-  for (const Tensor& result : results) {
-    // An integer may be unsigned, which torch_xla does not say.
-    if (result.is_floating_point()) NoteOwnType(result);
-  }
+  if (IsTrue(Call(in_eager_mode_)))
+    return UnpackAll(Call(add_and_run_node_, operation_, operands, computation));
+  std::vector<Tensor> results = catcher.ResultsOf(add_node);
+  tensors::NoteCall(operation_, computation, results);
   return results;
 }
 

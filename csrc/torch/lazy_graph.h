@@ -27,6 +27,9 @@ class LazyGraph {
   std::vector<Tensor> Add(py::handle computation, py::handle type_names, py::list operands) const;
 
  private:
+  // Such as "bf16". It may differ from the dtype.
+  py::object TypeNameOf(py::handle operand) const;
+
   py::object operation_, element_type_, convert_, in_eager_mode_, add_node_, add_and_run_node_;
 };
 

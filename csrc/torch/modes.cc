@@ -29,9 +29,9 @@ class Tf32Setting {
   explicit Tf32Setting(const char* kind) : kind_(kind) {}
 
   bool IsAllowed() {
-    std::string own = Own();
     std::lock_guard lock(mutex_);
-    if (own != overridden_) override_.reset();
+    const std::string& own = Own();
+    if (override_ && own != overridden_) override_.reset();
     return override_.value_or(own == "tf32");
   }
 
@@ -43,9 +43,25 @@ class Tf32Setting {
 
  private:
   // `allow_tf32` and `set_float32_matmul_precision` write this too.
-  std::string Own() const { return at::globalContext().float32Precision("cuda", kind_); }
+  const std::string& Own() {
+    // Each call of an operator asks, and PyTorch's own answer takes many lookups.
+    if (sources_.empty()) {
+      auto& settings = at::globalContext().fp32_precision;
+      for (auto [backend, kind] : {std::pair("cuda", kind_), {"cuda", "all"}, {"generic", "all"}})
+        sources_.emplace_back(&settings.at(backend).at(kind), "");
+    }
+    for (auto& [source, seen] : sources_) {
+      if (*source == seen) continue;
+      seen = *source;
+      own_ = at::globalContext().float32Precision("cuda", kind_);
+    }
+    return own_;
+  }
 
-  std::string kind_, overridden_;
+  const char* kind_;
+  // The settings that `own_` follows from, and what each was then.
+  std::vector<std::pair<const std::string*, std::string>> sources_;
+  std::string own_, overridden_;
   std::optional<bool> override_;
   std::mutex mutex_;
 };

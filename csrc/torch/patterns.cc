@@ -1,16 +1,14 @@
 #include "csrc/torch/patterns.h"
 
-#include <c10/util/flat_hash_map.h>
 #include <malloc.h>
 #include <torch/csrc/lazy/core/config.h>
 #include <torch/csrc/lazy/core/metrics.h>
-
-#include <numeric>
 
 #include "csrc/linking/imports.h"
 #include "csrc/torch/modes.h"
 #include "csrc/torch/node_facts.h"
 #include "csrc/torch/pending.h"
+#include "csrc/torch/words.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -18,6 +16,8 @@ namespace {
 using torch::lazy::NodePtr;
 
 constexpr size_t kMaxInputPatterns = 4096;
+
+std::atomic<bool> are_patterns_allowed = false;
 
 // A node's class does not tell its size. But `make_shared` has put it at the end of a block.
 size_t BytesOf(const NodePtr& node) {
@@ -77,34 +77,35 @@ void*& ClassOf(const Object& object) {
 // goes into printing the shape, for its hash.
 torch::lazy::Value InputNode(const torch::lazy::LazyTensor* tensor,
                              const torch::lazy::BackendDataPtr& buffer, bool is_read_only) {
-  struct Entry {
-    at::DimVector key;
-    NodePattern pattern;
-  };
-  static auto& entries = *new ska::flat_hash_map<uint64_t, Entry>;
+  static auto& patterns = *new ByWords<NodePattern>(kMaxInputPatterns);
   const XlaShape& shape = static_cast<const XlaBuffer&>(*buffer).xla_shape;
   std::optional<at::IntArrayRef> sizes = shape.Sizes();
-  if (!sizes || SizesMayBeDynamic() || FLAGS_torch_lazy_ir_debug)
-    return tensor->CreateTensorNode(buffer, is_read_only);
+  if (!sizes || !MayUsePatterns()) return tensor->CreateTensorNode(buffer, is_read_only);
 
   // A sharded buffer has another class.
-  at::DimVector key = {reinterpret_cast<int64_t>(ClassOf(*buffer)), shape.type};
-  key.append(sizes->begin(), sizes->end());
-  uint64_t digest = std::accumulate(key.begin(), key.end(), uint64_t(0), Mix);
-  auto found = entries.find(digest);
-  if (found == entries.end() || found->second.key != key) {
+  Words key;
+  key.Add(reinterpret_cast<uintptr_t>(ClassOf(*buffer)));
+  key.Add(uint64_t(shape.type));
+  key.Add(*sizes);
+  const NodePattern* pattern = patterns.Find(key);
+  if (!pattern) {
     torch::lazy::Value made = tensor->CreateTensorNode(buffer, is_read_only);
     if (!NodePattern::CanBeMadeOf(made.node) || !sizes->equals(ShapeOf(*made.node, 0).sizes)) return made;
-    if (entries.size() == kMaxInputPatterns) entries.clear();
-    entries.erase(digest);
-    found = entries.emplace(digest, Entry{key, NodePattern(std::move(made.node))}).first;
-    found->second.pattern.Detach();
+    NodePattern detached(std::move(made.node));
+    detached.Detach();
+    pattern = &patterns.Put(key, std::move(detached));
   }
   buffer->SetInfo(std::make_shared<Executor::DeviceDataInfo>(tensor->GetUniqueId(), is_read_only));
-  return found->second.pattern.CopyInput(buffer);
+  return pattern->CopyInput(buffer);
 }
 
 }  // namespace
+
+void AllowPatterns(bool is_allowed) { are_patterns_allowed = is_allowed; }
+
+bool MayUsePatterns() {
+  return are_patterns_allowed && !FLAGS_torch_lazy_ir_debug && !SizesMayBeDynamic();
+}
 
 bool NodePattern::CanBeMadeOf(const NodePtr& node) {
   const XlaNode& whole = WholeNode(*node);
@@ -165,7 +166,6 @@ ValuePattern::ValuePattern(const XlaValue& value)
       logical_type_(WholeState(value).type),
       generation_(WholeState(value).generation),
       is_cloned_(WholeState(value).is_cloned),
-      has_own_type_(value.reserved_),
       classes_{ClassOf(value), ClassOf(*value.tensor), ClassOf(WholeState(value))} {
   geometry_->set_sizes_and_strides(value.sizes(), value.strides());
 }
@@ -194,7 +194,6 @@ Tensor ValuePattern::Copy(torch::lazy::Value node) const {
   value->is_channels_last_3d_ = geometry.is_channels_last_3d_;
   value->is_channels_last_3d_contiguous_ = geometry.is_channels_last_3d_contiguous_;
   value->is_non_overlapping_and_dense_ = geometry.is_non_overlapping_and_dense_;
-  value->reserved_ = has_own_type_;
   value->set_custom_sizes_strides(c10::TensorImpl::SizesStridesPolicy::CustomSizes);
   at::IntArrayRef sizes = geometry.sizes_and_strides_.sizes_arrayref();
   value->sym_sizes.assign(sizes.begin(), sizes.end());

@@ -6,6 +6,10 @@
 
 namespace torch_xla_triton::tensors {
 
+// Not while torch_xla has to see each node or value that is made.
+void AllowPatterns(bool is_allowed);
+bool MayUsePatterns();
+
 // A node that is in no graph. Its copies have its class, and share its shape and attributes.
 class NodePattern {
  public:
@@ -44,7 +48,7 @@ class ValuePattern {
   torch::lazy::BackendDevice device_;
   std::optional<at::ScalarType> logical_type_;
   size_t generation_;
-  bool is_cloned_, has_own_type_;
+  bool is_cloned_;
   // The method tables of the value, its tensor and its state.
   std::array<void*, 3> classes_;
 };

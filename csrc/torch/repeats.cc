@@ -18,24 +18,10 @@ constexpr size_t kMaxTraces = 1 << 13, kMaxSightings = 1 << 16, kMaxOperands = 6
 // The second may still meet work that is done only once.
 constexpr int kFirstAttempt = 2, kLastAttempt = 4;
 
-struct KnownCall {
-  std::vector<uint64_t> key;
-  std::shared_ptr<const Trace> trace;
-};
-
-// By a key's digest. Never destroyed, since a thread may trace while the process ends.
-auto& known_calls = *new ska::flat_hash_map<uint64_t, KnownCall>;
+// Never destroyed, since a thread may trace while the process ends.
+auto& traces = *new ByWords<std::shared_ptr<const Trace>>(kMaxTraces);
+// By a key's digest.
 auto& sightings = *new ska::flat_hash_map<uint64_t, int>;
-std::atomic<bool> are_repeats_allowed = false;
-
-uint64_t DigestOf(c10::ArrayRef<uint64_t> words) {
-  uint64_t digest = 0;
-  for (uint64_t word : words) {
-    digest = (digest ^ word) * 0x9e3779b97f4a7c15;
-    digest = (digest ^ (digest >> 29)) + 1;
-  }
-  return digest;
-}
 
 bool IsWorthAttempt(uint64_t digest) {
   if (sightings.size() == kMaxSightings) sightings.clear();
@@ -52,20 +38,21 @@ bool IsNumberOnHost(const Tensor& tensor) {
          tensor.itemsize() <= sizeof(uint64_t) && tensor.has_storage() && tensor.storage().data();
 }
 
+// Autograd has to see each operator that a layer above it calls, if it is to follow them.
+void RepeatWithoutGradients(const OperatorCall& call) {
+  auto has_tangent = [](const c10::IValue& argument) {
+    return argument.isTensor() && argument.toTensor()._fw_grad(/*level=*/0).defined();
+  };
+  bool is_followed = at::GradMode::is_enabled() ||
+                     std::any_of(call.stack.begin() + call.first, call.stack.end(), has_tangent);
+  is_followed ? call.PassOn() : PassOnOrRepeat(call);
+}
+
 }  // namespace
 
-bool MayRepeat() {
-  return are_repeats_allowed && !FLAGS_torch_lazy_ir_debug && !SizesMayBeDynamic();
-}
-
-CallKey::CallKey(const void* function) : is_complete_(MayRepeat()) {
+CallKey::CallKey(const void* function) : is_complete_(MayUsePatterns()) {
   Add(reinterpret_cast<uintptr_t>(function));
   Add(uint64_t(c10::InferenceMode::is_enabled()));
-}
-
-void CallKey::Add(at::IntArrayRef numbers) {
-  Add(numbers.size());
-  words_.append(numbers.begin(), numbers.end());
 }
 
 void CallKey::Add(const c10::IValue& argument) {
@@ -82,8 +69,13 @@ void CallKey::Add(const c10::IValue& argument) {
     Add(argument.toListRef().size());
     for (const c10::IValue& item : argument.toListRef()) Add(item);
   } else if (argument.isString()) {
-    Add(argument.toStringView().size());
-    words_.append(argument.toStringView().begin(), argument.toStringView().end());
+    std::string_view text = argument.toStringView();
+    Add(text.size());
+    for (size_t start = 0; start < text.size(); start += sizeof(uint64_t)) {
+      uint64_t word = 0;
+      text.copy(reinterpret_cast<char*>(&word), sizeof(word), start);
+      Add(word);
+    }
   } else if (argument.isDevice()) {
     named_device_ = argument.toDevice();
   } else {
@@ -164,19 +156,16 @@ Results CallKey::Call(c10::function_ref<Results()> trace_in_full) const {
   // If the host knows all operands, it may know the result too. See Note [Known values].
   if (!is_complete_ || are_all_known_ || named_device_.value_or(*device_) != device_)
     return trace_in_full();
-  const uint64_t digest = DigestOf(words_);
-  if (auto found = known_calls.find(digest); found != known_calls.end()) {
-    if (!c10::ArrayRef(found->second.key).equals(words_)) return trace_in_full();
+  if (const auto* trace = traces.Find(*this)) {
     TORCH_LAZY_COUNTER("TritonRepeatedOperators", 1);
-    return found->second.trace->Repeat(operands_);
+    return (*trace)->Repeat(operands_);
   }
-  if (!IsWorthAttempt(digest)) return trace_in_full();
+  if (!IsWorthAttempt(digest())) return trace_in_full();
   Tracing tracing;
   Results results = trace_in_full();
   if (auto trace = Trace::Take(tracing, operands_, results)) {
-    if (known_calls.size() == kMaxTraces) known_calls.clear();
-    known_calls[digest] = {{words_.begin(), words_.end()}, std::move(trace)};
-    sightings.erase(digest);
+    traces.Put(*this, std::move(trace));
+    sightings.erase(digest());
   }
   return results;
 }
@@ -187,14 +176,18 @@ void PassOnOrRepeat(const OperatorCall& call) {
   CallKey key(&call.before);
   key.AddModes(call.keys);
   for (size_t i = 0; i < call.size(); ++i) key.Add(call[i]);
+  const bool gives_list = call.op.schema().returns()[0].type()->kind() == c10::TypeKind::ListType;
   Results results = key.Call([&] {
     call.PassOn();
     Results given;
     // A kernel in Python gives None for a result that was not asked for.
-    for (size_t i = 0; i < call.size(); ++i)
-      given.push_back(call[i].isNone() ? Tensor() : call[i].toTensor());
+    for (const c10::IValue& result :
+         gives_list ? call[0].toListRef() : c10::ArrayRef(call.stack).slice(call.first)) {
+      given.push_back(result.isNone() ? Tensor() : result.toTensor());
+    }
     return given;
   });
+  if (gives_list) return call.Return(c10::List<Tensor>(at::TensorList(results)));
   call.stack.resize(call.first);
   for (Tensor& result : results) call.stack.emplace_back(std::move(result));
 }
@@ -208,9 +201,14 @@ void torch_xla_triton::python::BindRepeats(pybind11::module_& module) {
     MakeInputsAfterPatterns(path);
   });
   module.def("repeat_calls", [](const std::string& name, const std::string& key) {
-    Override(name, c10::parseDispatchKey(key), PassOnOrRepeat);
+    Override(name, c10::parseDispatchKey(key),
+             key == "AutogradXLA" ? RepeatWithoutGradients : PassOnOrRepeat);
   });
-  module.def("allow_repeats", [](bool is_allowed) { are_repeats_allowed = is_allowed; });
+  module.def("allow_repeats", AllowPatterns);
+  DefineLocked(module, "forget_repeats", [] {
+    traces.Clear();
+    sightings.clear();
+  });
   module.attr("note_unrepeatable") = Builtin<0>("note_unrepeatable", [] {
     NoteUnrepeatable();
     return py::none();

@@ -6,17 +6,17 @@
 
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/traces.h"
+#include "csrc/torch/words.h"
 
 namespace torch_xla_triton::tensors {
 
 // All that decides what a call adds to the graph. It needs the lock of exclusive.h.
-class CallKey {
+class CallKey : public Words {
  public:
   // `function` is the address of anything that stands for what is called.
   explicit CallKey(const void* function);
 
-  void Add(uint64_t word) { words_.push_back(word); }
-  void Add(at::IntArrayRef numbers);
+  using Words::Add;
   void Add(const c10::IValue& argument);
   // A wrapper gets its value.
   void Add(const Tensor& tensor);
@@ -29,7 +29,6 @@ class CallKey {
  private:
   void AddValue(XlaValue& value);
 
-  c10::SmallVector<uint64_t, 48> words_;
   Operands operands_;
   std::optional<c10::Device> device_, named_device_;
   // False once it has met something that it cannot describe.
@@ -39,9 +38,6 @@ class CallKey {
 
 // `call.PassOn()`, for an operator that writes nothing and gives only new tensors.
 void PassOnOrRepeat(const OperatorCall& call);
-
-// Whether calls may be repeated at all, as far as torch_xla's settings go.
-bool MayRepeat();
 
 }  // namespace torch_xla_triton::tensors
 

@@ -3,6 +3,7 @@
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/fingerprint.h"
 #include "csrc/torch/wrappers.h"
+#include "csrc/torch/traces.h"
 
 namespace torch_xla_triton::python {
 namespace {
@@ -84,6 +85,7 @@ struct Repeat {
       return false;
     }
 
+    tensors::NoteUnrepeatable();
     Call(count);
     py::handle positions = Item(variant, kInputs);
     py::list operands;

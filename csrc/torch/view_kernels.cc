@@ -14,6 +14,7 @@
 #include "csrc/torch/window.h"
 #include "csrc/torch/wrappers.h"
 #include "csrc/torch/repeats.h"
+#include "csrc/torch/view_geometry.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -119,26 +120,16 @@ bool AreSame(const Tensor& first, const Tensor& second) {
 c10::SmallVector<ViewPtr, 1> Views(const c10::OperatorHandle& op, const OperatorCall& call,
                                    const Wrapper& source, Recipe recipe) {
   ViewPtr parent = SharedViewOf(source);
-  Tensor before = GeometryOf(source);
-  torch::jit::Stack stack(call.stack.begin() + call.first, call.stack.end());
-  stack[0] = before;
-  {
-    Bare bare;
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
-  }
+  const ViewGeometry geometry = GeometryOfViews(op, call, source);
+  const Tensor& before = geometry.source;
   c10::SmallVector<ViewPtr, 1> views;
   at::DimVector covered(before.dim());
-  auto add = [&](const Tensor& after) {
+  for (const Tensor& after : geometry.results) {
     Request request{source, parent, before, after, call, int64_t(views.size()), covered};
     bool is_deep = parent && parent->depth > kMaxDepth;
     views.push_back(AreSame(before, after) ? parent : (is_deep ? Anywhere : recipe)(request));
     for (int64_t dim = 0; recipe == Split && dim < after.dim(); ++dim)
       covered[dim] += after.size(dim);
-  };
-  if (stack[0].isTensor()) {
-    add(stack[0].toTensor());
-  } else {
-    for (const Tensor& after : stack[0].toTensorVector()) add(after);
   }
   return views;
 }
@@ -355,6 +346,14 @@ void InstallViewKernels() {
     Override(name, c10::DispatchKey::XLA,
              [kind = kind](const OperatorCall& call) { PlaceGradient(call, kind); });
   }
+
+  // torch_xla's slice holds on to its source for `as_strided`, which has another kernel here.
+  Override("slice_copy.Tensor", c10::DispatchKey::XLA, [](const OperatorCall& call) {
+    call.PassOn();
+    const Wrapper* wrapper = Followed(call[0].toTensor());
+    if (XlaValue* value = WholeValue(wrapper ? wrapper->value_ : call[0].toTensor()))
+      value->tensor->base.reset();
+  });
 
   // torch_xla 2.9's kernel takes the values of the views that it ends with, without deriving them.
   Override("convolution_backward", c10::DispatchKey::XLA, [](const OperatorCall& call) {

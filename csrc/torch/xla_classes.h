@@ -89,4 +89,12 @@ inline XlaValue* WholeValue(const Tensor& value) {
 
 inline XlaState& WholeState(const XlaValue& value) { return WholeState(*value.tensor->state); }
 
+// Nothing for a value that is still on the host.
+inline std::optional<int32_t> XlaTypeOf(const XlaValue& value) {
+  const XlaState& state = WholeState(value);
+  if (state.view || (!state.handle && !state.ir_value)) return std::nullopt;
+  return state.handle ? static_cast<const XlaBuffer&>(*state.handle).xla_shape.type
+                      : XlaTypeOf(state.ir_value);
+}
+
 }  // namespace torch_xla_triton::tensors

@@ -44,6 +44,7 @@ def test_printing_an_operator(capsys):
     text = capsys.readouterr().out
     stages = re.findall(r"^  (\w+) at XLA: (\S+):\d+", text, re.MULTILINE)
     assert [stage for stage, _ in stages] == [
+        "REPEAT",
         "KNOWN_VALUES",
         "COMPLEX",
         "SCALARS",

@@ -13,8 +13,8 @@ the values of their tensors, and add the same nodes to the lazy graph.
    attributes and hash that torch_xla would have given it, so the graph is the same whether or not
    a call was repeated. See csrc/torch/patterns.h.
 
-That is right only for a call whose nodes follow from its key. So the operator has to be pointwise
-or listed here. A call still gets no trace if it uses a tensor that is not among its arguments, such
+That is right only for a call whose nodes follow from its key. So the operator has to be pointwise,
+listed here, or one of ops/. A call still gets no trace if it uses a tensor that is not among its arguments, such
 as the random state, or if it reads a value, uploads one, makes a check or asks whether a position
 moves. A layer that depends on any other state has to call `_tensors.note_unrepeatable`.
 """
@@ -41,11 +41,19 @@ _BESIDES_POINTWISE = """
     view_copy permute_copy expand_copy slice_copy.Tensor select_copy.int slice_scatter
     select_scatter
 """
+# A layer above autograd takes these apart, but a backward pass rarely needs their gradients.
+_REWRITTEN = "silu_backward mish_backward"
 # Layers at these stages choose by more than a call's key.
 _CHOOSING = (Stage.ROUTE, Stage.ASSERT, Stage.ACCELERATE)
 
+_own_operators: list[str] = []
 # What torch_xla is doing that has to see each new node or value.
 _watchers: set[str] = set()
+
+
+def add_own_operator(name: str) -> None:
+    """For an operator of ours, with its namespace, that gives new tensors or one list of them."""
+    _own_operators.append(name)
 
 
 @registry.sweep(Stage.REPEAT)
@@ -58,6 +66,10 @@ def _repeat_calls() -> None:
             _tensors.repeat_calls(name, "Functionalize")
             # An operator that writes in place gets here, and so do those that layers call.
             _tensors.repeat_calls(name, "XLA")
+    for name in _REWRITTEN.split():
+        _tensors.repeat_calls(name, "AutogradXLA")
+    for name in _own_operators:
+        _tensors.repeat_calls(name, "XLA")
 
 
 def _is_plain_pointwise(schema: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from triton.compiler import CompiledKernel
 
+from torch_xla_triton import _tensors
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.kernel.compiled import Kernel
 from torch_xla_triton.launch import (
@@ -44,6 +45,7 @@ class Launcher:
         """Launches a jit function or a `CompiledKernel`, and returns the compiled kernel."""
         if not driver.is_ours(args, kwargs):
             return self.tritons_run(target, *args, grid=grid, warmup=False, **kwargs)
+        _tensors.note_unrepeatable()  # Its site and its autotuner keep state.
         if fingerprint and not jit.has_source_hash(target):
             fingerprint = None
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_xla_triton import _C
+from torch_xla_triton.dispatch import repeats
 from torch_xla_triton.launch import device, torch_func
 from torch_xla_triton.patching import Function, leave_uncompiled
 from torch_xla_triton.runtime import backend
@@ -17,7 +18,8 @@ def define(schema: str, body: Function, empty_results: Function) -> Any:
     """`body` runs on XLA and CUDA tensors, and `empty_results` on a compiler's stand-ins.
 
     Both get every argument by position. `body` gives contiguous tensors, and none is a view of an
-    argument. On XLA it gets bare values (see Note [Views]), which `as_node` accepts.
+    argument. On XLA it gets bare values (see Note [Views]), which `as_node` accepts. A call like an
+    earlier one may not reach it at all: see Note [Repeated operators].
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
@@ -30,6 +32,7 @@ def define(schema: str, body: Function, empty_results: Function) -> Any:
         _library.impl(name, kernel, key)
     operator = getattr(torch.ops.torch_xla_triton, name).default
     torch.library.register_fake(operator, empty_results, lib=_library)
+    repeats.add_own_operator(operator.name())
     return operator
 
 
