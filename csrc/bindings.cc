@@ -18,6 +18,7 @@
 #include "csrc/ffi/legacy_handler.h"
 #include "csrc/ffi/mailbox.h"
 #include "csrc/pjrt/adapter.h"
+#include "csrc/pjrt/admission.h"
 #include "csrc/pjrt/early_results.h"
 #include "csrc/pjrt/failures.h"
 #include "csrc/pjrt/nccl.h"
@@ -250,6 +251,7 @@ void BindPlugin(py::module_& module) {
   module.def("explain_failures_with",
              [](py::function explain) { ExplainFailuresWith(WrapExplain(Callback(explain))); });
   module.def("take_failure", TakeFailure, ReleaseGil());
+  module.def("spin_while_running", SpinWhileRunning, ReleaseGil());
   module.def("early_downloads", EarlyDownloads);
   module.def("refuse_to_start", RefuseToStart);
   module.def("leave_plugin_to_parent", LeavePluginToParent);

@@ -23,6 +23,7 @@ using Sizes = std::vector<int64_t>;
 constexpr int64_t kAlignment = 256, kMaxPadding = 128 << 20;
 // Asking about a smaller upload would take a noticeable part of its time.
 constexpr int64_t kSmallUpload = 1 << 20;
+constexpr std::chrono::milliseconds kLongestSpin{2};
 
 struct Room {
   int64_t limit, free;
@@ -297,6 +298,12 @@ PJRT_Error* CountUntilDone(const PJRT_Api& plugin, PJRT_Event* done) {
   PJRT_Event_OnReady_Args args{PJRT_Event_OnReady_Args_STRUCT_SIZE, nullptr, done, count_down,
                                const_cast<PJRT_Api*>(&plugin)};
   return plugin.PJRT_Event_OnReady(&args);
+}
+
+void SpinWhileRunning() {
+  auto end = std::chrono::steady_clock::now() + kLongestSpin;
+  while ((programs.reservations || programs.running) && std::chrono::steady_clock::now() < end)
+    __builtin_ia32_pause();
 }
 
 int64_t LargestAllocation(const PJRT_Api& plugin, PJRT_Client* client) {

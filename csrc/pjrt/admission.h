@@ -37,6 +37,10 @@ QuickCheck QuickCheckOf(const PJRT_Api& plugin,
 // Follows an execution that has been queued, since it holds memory until it ends.
 PJRT_Error* CountUntilDone(const PJRT_Api& plugin, PJRT_Event* done);
 
+// Returns once no execution is left, or after a short time. It does not sleep, as CUDA's
+// `synchronize` does not, since waking up can take longer than a small graph runs.
+void SpinWhileRunning();
+
 // The largest buffer that each of a client's devices could still be given.
 int64_t LargestAllocation(const PJRT_Api& plugin, PJRT_Client* client);
 

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/lazy/core/ir_builder.h>
+#include <torch/csrc/lazy/core/metrics.h>
 
 #include <future>
 #include <map>
@@ -21,24 +22,49 @@ namespace torch_xla_triton::tensors {
 namespace {
 
 using Buffers = std::vector<torch::lazy::BackendDataPtr>;
-using Computation = std::weak_ptr<Executor::CachedComputation>;
+using Computation = std::weak_ptr<void>;
 
 SetExecutionRequest* set_execution_request = nullptr;
+
+struct KnownGraph {
+  QuickCheck quick_check;
+  // Whether its last execution was waited for before anything more was traced.
+  bool was_awaited = false;
+};
+
 // For each graph that has run and that torch_xla still keeps. Used under the lock of exclusive.h.
-auto& quick_checks = *new std::map<Computation, QuickCheck, std::owner_less<>>;
+auto& known_graphs = *new std::map<Computation, KnownGraph, std::owner_less<>>;
+// The last graph that was started, and the count of `nodes_traced` at that time.
+auto& last_start = *new std::pair<Computation, uint64_t>;
+bool may_queue_in_caller = false;
+
+// torch_xla's class leaves the base class's field empty, and has one of its own.
+Computation ComputationOf(const Executor::Async& async) {
+  struct XlaAsync : Executor::Async {
+    std::shared_ptr<void> computation;
+  };
+  return static_cast<const XlaAsync&>(async).computation;
+}
 
 void KeepQuickCheck(const Computation& computation, QuickCheck check) {
-  if (!check || !quick_checks.emplace(computation, std::move(check)).second) return;
-  for (auto entry = quick_checks.begin(); entry != quick_checks.end();)
-    entry = entry->first.expired() ? quick_checks.erase(entry) : std::next(entry);
+  if (!check || !known_graphs.emplace(computation, KnownGraph{std::move(check)}).second) return;
+  for (auto entry = known_graphs.begin(); entry != known_graphs.end();)
+    entry = entry->first.expired() ? known_graphs.erase(entry) : std::next(entry);
 }
 
 // A graph that has run before is mostly admitted here, with no wait for the thread that runs it.
 // Under SPMD, that thread still has to check the arguments' shards.
 Reservation AdmitAtOnce(const Executor::Async& async, const std::vector<int64_t>& kept) {
-  auto found = quick_checks.find(async.cached_computation);
-  if (found == quick_checks.end() || IsSpmd(async.device)) return nullptr;
-  return found->second(kept);
+  auto found = known_graphs.find(ComputationOf(async));
+  if (found == known_graphs.end() || IsSpmd(async.device)) return nullptr;
+  return found->second.quick_check(kept);
+}
+
+// Notes the start of a graph, and guesses whether its caller will wait for it.
+bool WillBeAwaited(const Computation& computation) {
+  last_start = {computation, nodes_traced};
+  auto found = known_graphs.find(computation);
+  return found != known_graphs.end() && std::exchange(found->second.was_awaited, false);
 }
 
 // One graph that this thread is about to start.
@@ -158,14 +184,16 @@ std::function<void()> Completer(torch::lazy::MultiWait* wait, std::function<void
   auto admission = std::make_shared<std::promise<QuickCheck>>();
   auto request = std::make_shared<ExecutionRequest>();
   request->kept = std::exchange(kept_parameters, {});
-  bool is_awaited = Attempt::current;
+  bool is_awaited = Attempt::current, is_queued_here = false;
   if (is_awaited) {
     Attempt::current->admission = admission->get_future();
-    Attempt::current->computation = async->cached_computation;
+    Attempt::current->computation = ComputationOf(*async);
     request->reservation = AdmitAtOnce(*async, request->kept);
     if (request->reservation) admission->set_value(nullptr);
+    is_queued_here =
+        WillBeAwaited(ComputationOf(*async)) && request->reservation && may_queue_in_caller;
   }
-  return wait->Completer([=, work = std::move(work)] {
+  std::function<void()> queue = wait->Completer([=, work = std::move(work)] {
     bool is_admitted = bool(request->reservation);
     request->on_admission = [&](QuickCheck check) {
       if (!std::exchange(is_admitted, true)) admission->set_value(std::move(check));
@@ -183,6 +211,16 @@ std::function<void()> Completer(torch::lazy::MultiWait* wait, std::function<void
       admission->set_exception(error);
     }
   });
+  if (!is_queued_here) return queue;
+  TORCH_LAZY_COUNTER("TritonGraphsQueuedByCaller", 1);
+  WithoutGil queueing;
+  queue();
+  return [] {};
+}
+
+// torch_xla asks for this with each result of a graph, and PyTorch's method builds a stream for it.
+std::string NameOfDevice(const torch::lazy::BackendDevice* device) {
+  return device->type_->toString() + std::to_string(device->ordinal());
 }
 
 std::string MessageOf(const std::exception& failure) {
@@ -224,8 +262,18 @@ void InstallAttempts(const std::string& torch_xla, const std::string& libtorch,
               "11BackendDataEESaIS8_EESA_S6_INS1_17CachedComputationEE",
           ConstructAsync);
   replace(torch_xla, "_ZN5torch4lazy9MultiWait9CompleterESt8functionIFvvEE", Completer);
+  replace(torch_xla, "_ZNK5torch4lazy13BackendDevice8toStringB5cxx11Ev", NameOfDevice);
   replace(libtorch, "_ZN2at17functionalization21FunctionalStorageImpl13apply_updatesEv",
           ApplyUpdates);
+}
+
+void AllowQueueingInCaller(bool is_allowed) { may_queue_in_caller = is_allowed; }
+
+void NoteWait() {
+  Exclusive exclusive;
+  auto found = known_graphs.find(last_start.first);
+  if (found != known_graphs.end() && last_start.second == nodes_traced)
+    found->second.was_awaited = true;
 }
 
 bool MayHaveChecks(const States& states) {

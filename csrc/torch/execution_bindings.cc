@@ -11,6 +11,7 @@
 #include "csrc/torch/history.h"
 #include "csrc/torch/lazy_graph.h"
 #include "csrc/torch/pending.h"
+#include "csrc/torch/attempts.h"
 
 namespace torch_xla_triton::python {
 namespace {
@@ -109,6 +110,12 @@ void BindExecution(py::module_& module) {
         }
         return results;
       });
+
+  DefineLocked(module, "allow_queueing_in_caller", AllowQueueingInCaller);
+  module.attr("note_wait") = Builtin<0>("note_wait", [] {
+    NoteWait();
+    return py::none();
+  });
 
   module.def("now", Now);
   module.def("last_settled", LastSettled);

@@ -12,6 +12,7 @@
 #include "csrc/torch/known_values.h"
 #include "csrc/torch/wrappers.h"
 #include "csrc/torch/traces.h"
+#include "csrc/torch/attempts.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -78,6 +79,7 @@ void Read(const std::vector<Tensor>& sources, const OperatorCall& call) {
   WithoutGil waiting;
   if (before_next_read) std::exchange(before_next_read, nullptr)(sources);
   Compute(sources);
+  NoteWait();
   call.PassOn();
 }
 

@@ -27,21 +27,23 @@ those that lie on its way, such as what autograd has saved, and those that follo
 products. A read of anything that a pending training step computes runs all that a sync would.
 """
 
+import functools
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
 from torch_xla_triton import _C, _tensors
 from torch_xla_triton.patching import Function, at_init, patch
+from torch_xla_triton.runtime import backend
 from torch_xla_triton.xla import graphs, xlac
 
 # Each computes its first argument, a tensor or a list of them.
 _READS = ("_xla_sync_multi", xlac.READ_ALL, "_unsafe_buffer_pointer", "_get_local_shards")
+_CORES_TO_SPIN = 4
 # Taken before steps/sync.py patches it.
-_sync = partial(xlac.BINDINGS._xla_sync_live_tensors, "", [])
+_sync = functools.partial(xlac.BINDINGS._xla_sync_live_tensors, "", [])
 
 
 def install(recover: Callable[[int], str], run_varying: Function) -> None:
@@ -55,6 +57,21 @@ def install(recover: Callable[[int], str], run_varying: Function) -> None:
         recover,
         run_varying,
     )
+    # With several GPUs, queueing changes the thread's CUDA device, and may wait for another thread.
+    _tensors.allow_queueing_in_caller(backend.current().on_gpu and len(_C.list_devices()) == 1)
+
+
+def prepare_to_wait() -> None:
+    """Comes before a wait for the device, which a small graph has then often no need of."""
+    _tensors.note_wait()
+    if _may_spin():
+        _C.spin_while_running()
+
+
+@functools.cache
+def _may_spin() -> bool:
+    """The threads that end an execution need cores too."""
+    return backend.current().on_gpu and len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
 
 
 def _sync_if_allowed(wait: bool) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch_xla_triton import _tensors
 from torch_xla_triton.device import sharing
 from torch_xla_triton.patching import Function, patch
+from torch_xla_triton.runtime import execution
 from torch_xla_triton.steps import training_steps
 from torch_xla_triton.xla import checks, random_state, xlac
 
@@ -22,7 +23,9 @@ def _end_step(step_marker: Function) -> Function:
             # The next step's graph must not depend on the draws of this one.
             random_state.end_step(xlac.with_index(torch.device(device or "xla")))
             _run_pending(partial(step_marker, device, *args, **kwargs))
-        checks.raise_failure(waits=bool(kwargs.get("wait")))
+        if waits := bool(kwargs.get("wait")):
+            _tensors.note_wait()
+        checks.raise_failure(waits)
 
     return wrapper
 
@@ -38,6 +41,7 @@ def _raise_after_waiting(wait: Function) -> Function:
     """CUDA's `synchronize` raises what the device has found. See Note [Checks]."""
 
     def wrapper(*args: Any, **kwargs: Any) -> None:
+        execution.prepare_to_wait()
         wait(*args, **kwargs)
         checks.raise_failure(waits=True)
 
