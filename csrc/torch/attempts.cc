@@ -15,8 +15,8 @@
 #include "csrc/torch/node_facts.h"
 #include "csrc/torch/positions.h"
 #include "csrc/torch/split.h"
-#include "csrc/torch/wrappers.h"
 #include "csrc/torch/traces.h"
+#include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -262,7 +262,8 @@ void InstallAttempts(const std::string& torch_xla, const std::string& libtorch,
               "11BackendDataEESaIS8_EESA_S6_INS1_17CachedComputationEE",
           ConstructAsync);
   replace(torch_xla, "_ZN5torch4lazy9MultiWait9CompleterESt8functionIFvvEE", Completer);
-  replace(torch_xla, "_ZNK5torch4lazy13BackendDevice8toStringB5cxx11Ev", NameOfDevice);
+  for (const std::string& path : {torch_xla, libtorch})
+    replace(path, "_ZNK5torch4lazy13BackendDevice8toStringB5cxx11Ev", NameOfDevice);
   replace(libtorch, "_ZN2at17functionalization21FunctionalStorageImpl13apply_updatesEv",
           ApplyUpdates);
 }

@@ -19,8 +19,8 @@ inline constexpr char kNoValue[] =
 void InstallAttempts(const std::string& torch_xla, const std::string& libtorch,
                      SetExecutionRequest* set_request);
 
-// Lets a thread queue a graph by itself, if it has last waited for that graph at once. It would only
-// wait for torch_xla's thread to wake up and do the same.
+// Lets a thread queue a graph by itself, if it has last waited for that graph at once. It would
+// only wait for torch_xla's thread to wake up and do the same.
 void AllowQueueingInCaller(bool is_allowed);
 // For a read, or any other wait for the device.
 void NoteWait();

@@ -65,9 +65,8 @@ std::optional<std::vector<Tensor>> RepeatCall(py::handle operation, py::handle c
 void NoteCall(py::handle operation, py::handle computation, const std::vector<Tensor>& results) {
   if (results.empty() || !MayUsePatterns() || call_patterns.count(computation.ptr())) return;
   // Making an object may run Python's collector, so it comes before all checks.
-  py::weakref reference(computation, py::cpp_function([key = computation.ptr()](py::handle) {
-                          ForgetCall(key);
-                        }));
+  py::weakref reference(
+      computation, py::cpp_function([key = computation.ptr()](py::handle) { ForgetCall(key); }));
   const Node* original = nullptr;
   std::vector<ValuePattern> value_patterns;
   for (const Tensor& result : results) {

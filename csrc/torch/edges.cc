@@ -1,7 +1,8 @@
 #include "csrc/torch/edges.h"
-#include "csrc/torch/traces.h"
 
 #include <deque>
+
+#include "csrc/torch/traces.h"
 
 namespace torch_xla_triton::tensors {
 namespace {

@@ -3,6 +3,7 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
+#include "csrc/torch/attempts.h"
 #include "csrc/torch/cpu_trips.h"
 #include "csrc/torch/cut_limits.h"
 #include "csrc/torch/edges.h"
@@ -11,7 +12,6 @@
 #include "csrc/torch/history.h"
 #include "csrc/torch/lazy_graph.h"
 #include "csrc/torch/pending.h"
-#include "csrc/torch/attempts.h"
 
 namespace torch_xla_triton::python {
 namespace {

@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "csrc/torch/kernels.h"
-#include "csrc/torch/value_labels.h"
 #include "csrc/torch/traces.h"
+#include "csrc/torch/value_labels.h"
 
 namespace torch_xla_triton::tensors {
 namespace {

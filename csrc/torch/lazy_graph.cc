@@ -4,9 +4,9 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "csrc/torch/boundaries.h"
+#include "csrc/torch/call_patterns.h"
 #include "csrc/torch/lazy_state.h"
 #include "csrc/torch/method_tables.h"
-#include "csrc/torch/call_patterns.h"
 #include "csrc/torch/xla_classes.h"
 
 namespace torch_xla_triton::python {
@@ -113,7 +113,8 @@ std::vector<Tensor> LazyGraph::Add(py::handle computation, py::handle type_names
       operands[i] = Call(convert_, operand, name);
     values.push_back(ValueOf(PyList_GET_ITEM(operands.ptr(), i)));
   }
-  if (auto results = tensors::RepeatCall(operation_, computation, values)) return *std::move(results);
+  if (auto results = tensors::RepeatCall(operation_, computation, values))
+    return *std::move(results);
 
   tensors::States without_node;
   for (const Tensor& value : values) {

@@ -26,13 +26,13 @@
 #include "csrc/torch/modes.h"
 #include "csrc/torch/optimizer_bindings.h"
 #include "csrc/torch/padding_bindings.h"
+#include "csrc/torch/repeats.h"
 #include "csrc/torch/shortcut.h"
 #include "csrc/torch/signature.h"
 #include "csrc/torch/small_blocks.h"
 #include "csrc/torch/state_walk.h"
 #include "csrc/torch/value_labels.h"
 #include "csrc/torch/wrappers.h"
-#include "csrc/torch/repeats.h"
 
 namespace torch_xla_triton::python {
 namespace {

@@ -90,7 +90,8 @@ torch::lazy::Value InputNode(const torch::lazy::LazyTensor* tensor,
   const NodePattern* pattern = patterns.Find(key);
   if (!pattern) {
     torch::lazy::Value made = tensor->CreateTensorNode(buffer, is_read_only);
-    if (!NodePattern::CanBeMadeOf(made.node) || !sizes->equals(ShapeOf(*made.node, 0).sizes)) return made;
+    if (!NodePattern::CanBeMadeOf(made.node) || !sizes->equals(ShapeOf(*made.node, 0).sizes))
+      return made;
     NodePattern detached(std::move(made.node));
     detached.Detach();
     pattern = &patterns.Put(key, std::move(detached));
@@ -155,8 +156,8 @@ NodePtr NodePattern::CopyInput(torch::lazy::BackendDataPtr buffer) const {
 bool ValuePattern::CanBeMadeOf(const XlaValue& value) {
   const XlaState& state = WholeState(value);
   return state.ir_value && !state.handle && !state.tensor_data && !state.view && !state.sharding &&
-         state.alias_id == state.unique_id && !value.tensor->base.defined() &&
-         !value.extra_meta_ && !value.requires_grad() && !IsSpmd(state.device);
+         state.alias_id == state.unique_id && !value.tensor->base.defined() && !value.extra_meta_ &&
+         !value.requires_grad() && !IsSpmd(state.device);
 }
 
 ValuePattern::ValuePattern(const XlaValue& value)

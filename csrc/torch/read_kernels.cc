@@ -5,14 +5,14 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/expand_copy.h>
 
+#include "csrc/torch/attempts.h"
 #include "csrc/torch/boundaries.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/executor.h"
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/known_values.h"
-#include "csrc/torch/wrappers.h"
 #include "csrc/torch/traces.h"
-#include "csrc/torch/attempts.h"
+#include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
 namespace {

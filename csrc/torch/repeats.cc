@@ -135,8 +135,9 @@ void CallKey::AddModes(c10::DispatchKeySet keys) {
   const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
   // A mode has to see the operators that this one calls.
   constexpr c10::DispatchKeySet kOfModes =
-      c10::python_ks | c10::DispatchKeySet({c10::DispatchKey::FuncTorchDynamicLayerBackMode,
-                                            c10::DispatchKey::PreDispatch, c10::DispatchKey::Tracer});
+      c10::python_ks |
+      c10::DispatchKeySet({c10::DispatchKey::FuncTorchDynamicLayerBackMode,
+                           c10::DispatchKey::PreDispatch, c10::DispatchKey::Tracer});
   is_complete_ &= !((keys | local.included_).raw_repr() & kOfModes.raw_repr()) &&
                   !at::impl::torch_function_mode_enabled();
   if (!is_complete_) return;
@@ -144,9 +145,9 @@ void CallKey::AddModes(c10::DispatchKeySet keys) {
   Add(local.included_.raw_repr());
   Add(local.excluded_.raw_repr());
   uint64_t modes = OperatorModes();
-  for (bool flag : {at::GradMode::is_enabled(), at::globalContext().userEnabledCuDNN(),
-                    AreArgumentsChecked(), FLAGS_torch_lazy_all_numbers_special_scalars,
-                    FLAGS_torch_lazy_handle_special_scalars}) {
+  for (bool flag :
+       {at::GradMode::is_enabled(), at::globalContext().userEnabledCuDNN(), AreArgumentsChecked(),
+        FLAGS_torch_lazy_all_numbers_special_scalars, FLAGS_torch_lazy_handle_special_scalars}) {
     modes = modes << 1 | flag;
   }
   Add(modes << 8 | uint64_t(at::autocast::get_autocast_dtype(at::kXLA)));

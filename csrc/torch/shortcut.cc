@@ -2,8 +2,8 @@
 
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/fingerprint.h"
-#include "csrc/torch/wrappers.h"
 #include "csrc/torch/traces.h"
+#include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::python {
 namespace {

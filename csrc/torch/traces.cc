@@ -21,7 +21,8 @@ thread_local Tracing* innermost_tracing = nullptr;
 
 // The next two stand in for the methods with which torch_xla asks its cache of numbers.
 
-BackendDataPtr BufferOfTensor(Executor* executor, const Tensor& value, const BackendDevice& device) {
+BackendDataPtr BufferOfTensor(Executor* executor, const Tensor& value,
+                              const BackendDevice& device) {
   BackendDataPtr buffer = executor->GetDeviceData(value, device);
   for (Tracing* tracing = innermost_tracing; tracing; tracing = tracing->outer) {
     Bare bare;
@@ -58,8 +59,9 @@ void Tracing::WatchNumbers(const std::string& path) {
   for (auto [arguments, function] :
        {std::pair("ERKN2at6TensorE", reinterpret_cast<void*>(BufferOfTensor)),
         std::pair("ERKN3c106ScalarENS2_10ScalarTypeE", reinterpret_cast<void*>(BufferOfScalar))}) {
-    TORCH_CHECK(ReplaceImport(path, (method + arguments + "RKNS0_13BackendDeviceE").c_str(), function),
-                "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
+    TORCH_CHECK(
+        ReplaceImport(path, (method + arguments + "RKNS0_13BackendDeviceE").c_str(), function),
+        "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
   }
 }
 
@@ -107,7 +109,8 @@ class Trace::Taker {
     const View* view = wrapper ? ViewOf(*wrapper) : nullptr;
     if (wrapper) {
       bool is_alone = wrapper->storage_.use_count() == 1 && !StorageOf(*wrapper).generation_ &&
-                      wrapper->is_up_to_date() && StorageOf(*wrapper).base_.is_same(wrapper->value_);
+                      wrapper->is_up_to_date() &&
+                      StorageOf(*wrapper).base_.is_same(wrapper->value_);
       if (!is_alone || !IsLikeBase(view) || result.requires_grad()) return false;
     }
     const Tensor& bare = wrapper ? wrapper->value_ : result;
@@ -176,8 +179,9 @@ class Trace::Taker {
     for (const Result& result : trace_->results_) ids[result.position] = StateOf(result).unique_id;
     std::vector<const Result*> order;
     for (const Result& result : trace_->results_) order.push_back(&result);
-    std::sort(order.begin(), order.end(),
-              [&](auto* first, auto* second) { return ids[first->position] < ids[second->position]; });
+    std::sort(order.begin(), order.end(), [&](auto* first, auto* second) {
+      return ids[first->position] < ids[second->position];
+    });
     std::vector<Result> sorted;
     for (const Result* result : order) sorted.push_back(*result);
     trace_->results_ = std::move(sorted);

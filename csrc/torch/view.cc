@@ -18,8 +18,8 @@
 #include "csrc/torch/addresses.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/lazy_state.h"
-#include "csrc/torch/window.h"
 #include "csrc/torch/repeats.h"
+#include "csrc/torch/window.h"
 
 namespace torch_xla_triton::tensors {
 namespace {

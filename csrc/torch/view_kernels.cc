@@ -11,10 +11,10 @@
 
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/lazy_state.h"
-#include "csrc/torch/window.h"
-#include "csrc/torch/wrappers.h"
 #include "csrc/torch/repeats.h"
 #include "csrc/torch/view_geometry.h"
+#include "csrc/torch/window.h"
+#include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
 namespace {

@@ -1,7 +1,7 @@
 """All that happens at a sync, in order. No other file patches torch_xla's syncs."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch_xla_triton.runtime import execution
 from torch_xla_triton.steps import training_steps
 from torch_xla_triton.xla import checks, random_state, xlac
 
+_parsed = lru_cache(maxsize=64)(torch.device)
+
 
 @patch(xlac.BINDINGS, "_xla_step_marker")
 def _end_step(step_marker: Function) -> Function:
@@ -21,7 +23,7 @@ def _end_step(step_marker: Function) -> Function:
     def wrapper(device: str, *args: Any, **kwargs: Any) -> None:
         with sharing.around_sync():
             # The next step's graph must not depend on the draws of this one.
-            random_state.end_step(xlac.with_index(torch.device(device or "xla")))
+            random_state.end_step(xlac.with_index(_parsed(device or "xla")))
             _run_pending(partial(step_marker, device, *args, **kwargs))
         if waits := bool(kwargs.get("wait")):
             _tensors.note_wait()

@@ -12,7 +12,16 @@ from torch.utils._pytree import tree_leaves
 from torch_xla_triton import _tensors
 from torch_xla_triton.xla import graphs
 
-QUICK = "add _softmax_backward_data cat clamp nn.functional.gelu pow where sum".split()
+QUICK = [
+    "add",
+    "_softmax_backward_data",
+    "cat",
+    "clamp",
+    "nn.functional.gelu",
+    "pow",
+    "where",
+    "sum",
+]
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -46,7 +55,9 @@ def program(call):
         _tensors.forget_positions()
         with graphs.tracing_only():
             call = call.to("xla").map(unknown)
-            results = [each for each in tree_leaves(call()) if torch.is_tensor(each) and each.is_xla]
+            results = [
+                each for each in tree_leaves(call()) if torch.is_tensor(each) and each.is_xla
+            ]
             if ends := [each for each in results if each.requires_grad]:
                 sources = [each for each in call.tensors() if each.requires_grad]
                 grads = torch.autograd.grad(ends, sources, ends, allow_unused=True)
