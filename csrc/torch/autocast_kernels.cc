@@ -2,12 +2,6 @@
 
 #include "csrc/torch/kernels.h"
 
-// From ATen/autocast_mode.h, which includes every operator's header.
-namespace at::autocast {
-at::ScalarType get_autocast_dtype(at::DeviceType device_type);
-Tensor cached_cast(at::ScalarType to_type, const Tensor& arg, c10::DeviceType device_type);
-}  // namespace at::autocast
-
 namespace torch_xla_triton::tensors {
 namespace {
 

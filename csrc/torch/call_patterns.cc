@@ -64,9 +64,6 @@ std::optional<std::vector<Tensor>> RepeatCall(py::handle operation, py::handle c
 
 void NoteCall(py::handle operation, py::handle computation, const std::vector<Tensor>& results) {
   if (results.empty() || !MayUsePatterns() || call_patterns.count(computation.ptr())) return;
-  // Making an object may run Python's collector, so it comes before all checks.
-  py::weakref reference(
-      computation, py::cpp_function([key = computation.ptr()](py::handle) { ForgetCall(key); }));
   const Node* original = nullptr;
   std::vector<ValuePattern> value_patterns;
   for (const Tensor& result : results) {
@@ -82,6 +79,8 @@ void NoteCall(py::handle operation, py::handle computation, const std::vector<Te
   if (!IsCall(*node) || !NodePattern::CanBeMadeOf(node) || node.use_count() != long(results.size()))
     return;
 
+  auto forget = [key = computation.ptr()](py::handle) { ForgetCall(key); };
+  py::weakref reference(computation, py::cpp_function(forget));
   std::vector<torch::lazy::Value> values;
   for (size_t i = 0; i < node->operands_.size(); ++i) values.push_back(ValueAt(*node, i));
   auto pattern = std::make_shared<CallPattern>(

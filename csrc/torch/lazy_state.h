@@ -62,6 +62,9 @@ inline bool SizesMayBeDynamic() {
   return is_allowed;
 }
 
+// Each of torch_xla's in-place operators leaves this generation, and the next must see a change.
+inline constexpr size_t kGenerationAfterWrite = 2;
+
 // torch_xla works out a value's sizes again whenever its generation has changed, which is also when
 // it only trades a node for a buffer or back. This spares that, around code that does no more.
 class KeepingSizes {
@@ -73,14 +76,11 @@ class KeepingSizes {
   ~KeepingSizes() {
     if (SizesMayBeDynamic()) return;
     for (size_t i = 0; i < states_.size(); ++i) {
-      if (generations_[i] != kAfterWrite) states_[i]->generation = generations_[i];
+      if (generations_[i] != kGenerationAfterWrite) states_[i]->generation = generations_[i];
     }
   }
 
  private:
-  // Each of torch_xla's in-place operators leaves this generation, and the next must see a change.
-  static constexpr size_t kAfterWrite = 2;
-
   const States& states_;
   std::vector<size_t> generations_;
 };

@@ -219,8 +219,9 @@ const torch::lazy::Value* NodeOf(XlaValue& value) {
     state.ir_value = InputNode(value.tensor.get(), state.handle, info && info->read_only);
     state.alias_id = state.unique_id;
     state.is_cloned = false;
-    // Its sizes stay as they were.
-    if (value.generation == state.generation++) ++value.generation;
+    // Its sizes stay as they were, so its generation may too.
+    if (state.generation == kGenerationAfterWrite && value.generation == state.generation++)
+      ++value.generation;
   }
   return WholeNode(*state.ir_value.node).shardings.empty() ? &state.ir_value : nullptr;
 }

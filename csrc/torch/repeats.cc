@@ -1,12 +1,14 @@
 #include "csrc/torch/repeats.h"
 
+#include <ATen/Context.h>
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/autocast_mode.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/lazy/core/config.h>
 #include <torch/csrc/lazy/core/metrics.h>
 
 #include "csrc/torch/argument_checks.h"
+#include "csrc/torch/autocast_kernels.h"
+#include "csrc/torch/boundaries.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/modes.h"
 
@@ -38,14 +40,29 @@ bool IsNumberOnHost(const Tensor& tensor) {
          tensor.itemsize() <= sizeof(uint64_t) && tensor.has_storage() && tensor.storage().data();
 }
 
+// Changes with each write to an operand.
+size_t WritesTo(const Tensor& tensor) {
+  if (const Wrapper* wrapper = Followed(tensor))
+    return StorageOf(*wrapper).generation_ + StorageOf(*wrapper).updates_.size();
+  // The call's operands keep the old node alive, so a new one has another address.
+  return reinterpret_cast<uintptr_t>(LazyStateOf(tensor)->ir_value.node.get());
+}
+
+bool HasTangent(const c10::IValue& argument) {
+  if (argument.isTensor()) return argument.toTensor()._fw_grad(/*level=*/0).defined();
+  return argument.isList() &&
+         std::any_of(argument.toListRef().begin(), argument.toListRef().end(), HasTangent);
+}
+
 // Autograd has to see each operator that a layer above it calls, if it is to follow them.
 void RepeatWithoutGradients(const OperatorCall& call) {
-  auto has_tangent = [](const c10::IValue& argument) {
-    return argument.isTensor() && argument.toTensor()._fw_grad(/*level=*/0).defined();
-  };
-  bool is_followed = at::GradMode::is_enabled() ||
-                     std::any_of(call.stack.begin() + call.first, call.stack.end(), has_tangent);
-  is_followed ? call.PassOn() : PassOnOrRepeat(call);
+  if (at::GradMode::is_enabled() || call.keys.has_any(c10::python_ks) ||
+      std::any_of(call.stack.begin() + call.first, call.stack.end(), HasTangent)) {
+    return call.PassOn();
+  }
+  Exclusive exclusive;
+  BeforeOperator();
+  PassOnOrRepeat(call);
 }
 
 }  // namespace
@@ -77,7 +94,7 @@ void CallKey::Add(const c10::IValue& argument) {
       Add(word);
     }
   } else if (argument.isDevice()) {
-    named_device_ = argument.toDevice();
+    AddDevice(argument.toDevice());
   } else {
     is_complete_ &= argument.isNone();
   }
@@ -92,18 +109,9 @@ void CallKey::Add(const Tensor& tensor) {
   if (impl.key_set().has_any(c10::python_ks) || impl.has_named_tensor_meta() ||
       tensor.is_complex()) {
     is_complete_ = false;
-  } else if (Wrapper* wrapper = Followed(tensor)) {
-    wrapper->sync_();
-    const View* view = ViewOf(*wrapper);
-    Add(uint64_t(bool(view)));
-    if (view) {
-      Add(view->geometry.strides());
-      Add(reinterpret_cast<uintptr_t>(UnknownSince(*wrapper)));
-    }
-    XlaValue* value = WholeValue(wrapper->value_);
-    value ? AddValue(*value) : void(is_complete_ = false);
-  } else if (XlaValue* value = WholeValue(tensor)) {
-    AddValue(*value);
+  } else if (tensor.is_xla()) {
+    tensors_.push_back(&tensor);
+    AddDevice(tensor.device());
   } else if ((is_complete_ = IsNumberOnHost(tensor))) {
     uint64_t bits = 0;
     std::memcpy(&bits, tensor.const_data_ptr(), tensor.itemsize());
@@ -111,24 +119,36 @@ void CallKey::Add(const Tensor& tensor) {
   }
 }
 
-void CallKey::AddValue(XlaValue& value) {
-  const torch::lazy::Value* node = NodeOf(value);
-  const c10::Device device = value.device_default();
-  is_complete_ = node && operands_.size() < kMaxOperands && device_.value_or(device) == device;
-  if (!is_complete_) return;
+void CallKey::AddDevice(c10::Device device) {
+  is_complete_ &= device_.value_or(device) == device;
   device_ = device;
+}
+
+bool CallKey::AddValue(const Tensor& tensor) {
+  Wrapper* wrapper = Followed(tensor);
+  if (wrapper) wrapper->sync_();
+  const View* view = wrapper ? ViewOf(*wrapper) : nullptr;
+  Add(uint64_t(bool(view)));
+  if (view) {
+    Add(view->geometry.strides());
+    Add(reinterpret_cast<uintptr_t>(UnknownSince(*wrapper)));
+  }
+  XlaValue* value = WholeValue(wrapper ? wrapper->value_ : tensor);
+  const torch::lazy::Value* node = value ? NodeOf(*value) : nullptr;
+  if (!node) return false;
   // A trace cannot tell two operands apart that are one.
   auto first_equal = std::find_if(operands_.begin(), operands_.end(), [&](const auto& other) {
     return other.node == node->node && other.index == node->index;
   });
-  const XlaState& state = WholeState(value);
-  const bool is_known = value.get_backend_meta();
+  const XlaState& state = WholeState(*value);
+  const bool is_known = value->get_backend_meta();
   are_all_known_ &= is_known;
   Add(uint64_t(first_equal - operands_.begin()) | uint64_t(XlaTypeOf(*node)) << 8 |
       uint64_t(state.type.value_or(at::ScalarType::Undefined)) << 16 | uint64_t(is_known) << 24 |
       uint64_t(uint8_t(state.device.type())) << 32 | uint64_t(state.device.ordinal()) << 40);
-  Add(value.sizes());
+  Add(value->sizes());
   operands_.push_back(*node);
+  return true;
 }
 
 void CallKey::AddModes(c10::DispatchKeySet keys) {
@@ -153,17 +173,26 @@ void CallKey::AddModes(c10::DispatchKeySet keys) {
   Add(modes << 8 | uint64_t(at::autocast::get_autocast_dtype(at::kXLA)));
 }
 
-Results CallKey::Call(c10::function_ref<Results()> trace_in_full) const {
+Results CallKey::Call(c10::function_ref<Results()> trace_in_full) {
+  if (!is_complete_ || tensors_.size() > kMaxOperands) return trace_in_full();
+  // Only now, since a copy to the host may have no need of a view's value.
+  for (const Tensor* tensor : tensors_) {
+    if (!AddValue(*tensor)) return trace_in_full();
+  }
   // If the host knows all operands, it may know the result too. See Note [Known values].
-  if (!is_complete_ || are_all_known_ || named_device_.value_or(*device_) != device_)
-    return trace_in_full();
+  if (are_all_known_) return trace_in_full();
   if (const auto* trace = traces.Find(*this)) {
     TORCH_LAZY_COUNTER("TritonRepeatedOperators", 1);
     return (*trace)->Repeat(operands_);
   }
   if (!IsWorthAttempt(digest())) return trace_in_full();
+  // A kernel drops its arguments from the stack.
+  std::vector<std::pair<Tensor, size_t>> writes;
+  for (const Tensor* tensor : tensors_) writes.emplace_back(*tensor, WritesTo(*tensor));
   Tracing tracing;
   Results results = trace_in_full();
+  // Some operators, such as `native_batch_norm`, write without saying so.
+  for (const auto& [tensor, before] : writes) tracing.is_repeatable &= WritesTo(tensor) == before;
   if (auto trace = Trace::Take(tracing, operands_, results)) {
     traces.Put(*this, std::move(trace));
     sightings.erase(digest());

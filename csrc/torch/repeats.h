@@ -18,19 +18,22 @@ class CallKey : public Words {
 
   using Words::Add;
   void Add(const c10::IValue& argument);
-  // A wrapper gets its value.
+  // It has to last until `Call`.
   void Add(const Tensor& tensor);
   // For a call that passes through the dispatcher's layers.
   void AddModes(c10::DispatchKeySet keys);
 
   // The results of `trace_in_full`, or the like of them from an earlier call's trace.
-  Results Call(c10::function_ref<Results()> trace_in_full) const;
+  Results Call(c10::function_ref<Results()> trace_in_full);
 
  private:
-  void AddValue(XlaValue& value);
+  void AddDevice(c10::Device device);
+  // A wrapper gets its value, and the value a node. False if it cannot be an operand of a trace.
+  bool AddValue(const Tensor& tensor);
 
+  c10::SmallVector<const Tensor*, 4> tensors_;
   Operands operands_;
-  std::optional<c10::Device> device_, named_device_;
+  std::optional<c10::Device> device_;
   // False once it has met something that it cannot describe.
   bool is_complete_;
   bool are_all_known_ = true;

@@ -125,9 +125,17 @@ void* NewBlock(size_t size) {
   throw std::bad_alloc();
 }
 
+// glibc keeps a block's size and three flags in the word before it. `malloc_usable_size` would also
+// read the next block's, which is seldom in the CPU's caches.
+size_t CapacityOfBlock(void* memory) {
+  constexpr size_t kFlags = 7, kIsMapped = 2;
+  size_t word = static_cast<const size_t*>(memory)[-1];
+  return word & kIsMapped ? malloc_usable_size(memory) : (word & ~kFlags) - sizeof(word);
+}
+
 void DeleteBlock(void* memory) {
   FreeBlocks* blocks = memory ? ThisThreadsBlocks() : nullptr;
-  size_t capacity = blocks ? malloc_usable_size(memory) : SIZE_MAX;
+  size_t capacity = blocks ? CapacityOfBlock(memory) : SIZE_MAX;
   capacity <= kLargestBlock ? blocks->Keep(memory, capacity) : std::free(memory);
 }
 

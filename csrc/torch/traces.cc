@@ -207,6 +207,7 @@ std::vector<Value> Trace::AddNodes(const Operands& operands, uint64_t nodes_befo
   for (const Step& step : steps_) {
     torch::lazy::NodePtr node;
     if (step.cached_number.defined()) {
+      Bare bare;
       // The cache decides which numbers are one parameter of the graph, so it is asked each time.
       BackendDataPtr buffer = BufferOfTensor(Executor::Get(), step.cached_number, device_);
       if (!buffer->info()) buffer->SetInfo(std::make_shared<Executor::DeviceDataInfo>(-1, true));

@@ -180,6 +180,22 @@ def test_indices_of_another_xla_type_have_their_own_trace():
             assert_equal(function(x.to("xla")), function(x))
 
 
+def test_running_statistics_are_updated_each_time():
+    theirs, ours = torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4).to("xla")
+    for _ in range(ROUNDS + 1):
+        x = random(8, 4)
+        assert_close(ours(x.to("xla")), theirs(x), rtol=1e-4, atol=1e-5)
+        assert_close(ours.running_var, theirs.running_var)
+
+
+def test_a_copy_to_the_host_derives_no_view(clean_graph):
+    x = random(ROUNDS, 4)
+    on_xla, before = x.to("xla"), executions()
+    for row in range(ROUNDS):
+        assert_equal(on_xla[row].cpu(), x[row])
+    assert executions() == before
+
+
 def test_random_operators_draw_anew():
     x = torch.ones(256, device="xla")
     draws = [F.dropout(x, 0.5).cpu() for _ in range(ROUNDS + 2)]

@@ -14,9 +14,10 @@ the values of their tensors, and add the same nodes to the lazy graph.
    a call was repeated. See csrc/torch/patterns.h.
 
 That is right only for a call whose nodes follow from its key. So the operator has to be pointwise,
-listed here, or one of ops/. A call still gets no trace if it uses a tensor that is not among its arguments, such
-as the random state, or if it reads a value, uploads one, makes a check or asks whether a position
-moves. A layer that depends on any other state has to call `_tensors.note_unrepeatable`.
+listed here, or one of ops/. A call still gets no trace if it uses a tensor that is not among its
+arguments, such as the random state. Nor does it if it reads or uploads a value, launches a kernel
+outside a node, makes a check, or asks whether a position moves. A layer that depends on any other
+state has to call `_tensors.note_unrepeatable`.
 """
 
 import functools
@@ -31,13 +32,17 @@ from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.xla import xlac
 
 _BESIDES_POINTWISE = """
-    _to_copy copy cat stack constant_pad_nd flip repeat tril triu where.self
+    _to_copy copy cat stack constant_pad_nd flip repeat roll tril triu where.self
     mm bmm addmm baddbmm convolution convolution_backward
     sum sum.dim_IntList mean mean.dim amax amin var.correction var_mean.correction
-    linalg_vector_norm cumsum
+    linalg_vector_norm cumsum max.dim min.dim argmax topk sort.stable
     _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
-    elu_backward glu glu_backward hardswish hardswish_backward hardsigmoid_backward hardtanh_backward
-    leaky_relu leaky_relu_backward softplus_backward
+    elu_backward glu glu_backward hardswish hardswish_backward hardsigmoid_backward
+    hardtanh_backward leaky_relu leaky_relu_backward softplus_backward
+    native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
+    native_batch_norm native_batch_norm_backward
+    avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward
+    max_pool2d_with_indices max_pool2d_with_indices_backward
     view_copy permute_copy expand_copy slice_copy.Tensor select_copy.int slice_scatter
     select_scatter
 """
@@ -66,7 +71,7 @@ def _repeat_calls() -> None:
             _tensors.repeat_calls(name, "Functionalize")
             # An operator that writes in place gets here, and so do those that layers call.
             _tensors.repeat_calls(name, "XLA")
-    for name in _REWRITTEN.split():
+    for name in [*_REWRITTEN.split(), *_own_operators]:
         _tensors.repeat_calls(name, "AutogradXLA")
     for name in _own_operators:
         _tensors.repeat_calls(name, "XLA")

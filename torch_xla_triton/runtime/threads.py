@@ -52,4 +52,5 @@ def _leave_xla_to_parent() -> None:
         _is_forked = True
         atexit.unregister(torch_xla._prepare_to_exit)
         _tensors.refuse_operators()
+        _tensors.allow_repeats(False)
         _C.leave_plugin_to_parent()
