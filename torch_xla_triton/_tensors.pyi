@@ -134,6 +134,9 @@ def prepare_repeats(torch_xla: str) -> None: ...
 def repeat_calls(name: str, key: str) -> None:
     """Installs the layer of Note [Repeated operators]."""
 
+def skip_repeated_meta_runs(name: str) -> None:
+    """See csrc/torch/meta_runs.h."""
+
 def allow_repeats(is_allowed: bool) -> None: ...
 def forget_repeats() -> None: ...
 def note_unrepeatable() -> None:

@@ -111,6 +111,8 @@ void Exclusive::Release() {
   if (!--lock_depth && !is_forked) the_lock.unlock();
 }
 
+bool Exclusive::IsHeld() { return lock_depth; }
+
 bool Exclusive::IsOutermost() { return lock_depth == 1; }
 
 void GuardOperators() {

@@ -22,7 +22,8 @@ class Exclusive {
 
   static void Acquire();
   static void Release();
-  // Whether this thread holds the lock just once.
+  // Whether this thread holds the lock, and whether it does so just once.
+  static bool IsHeld();
   static bool IsOutermost();
 
  private:

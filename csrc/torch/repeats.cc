@@ -11,6 +11,7 @@
 #include "csrc/torch/boundaries.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/modes.h"
+#include "csrc/torch/meta_runs.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -234,6 +235,7 @@ void torch_xla_triton::python::BindRepeats(pybind11::module_& module) {
     Override(name, c10::parseDispatchKey(key),
              key == "AutogradXLA" ? RepeatWithoutGradients : PassOnOrRepeat);
   });
+  module.def("skip_repeated_meta_runs", SkipRepeatedMetaRuns);
   module.def("allow_repeats", AllowPatterns);
   DefineLocked(module, "forget_repeats", [] {
     traces.Clear();

@@ -23,6 +23,7 @@
 #include "csrc/torch/layouts.cc"
 #include "csrc/torch/lazy_graph.cc"
 #include "csrc/torch/live_objects.cc"
+#include "csrc/torch/meta_runs.cc"
 #include "csrc/torch/mode_kernels.cc"
 #include "csrc/torch/modes.cc"
 #include "csrc/torch/module.cc"

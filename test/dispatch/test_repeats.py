@@ -216,6 +216,11 @@ def test_errors_are_raised_each_time():
         assert_close(x + x, 2 * x.cpu())
         with pytest.raises(RuntimeError, match="must match"):
             x + x[:, :3]
+        assert_close(x.clone().add_(x[0]), x.cpu() + x.cpu()[0])
+        with pytest.raises(RuntimeError, match="broadcast"):
+            x[0].clone().add_(x)
+        with pytest.raises(RuntimeError, match="cast"):
+            x.long().add_(x[0])
         with pytest.raises(RuntimeError, match="invalid for input"):
             x.view(5, -1)
 

@@ -66,8 +66,8 @@ def _repeat_calls() -> None:
     """Tracing a call again would give the same nodes. See Note [Repeated operators]."""
     listed = _BESIDES_POINTWISE.split()
     for name, schema in kernels.basic_operators():
-        is_chosen = any(name in registry.declared(stage) for stage in _CHOOSING)
-        if not is_chosen and (name in listed or _is_plain_pointwise(schema)):
+        is_wanted = name in listed or (_is_pointwise(schema) and _gives_new_tensors(schema))
+        if is_wanted and not any(name in registry.declared(stage) for stage in _CHOOSING):
             _tensors.repeat_calls(name, "Functionalize")
             # An operator that writes in place gets here, and so do those that layers call.
             _tensors.repeat_calls(name, "XLA")
@@ -77,10 +77,22 @@ def _repeat_calls() -> None:
         _tensors.repeat_calls(name, "XLA")
 
 
-def _is_plain_pointwise(schema: Any) -> bool:
+@registry.sweep(Stage.REPEAT)
+def _skip_meta_runs() -> None:
+    """Functionalization would check each equal call again, often in Python."""
+    for name, schema in kernels.basic_operators():
+        first = schema.arguments[0].alias_info if schema.arguments else None
+        is_in_place = first and first.is_write and len(schema.returns) == 1
+        if is_in_place and _is_pointwise(schema) and kernels.has_kernel(name, "Meta"):
+            _tensors.skip_repeated_meta_runs(name)
+
+
+def _is_pointwise(schema: Any) -> bool:
     tags = torch._C._get_operation_overload(schema.name, schema.overload_name)[2]
-    if torch.Tag.pointwise not in tags or torch.Tag.nondeterministic_seeded in tags:
-        return False
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+
+
+def _gives_new_tensors(schema: Any) -> bool:
     return not schema.is_mutable and all(
         str(result.type) == "Tensor" and not result.alias_info for result in schema.returns
     )

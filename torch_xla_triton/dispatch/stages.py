@@ -12,7 +12,7 @@ class Stage(enum.Enum):
     CUDA_COPIES = enum.auto()
     LOCK = enum.auto()
 
-    # After those, at functionalization and at XLA's key. See Note [Repeated operators].
+    # This one comes next. See Note [Repeated operators].
     REPEAT = enum.auto()
 
     AUTOCAST = enum.auto()
@@ -50,4 +50,4 @@ class Stage(enum.Enum):
 
 ON_DEMAND = (Stage.USER_MODES, Stage.CUDA_COPIES)
 # The dispatcher's keys that we use, in the order in which it calls them.
-KEYS = ("AutocastXLA", "AutogradXLA", "Functionalize", "Python", "XLA")
+KEYS = ("AutocastXLA", "AutogradXLA", "Functionalize", "Python", "XLA", "Meta")
