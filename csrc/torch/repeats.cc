@@ -10,8 +10,8 @@
 #include "csrc/torch/autocast_kernels.h"
 #include "csrc/torch/boundaries.h"
 #include "csrc/torch/exclusive.h"
-#include "csrc/torch/modes.h"
 #include "csrc/torch/meta_runs.h"
+#include "csrc/torch/modes.h"
 
 namespace torch_xla_triton::tensors {
 namespace {

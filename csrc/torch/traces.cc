@@ -19,7 +19,8 @@ constexpr size_t kMaxSteps = 64;
 
 thread_local Tracing* innermost_tracing = nullptr;
 
-// The next two stand in for the methods with which torch_xla asks its cache of numbers.
+// `BufferOfTensor`, `BufferOfScalar` and `NodeOfScalar` stand in for the methods with which
+// torch_xla asks its cache of numbers.
 
 BackendDataPtr BufferOfTensor(Executor* executor, const Tensor& value,
                               const BackendDevice& device) {
@@ -31,15 +32,26 @@ BackendDataPtr BufferOfTensor(Executor* executor, const Tensor& value,
   return buffer;
 }
 
-BackendDataPtr BufferOfScalar(Executor* executor, const at::Scalar& number, at::ScalarType type,
-                              const BackendDevice& device) {
-  BackendDataPtr buffer = executor->GetDeviceData(number, type, device);
-  if (!innermost_tracing) return buffer;
+void NoteNumber(const at::Scalar& number, at::ScalarType type, const BackendDevice& device,
+                const BackendDataPtr& buffer) {
   Bare bare;
   Tensor value = at::scalar_tensor(number, type == at::kBFloat16 ? at::kFloat : type).to(type);
   // The cache gives the same buffer only for the same bytes.
-  if (BufferOfTensor(executor, value, device) != buffer) NoteUnrepeatable();
+  if (BufferOfTensor(Executor::Get(), value, device) != buffer) NoteUnrepeatable();
+}
+
+BackendDataPtr BufferOfScalar(Executor* executor, const at::Scalar& number, at::ScalarType type,
+                              const BackendDevice& device) {
+  BackendDataPtr buffer = executor->GetDeviceData(number, type, device);
+  if (innermost_tracing) NoteNumber(number, type, device, buffer);
   return buffer;
+}
+
+Value NodeOfScalar(Executor* executor, const at::Scalar& number, const BackendDevice& device) {
+  Value value = executor->Executor::GetIrValueForScalarFromCodegen(number, device);
+  if (innermost_tracing && IsInput(*value.node))
+    NoteNumber(number, number.type(), device, BufferOf(value.node.get()));
+  return value;
 }
 
 }  // namespace
@@ -55,14 +67,14 @@ Tracing::Tracing()
 Tracing::~Tracing() { innermost_tracing = outer; }
 
 void Tracing::WatchNumbers(const std::string& path) {
-  const std::string method = "_ZN5torch4lazy17LazyGraphExecutor13GetDeviceData";
-  for (auto [arguments, function] :
-       {std::pair("ERKN2at6TensorE", reinterpret_cast<void*>(BufferOfTensor)),
-        std::pair("ERKN3c106ScalarENS2_10ScalarTypeE", reinterpret_cast<void*>(BufferOfScalar))}) {
-    TORCH_CHECK(
-        ReplaceImport(path, (method + arguments + "RKNS0_13BackendDeviceE").c_str(), function),
-        "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
-  }
+  auto replace = [&](const std::string& method, auto function) {
+    std::string name = "_ZN5torch4lazy17LazyGraphExecutor" + method + "RKNS0_13BackendDeviceE";
+    TORCH_CHECK(ReplaceImport(path, name.c_str(), reinterpret_cast<void*>(function)),
+                "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
+  };
+  replace("13GetDeviceDataERKN2at6TensorE", BufferOfTensor);
+  replace("13GetDeviceDataERKN3c106ScalarENS2_10ScalarTypeE", BufferOfScalar);
+  replace("30GetIrValueForScalarFromCodegenERKN3c106ScalarE", NodeOfScalar);
 }
 
 // Each step gives false if the call cannot be repeated.

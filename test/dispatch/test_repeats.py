@@ -53,6 +53,7 @@ def matrix(dtype=torch.float32):
 FUNCTIONS = {
     "arithmetic": lambda x, y: (x * y - x) / y,
     "numbers": lambda x, y: (x * 2.5 + 0.125) ** 2 - y / 3,
+    "numbers in double precision": lambda x, y: x.masked_fill(y > 0.5, -1e9),
     "number of the host": lambda x, y: x * torch.tensor(1.5) + y,
     "product": lambda x, y: F.linear(x, y, y[0]),
     "reductions": lambda x, y: (x.sum(0), y.mean(-1, keepdim=True), x.amax(1), y.sum()),
@@ -79,6 +80,11 @@ def test_each_number_has_its_own_trace():
         check(lambda x, n=number: (x * n, (x * n).signbit()), matrix())
         # Integers that the host knows would not be repeated.
         check(lambda x, n=number: x.long() * n, matrix())
+
+
+def test_a_comparison_with_a_number_is_repeated():
+    for number in (0.5, -0.5, 3):
+        check(lambda x, n=number: x > n, matrix())
 
 
 def test_a_number_on_the_host_may_change_in_place():
