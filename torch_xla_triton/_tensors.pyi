@@ -314,7 +314,7 @@ def start_of_forward(result: Tensor) -> int: ...
 def take_writes() -> list[tuple[Tensor, list[tuple[int, Tensor]], bool]]:
     """The fields of `_Written` in steps/recovery.py. The writes can no longer be taken again."""
 
-def allow_queueing_in_caller(is_allowed: bool) -> None:
+def allow_queueing_in_caller(within_seconds: float) -> None:
     """csrc/torch/attempts.h describes this function and the next."""
 
 def note_wait() -> None: ...

@@ -4,6 +4,7 @@
 #include <torch/csrc/lazy/core/ir_builder.h>
 #include <torch/csrc/lazy/core/metrics.h>
 
+#include <chrono>
 #include <future>
 #include <map>
 
@@ -28,15 +29,16 @@ SetExecutionRequest* set_execution_request = nullptr;
 
 struct KnownGraph {
   QuickCheck quick_check;
-  // Whether its last execution was waited for before anything more was traced.
+  // Whether its last execution was waited for at once.
   bool was_awaited = false;
 };
 
 // For each graph that has run and that torch_xla still keeps. Used under the lock of exclusive.h.
 auto& known_graphs = *new std::map<Computation, KnownGraph, std::owner_less<>>;
-// The last graph that was started, and the count of `nodes_traced` at that time.
-auto& last_start = *new std::pair<Computation, uint64_t>;
-bool may_queue_in_caller = false;
+// The last graph that was started, and when its caller went on.
+auto& last_start = *new std::pair<Computation, std::chrono::steady_clock::time_point>;
+// A wait counts as one for that graph if it comes sooner than this.
+std::chrono::duration<double> prompt_wait{0};
 
 // torch_xla's class leaves the base class's field empty, and has one of its own.
 Computation ComputationOf(const Executor::Async& async) {
@@ -60,9 +62,8 @@ Reservation AdmitAtOnce(const Executor::Async& async, const std::vector<int64_t>
   return found->second.quick_check(kept);
 }
 
-// Notes the start of a graph, and guesses whether its caller will wait for it.
+// A guess, from the graph's last execution.
 bool WillBeAwaited(const Computation& computation) {
-  last_start = {computation, nodes_traced};
   auto found = known_graphs.find(computation);
   return found != known_graphs.end() && std::exchange(found->second.was_awaited, false);
 }
@@ -190,8 +191,7 @@ std::function<void()> Completer(torch::lazy::MultiWait* wait, std::function<void
     Attempt::current->computation = ComputationOf(*async);
     request->reservation = AdmitAtOnce(*async, request->kept);
     if (request->reservation) admission->set_value(nullptr);
-    is_queued_here =
-        WillBeAwaited(ComputationOf(*async)) && request->reservation && may_queue_in_caller;
+    is_queued_here = WillBeAwaited(ComputationOf(*async)) && request->reservation;
   }
   std::function<void()> queue = wait->Completer([=, work = std::move(work)] {
     bool is_admitted = bool(request->reservation);
@@ -268,12 +268,15 @@ void InstallAttempts(const std::string& torch_xla, const std::string& libtorch,
           ApplyUpdates);
 }
 
-void AllowQueueingInCaller(bool is_allowed) { may_queue_in_caller = is_allowed; }
+void AllowQueueingInCaller(double within_seconds) {
+  prompt_wait = std::chrono::duration<double>(within_seconds);
+  for (auto& entry : known_graphs) entry.second.was_awaited = false;
+}
 
 void NoteWait() {
   Exclusive exclusive;
-  auto found = known_graphs.find(last_start.first);
-  if (found != known_graphs.end() && last_start.second == nodes_traced)
+  if (std::chrono::steady_clock::now() - last_start.second >= prompt_wait) return;
+  if (auto found = known_graphs.find(last_start.first); found != known_graphs.end())
     found->second.was_awaited = true;
 }
 
@@ -319,6 +322,7 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
     return MessageOf(refusal);
   }
   ForgetComputedWrites();
+  last_start = {attempt.computation, std::chrono::steady_clock::now()};
   if (failure) std::rethrow_exception(failure);
   return std::nullopt;
 }

@@ -19,9 +19,9 @@ inline constexpr char kNoValue[] =
 void InstallAttempts(const std::string& torch_xla, const std::string& libtorch,
                      SetExecutionRequest* set_request);
 
-// Lets a thread queue a graph by itself, if it has last waited for that graph at once. It would
-// only wait for torch_xla's thread to wake up and do the same.
-void AllowQueueingInCaller(bool is_allowed);
+// Lets a thread queue a graph by itself, if it last waited for that graph within so many seconds of
+// starting it. It would only wait for torch_xla's thread to wake up and do the same.
+void AllowQueueingInCaller(double within_seconds);
 // For a read, or any other wait for the device.
 void NoteWait();
 

@@ -78,8 +78,12 @@ void Read(const std::vector<Tensor>& sources, const OperatorCall& call) {
   // Callers such as `numpy` hold the GIL, which a kernel on the host back end needs.
   WithoutGil waiting;
   if (before_next_read) std::exchange(before_next_read, nullptr)(sources);
+  // An upload gets here too.
+  const bool waits = std::any_of(sources.begin(), sources.end(), std::mem_fn(&Tensor::is_xla));
+  // For a graph that has started already, and for one that starts here.
+  if (waits) NoteWait();
   Compute(sources);
-  NoteWait();
+  if (waits) NoteWait();
   call.PassOn();
 }
 

@@ -5,7 +5,8 @@ import torch
 import torch_xla
 from support import assert_close, counter
 
-from torch_xla_triton import _C, _tensors
+from torch_xla_triton import _tensors
+from torch_xla_triton.runtime import execution
 
 STEPS = 6
 
@@ -13,12 +14,11 @@ STEPS = 6
 @pytest.fixture(autouse=True)
 def queueing_in_caller(on_gpu, clean_graph):
     """The host back end does without it, since it has no latency to win."""
-    is_usual = on_gpu and len(_C.list_devices()) == 1
-    if on_gpu and not is_usual:
+    if on_gpu and not execution.prompt_wait():
         pytest.skip("is for a process with one GPU")
-    _tensors.allow_queueing_in_caller(True)
+    _tensors.allow_queueing_in_caller(3600)
     yield
-    _tensors.allow_queueing_in_caller(is_usual)
+    _tensors.allow_queueing_in_caller(execution.prompt_wait())
 
 
 def queued_by_caller(wait, size):
@@ -46,6 +46,11 @@ def test_a_graph_whose_result_is_read():
 
 def test_a_loop_that_does_not_wait_goes_on_tracing():
     assert queued_by_caller(lambda _: None, 13) == 0
+
+
+def test_a_late_wait_does_not_count():
+    _tensors.allow_queueing_in_caller(1e-9)
+    assert queued_by_caller(torch.Tensor.cpu, 14) == 0
 
 
 def test_a_failed_check_still_raises():

@@ -57,12 +57,17 @@ def install(recover: Callable[[int], str], run_varying: Function) -> None:
         recover,
         run_varying,
     )
+    _tensors.allow_queueing_in_caller(prompt_wait())
+
+
+def prompt_wait() -> float:
+    """In seconds. A program that does more between a sync and a wait gains from the overlap."""
     # With several GPUs, queueing changes the thread's CUDA device, and may wait for another thread.
-    _tensors.allow_queueing_in_caller(backend.current().on_gpu and len(_C.list_devices()) == 1)
+    return 300e-6 if backend.current().on_gpu and len(_C.list_devices()) == 1 else 0
 
 
 def prepare_to_wait() -> None:
-    """Comes before a wait for the device, which a small graph has then often no need of."""
+    """Comes before a wait for the device. A small graph ends meanwhile, so the wait won't sleep."""
     _tensors.note_wait()
     if _may_spin():
         _C.spin_while_running()
