@@ -2,7 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/lazy/core/ir_builder.h>
+#include <torch/csrc/lazy/core/metrics.h>
 
+#include <chrono>
 #include <future>
 #include <map>
 
@@ -14,30 +16,56 @@
 #include "csrc/torch/node_facts.h"
 #include "csrc/torch/positions.h"
 #include "csrc/torch/split.h"
+#include "csrc/torch/traces.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
 
 using Buffers = std::vector<torch::lazy::BackendDataPtr>;
-using Computation = std::weak_ptr<Executor::CachedComputation>;
+using Computation = std::weak_ptr<void>;
 
 SetExecutionRequest* set_execution_request = nullptr;
+
+struct KnownGraph {
+  QuickCheck quick_check;
+  // Whether its last execution was waited for at once.
+  bool was_awaited = false;
+};
+
 // For each graph that has run and that torch_xla still keeps. Used under the lock of exclusive.h.
-auto& quick_checks = *new std::map<Computation, QuickCheck, std::owner_less<>>;
+auto& known_graphs = *new std::map<Computation, KnownGraph, std::owner_less<>>;
+// The last graph that was started, and when its caller went on.
+auto& last_start = *new std::pair<Computation, std::chrono::steady_clock::time_point>;
+// A wait counts as one for that graph if it comes sooner than this.
+std::chrono::duration<double> prompt_wait{0};
+
+// torch_xla's class leaves the base class's field empty, and has one of its own.
+Computation ComputationOf(const Executor::Async& async) {
+  struct XlaAsync : Executor::Async {
+    std::shared_ptr<void> computation;
+  };
+  return static_cast<const XlaAsync&>(async).computation;
+}
 
 void KeepQuickCheck(const Computation& computation, QuickCheck check) {
-  if (!check || !quick_checks.emplace(computation, std::move(check)).second) return;
-  for (auto entry = quick_checks.begin(); entry != quick_checks.end();)
-    entry = entry->first.expired() ? quick_checks.erase(entry) : std::next(entry);
+  if (!check || !known_graphs.emplace(computation, KnownGraph{std::move(check)}).second) return;
+  for (auto entry = known_graphs.begin(); entry != known_graphs.end();)
+    entry = entry->first.expired() ? known_graphs.erase(entry) : std::next(entry);
 }
 
 // A graph that has run before is mostly admitted here, with no wait for the thread that runs it.
 // Under SPMD, that thread still has to check the arguments' shards.
 Reservation AdmitAtOnce(const Executor::Async& async, const std::vector<int64_t>& kept) {
-  auto found = quick_checks.find(async.cached_computation);
-  if (found == quick_checks.end() || IsSpmd(async.device)) return nullptr;
-  return found->second(kept);
+  auto found = known_graphs.find(ComputationOf(async));
+  if (found == known_graphs.end() || IsSpmd(async.device)) return nullptr;
+  return found->second.quick_check(kept);
+}
+
+// A guess, from the graph's last execution.
+bool WillBeAwaited(const Computation& computation) {
+  auto found = known_graphs.find(computation);
+  return found != known_graphs.end() && std::exchange(found->second.was_awaited, false);
 }
 
 // One graph that this thread is about to start.
@@ -157,14 +185,15 @@ std::function<void()> Completer(torch::lazy::MultiWait* wait, std::function<void
   auto admission = std::make_shared<std::promise<QuickCheck>>();
   auto request = std::make_shared<ExecutionRequest>();
   request->kept = std::exchange(kept_parameters, {});
-  bool is_awaited = Attempt::current;
+  bool is_awaited = Attempt::current, is_queued_here = false;
   if (is_awaited) {
     Attempt::current->admission = admission->get_future();
-    Attempt::current->computation = async->cached_computation;
+    Attempt::current->computation = ComputationOf(*async);
     request->reservation = AdmitAtOnce(*async, request->kept);
     if (request->reservation) admission->set_value(nullptr);
+    is_queued_here = WillBeAwaited(ComputationOf(*async)) && request->reservation;
   }
-  return wait->Completer([=, work = std::move(work)] {
+  std::function<void()> queue = wait->Completer([=, work = std::move(work)] {
     bool is_admitted = bool(request->reservation);
     request->on_admission = [&](QuickCheck check) {
       if (!std::exchange(is_admitted, true)) admission->set_value(std::move(check));
@@ -182,6 +211,16 @@ std::function<void()> Completer(torch::lazy::MultiWait* wait, std::function<void
       admission->set_exception(error);
     }
   });
+  if (!is_queued_here) return queue;
+  TORCH_LAZY_COUNTER("TritonGraphsQueuedByCaller", 1);
+  WithoutGil queueing;
+  queue();
+  return [] {};
+}
+
+// torch_xla asks for this with each result of a graph, and PyTorch's method builds a stream for it.
+std::string NameOfDevice(const torch::lazy::BackendDevice* device) {
+  return device->type_->toString() + std::to_string(device->ordinal());
 }
 
 std::string MessageOf(const std::exception& failure) {
@@ -223,8 +262,22 @@ void InstallAttempts(const std::string& torch_xla, const std::string& libtorch,
               "11BackendDataEESaIS8_EESA_S6_INS1_17CachedComputationEE",
           ConstructAsync);
   replace(torch_xla, "_ZN5torch4lazy9MultiWait9CompleterESt8functionIFvvEE", Completer);
+  for (const std::string& path : {torch_xla, libtorch})
+    replace(path, "_ZNK5torch4lazy13BackendDevice8toStringB5cxx11Ev", NameOfDevice);
   replace(libtorch, "_ZN2at17functionalization21FunctionalStorageImpl13apply_updatesEv",
           ApplyUpdates);
+}
+
+void AllowQueueingInCaller(double within_seconds) {
+  prompt_wait = std::chrono::duration<double>(within_seconds);
+  for (auto& entry : known_graphs) entry.second.was_awaited = false;
+}
+
+void NoteWait() {
+  Exclusive exclusive;
+  if (std::chrono::steady_clock::now() - last_start.second >= prompt_wait) return;
+  if (auto found = known_graphs.find(last_start.first); found != known_graphs.end())
+    found->second.was_awaited = true;
 }
 
 bool MayHaveChecks(const States& states) {
@@ -248,6 +301,7 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
                                std::optional<EndingHolders> of_part) {
   Attempt attempt(std::move(states), std::move(of_part));
   NoteGraph();
+  NoteUnrepeatable();
   ThisTracer()->runs_its_own = true;
   std::exception_ptr failure;
   try {
@@ -268,6 +322,7 @@ std::optional<std::string> Try(States states, const std::function<void()>& start
     return MessageOf(refusal);
   }
   ForgetComputedWrites();
+  last_start = {attempt.computation, std::chrono::steady_clock::now()};
   if (failure) std::rethrow_exception(failure);
   return std::nullopt;
 }

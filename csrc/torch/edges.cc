@@ -2,6 +2,8 @@
 
 #include <deque>
 
+#include "csrc/torch/traces.h"
+
 namespace torch_xla_triton::tensors {
 namespace {
 
@@ -28,6 +30,7 @@ EdgeMark MarkOf(const std::shared_ptr<LazyState>& state, bool is_result) {
 }  // namespace
 
 void MarkEdge(const Tensor& value, bool is_result) {
+  NoteUnrepeatable();
   auto state = LazyStateOf(value);
   if (!state) return;
   if (HasEdges() && edge_marks.size() == kMaxEdges) edge_marks.pop_front();

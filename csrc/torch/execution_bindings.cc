@@ -3,6 +3,7 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
+#include "csrc/torch/attempts.h"
 #include "csrc/torch/cpu_trips.h"
 #include "csrc/torch/cut_limits.h"
 #include "csrc/torch/edges.h"
@@ -109,6 +110,12 @@ void BindExecution(py::module_& module) {
         }
         return results;
       });
+
+  DefineLocked(module, "allow_queueing_in_caller", AllowQueueingInCaller);
+  module.attr("note_wait") = Builtin<0>("note_wait", [] {
+    NoteWait();
+    return py::none();
+  });
 
   module.def("now", Now);
   module.def("last_settled", LastSettled);

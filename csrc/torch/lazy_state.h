@@ -4,6 +4,7 @@
 #include <torch/csrc/lazy/backend/backend_interface.h>
 #include <torch/csrc/lazy/core/lazy_graph_executor.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 
@@ -23,7 +24,11 @@ inline const torch::lazy::LazyTensor* LazyTensorOf(const Tensor& value) {
     torch::lazy::LazyTensorPtr tensor;
   };
   const c10::TensorImpl& impl = *value.unsafeGetTensorImpl();
-  if (std::strcmp(typeid(impl).name(), "N9torch_xla13XLATensorImplE")) return nullptr;
+  static std::atomic<const std::type_info*> known_type = nullptr;
+  if (&typeid(impl) != known_type.load(std::memory_order_relaxed)) {
+    if (std::strcmp(typeid(impl).name(), "N9torch_xla13XLATensorImplE")) return nullptr;
+    known_type = &typeid(impl);
+  }
   return static_cast<const XlaImpl&>(impl).tensor.get();
 }
 
@@ -34,6 +39,8 @@ inline std::shared_ptr<LazyState> LazyStateOf(const Tensor& value) {
 
 // All of torch_xla 2.9's state of a value.
 struct XlaState : LazyState {
+  using LazyState::LazyState;
+
   std::shared_ptr<void> view;
   std::optional<at::ScalarType> type;
   std::shared_ptr<void> sharding;
@@ -55,6 +62,9 @@ inline bool SizesMayBeDynamic() {
   return is_allowed;
 }
 
+// Each of torch_xla's in-place operators leaves this generation, and the next must see a change.
+inline constexpr size_t kGenerationAfterWrite = 2;
+
 // torch_xla works out a value's sizes again whenever its generation has changed, which is also when
 // it only trades a node for a buffer or back. This spares that, around code that does no more.
 class KeepingSizes {
@@ -66,14 +76,11 @@ class KeepingSizes {
   ~KeepingSizes() {
     if (SizesMayBeDynamic()) return;
     for (size_t i = 0; i < states_.size(); ++i) {
-      if (generations_[i] != kAfterWrite) states_[i]->generation = generations_[i];
+      if (generations_[i] != kGenerationAfterWrite) states_[i]->generation = generations_[i];
     }
   }
 
  private:
-  // Each of torch_xla's in-place operators leaves this generation, and the next must see a change.
-  static constexpr size_t kAfterWrite = 2;
-
   const States& states_;
   std::vector<size_t> generations_;
 };

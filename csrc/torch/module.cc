@@ -26,6 +26,7 @@
 #include "csrc/torch/modes.h"
 #include "csrc/torch/optimizer_bindings.h"
 #include "csrc/torch/padding_bindings.h"
+#include "csrc/torch/repeats.h"
 #include "csrc/torch/shortcut.h"
 #include "csrc/torch/signature.h"
 #include "csrc/torch/small_blocks.h"
@@ -339,5 +340,6 @@ PYBIND11_MODULE(_tensors, module) {
   BindChecks(module);
   BindPadding(module);
   BindArgumentChecks(module);
+  BindRepeats(module);
   BindOptimizerLoops(module);
 }

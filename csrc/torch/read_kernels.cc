@@ -5,11 +5,13 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/expand_copy.h>
 
+#include "csrc/torch/attempts.h"
 #include "csrc/torch/boundaries.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/executor.h"
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/known_values.h"
+#include "csrc/torch/traces.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
@@ -72,10 +74,16 @@ void BroadcastToHost(const OperatorCall& call) {
 
 // torch_xla would compute the sources by itself, and by none of the rules of `Compute`.
 void Read(const std::vector<Tensor>& sources, const OperatorCall& call) {
+  NoteUnrepeatable();
   // Callers such as `numpy` hold the GIL, which a kernel on the host back end needs.
   WithoutGil waiting;
   if (before_next_read) std::exchange(before_next_read, nullptr)(sources);
+  // An upload gets here too.
+  const bool waits = std::any_of(sources.begin(), sources.end(), std::mem_fn(&Tensor::is_xla));
+  // For a graph that has started already, and for one that starts here.
+  if (waits) NoteWait();
   Compute(sources);
+  if (waits) NoteWait();
   call.PassOn();
 }
 

@@ -2,6 +2,7 @@
 
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/fingerprint.h"
+#include "csrc/torch/traces.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::python {
@@ -84,6 +85,7 @@ struct Repeat {
       return false;
     }
 
+    tensors::NoteUnrepeatable();
     Call(count);
     py::handle positions = Item(variant, kInputs);
     py::list operands;

@@ -12,6 +12,9 @@ class Stage(enum.Enum):
     CUDA_COPIES = enum.auto()
     LOCK = enum.auto()
 
+    # This one comes next. See Note [Repeated operators].
+    REPEAT = enum.auto()
+
     AUTOCAST = enum.auto()
     # At functionalization, or at the first key where another layer would take the call away.
     ARGUMENTS = enum.auto()
@@ -47,4 +50,4 @@ class Stage(enum.Enum):
 
 ON_DEMAND = (Stage.USER_MODES, Stage.CUDA_COPIES)
 # The dispatcher's keys that we use, in the order in which it calls them.
-KEYS = ("AutocastXLA", "AutogradXLA", "Functionalize", "Python", "XLA")
+KEYS = ("AutocastXLA", "AutogradXLA", "Functionalize", "Python", "XLA", "Meta")
