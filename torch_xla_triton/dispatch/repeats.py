@@ -32,7 +32,7 @@ from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.xla import xlac
 
 _BESIDES_POINTWISE = """
-    _to_copy copy cat stack constant_pad_nd flip repeat roll tril triu where.self
+    _to_copy cat stack constant_pad_nd flip repeat roll tril triu where.self
     mm bmm addmm baddbmm convolution convolution_backward
     sum sum.dim_IntList mean mean.dim amax amin var.correction var_mean.correction
     linalg_vector_norm cumsum max.dim min.dim argmax topk sort.stable
