@@ -1,27 +1,18 @@
 """A kernel's custom call, and the instructions that finish its reductions across rows."""
 
-import functools
-import hashlib
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import triton
-import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.language.extra import libdevice
 
 from torch_xla_triton.fusion import indices, operations
+from torch_xla_triton.fusion.binaries import ALIGNMENT, Recipe, binary_of
 from torch_xla_triton.fusion.graph import Value
 from torch_xla_triton.fusion.groups import Space
 from torch_xla_triton.fusion.roles import Roles
 from torch_xla_triton.fusion.source import Source
 from torch_xla_triton.fusion.tiling import Tiling
-from torch_xla_triton.kernel import sources
-from torch_xla_triton.kernel.compiled import Binary, Kernel
 from torch_xla_triton.kernel.parameters import Address
 from torch_xla_triton.launch import plan
 from torch_xla_triton.launch.buffers import Buffer, Placement, Role
@@ -29,39 +20,10 @@ from torch_xla_triton.xla import counters
 from torch_xla_triton.xla.arrays import Array
 from torch_xla_triton.xla.building import Body, array
 
-_ALIGNMENT = 16
-
-
-class Recipe(NamedTuple):
-    """All that a kernel's binary depends on. Equal layers have equal recipes."""
-
-    text: str
-    # Each one's type, and whether it is a multiple of 16.
-    parameters: tuple[tuple[str, bool], ...]
-    warps: int
-
-
-@functools.lru_cache(maxsize=256)
-def binary_of(recipe: Recipe, capability: int) -> Binary:
-    name = f"fused_{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
-    scope = {"tl": tl, "libdevice": libdevice, "operations": operations}
-    function = triton.jit(sources.define(recipe.text.replace("fused", name, 1), name, scope))
-    types, are_aligned = zip(*recipe.parameters, strict=True)
-    signature = dict(zip(function.arg_names, types, strict=True))
-    aligned = itertools.compress(itertools.count(), are_aligned)
-    hints = {(number,): [["tt.divisibility", _ALIGNMENT]] for number in aligned}
-    source, target = ASTSource(function, signature, {}, hints), GPUTarget("cuda", capability, 32)
-    # Each operation rounds, as on CUDA. Fused, `x * scale - peak` could be above zero.
-    options = {"num_warps": recipe.warps, "enable_fp_fusion": False}
-    compiled = triton.compile(source, target, options)
-    return Kernel.of(compiled).binary(frozenset())
-
 
 class Call:
-    def __init__(
-        self, source: Source, space: Space, tiling: Tiling, roles: Roles, capability: int
-    ) -> None:
-        self._source, self._roles, self._capability = source, roles, capability
+    def __init__(self, source: Source, space: Space, tiling: Tiling, roles: Roles) -> None:
+        self._source, self._roles = source, roles
         self._space, self._counts = space, tiling.counts(space)
         self._scalars = space.rows, self._counts.rows, tiling.steps
         # The partial results of a kind of reduction share a buffer, so one kernel finishes them.
@@ -75,11 +37,11 @@ class Call:
         self.reused: dict[Value, Value] = {}
         buffers, addresses = self.placement()
         pointers = [
-            (f"*{operations.TYPES[buffers[buffer].array.dtype][0]}", offset % _ALIGNMENT == 0)
+            (f"*{operations.TYPES[buffers[buffer].array.dtype][0]}", offset % ALIGNMENT == 0)
             for buffer, offset in filter(None, addresses)
         ]
-        scalars = ("i32", space.rows % _ALIGNMENT == 0), ("i32", False), ("i32", False)
-        self.recipe = Recipe(source.text("fused"), (*pointers, *scalars), tiling.warps)
+        scalars = ("i32", space.rows % ALIGNMENT == 0), ("i32", False), ("i32", False)
+        self.recipe = Recipe(source.text(), (*pointers, *scalars), tiling.warps)
 
     def placement(self) -> Placement:
         buffers, places = list[Buffer](), dict[Value, Address]()
@@ -103,7 +65,7 @@ class Call:
         """Appends its instructions, and gives that of each result."""
         counters.add("TritonFusedKernels")
         outline = plan.Outline((math.prod(self._counts), 1, 1), self.placement(), ())
-        call = plan.build(binary_of(self.recipe, self._capability), outline, self._scalars).call
+        call = plan.build(binary_of(self.recipe), outline, self._scalars).call
         whole = call.instruction(next(new_ids), [each.id for each in operands], as_tuple=True)
         new = Body(new_ids)
         outputs = (new.item(whole, number) for number in range(len(call.results)))

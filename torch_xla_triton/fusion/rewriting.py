@@ -7,10 +7,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from torch_xla_triton.fusion import calls, groups, roles, tiling
+from torch_xla_triton.fusion import binaries, calls, groups, roles, tiling
 from torch_xla_triton.fusion.graph import Graph
 from torch_xla_triton.fusion.indices import Unfusable
 from torch_xla_triton.fusion.program import Program
+from torch_xla_triton.fusion.roles import Role
 from torch_xla_triton.fusion.source import Source
 from torch_xla_triton.fusion.storing import Storage
 from torch_xla_triton.launch import device
@@ -27,14 +28,13 @@ def fuse_reductions(module: Any) -> None:
         return
     if not _is_worth_reading(module):
         return
-    graph, gpu = Graph(module), device.gpu()
-    chosen = _most_used(plan_calls(graph, gpu))
+    graph = Graph(module)
+    chosen = _most_used(plan_calls(graph, device.gpu()))
     if not chosen:
         return
     # Triton compiles without the GIL.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        recipes = {call.recipe for call in chosen}
-        list(pool.map(lambda recipe: calls.binary_of(recipe, gpu.capability), recipes))
+        list(pool.map(binaries.binary_of, {call.recipe for call in chosen}))
     program = Program(graph, chosen)
     program.reuse_buffers()
     program.write(module)
@@ -61,19 +61,20 @@ def plan_calls(graph: Graph, gpu: Any) -> list[calls.Call]:
     kernels = [group for group in found if group.space]
     for group, results in storage.results(kernels, graph.ends()).items():
         assert group.space is not None
-        holds_rows = any(facts[each].role is roles.Role.OF_ROWS for each in group.members)
-        sums = sum(facts[each].role is roles.Role.ACROSS_ROWS for each in results)
-        tiles = tiling.tiling_for(group.space, holds_rows, sums, gpu.multiprocessors)
-        if any(facts[each].role is roles.Role.TURNED for each in results):
-            tiles = tiling.Tiling(64, 128, 1, 8, 1)
+        holds_rows = any(facts[each].role is Role.OF_ROWS for each in group.members)
+        written = {facts[each].role for each in results}
+        has_sums = Role.ACROSS_ROWS in written
+        tiles = tiling.tile_for(group.space, holds_rows, has_sums, Role.TURNED in written)
+        if has_sums:
+            tiles = tiling.walking(tiles, group.space, gpu.multiprocessors)
         with contextlib.suppress(Unfusable):
             source = Source(facts, group.space, tiles, storage.inputs[group], results)
-            planned.append(calls.Call(source, group.space, tiles, facts, gpu.capability))
+            planned.append(calls.Call(source, group.space, tiles, facts))
     return planned
 
 
 def _most_used(planned: list[calls.Call]) -> list[calls.Call]:
-    elements = Counter[calls.Recipe]()
+    elements = Counter[binaries.Recipe]()
     for call in planned:
         elements[call.recipe] += call.elements
     kept = dict(elements.most_common(_MOST_KERNELS))

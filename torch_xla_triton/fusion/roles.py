@@ -111,7 +111,10 @@ class Roles(dict[Value, Facts]):
         first, *others = of_rows or arrays
         strides = _through(value, first.strides)
         if not of_rows and value.elements < LEAST_ELEMENTS:
-            return Facts(Role.GIVEN, stage, strides or indices.row_major(value.sizes))
+            # A small table is cheap to copy, and slow to read in the wrong order.
+            if strides is None or value.opcode == "transpose":
+                strides = indices.row_major(value.sizes)
+            return Facts(Role.GIVEN, stage, strides)
         is_turned = strides is None and value.opcode == "row-major" and len(value.sizes) == 2
         if is_turned and first.role is Role.LARGE:
             return Facts(Role.TURNED, stage + 1, indices.row_major(value.sizes))

@@ -71,12 +71,12 @@ class Source:
         if len(self.reads) > _MOST_READS:
             raise Unfusable
 
-    def text(self, name: str) -> str:
+    def text(self) -> str:
         parameters = [*self.reads.values()]
         parameters += [f"out{number}" for number in range(len(self.writes))]
         parameters += [f"parts{number}" for number in range(len(self.sums))]
         # With these as arguments, batches of other lengths mostly share the kernel.
-        parameters += ["rows", "parts", "steps"]
+        parameters += ["rows", "parts", "steps", "STAGES: tl.constexpr"]
         tiling, across = self._tiling, self._tiling.counts(self._space).columns
         steps = "steps" if self.sums else "1"
         first_row = f"(part * {steps} + step) * {tiling.rows}"
@@ -89,12 +89,13 @@ class Source:
             f"column = program % {across} * {tiling.columns}",
             f"column += tl.arange(0, {tiling.columns})[None, :]",
             *self._before,
-            f"for step in tl.range({steps}, num_stages={tiling.stages}):",
-            f"    row = {first_row} + tl.arange(0, {tiling.rows})[:, None]",
+            f"for step in tl.range({steps}, num_stages=STAGES):",
+            f"    tile_rows = {first_row} + tl.arange(0, {tiling.rows})",
+            "    row = tile_rows[:, None]",
             *(f"    {line}" for line in self._inside),
             *self._after,
         ]
-        return f"def {name}({', '.join(parameters)}):\n" + "".join(f"    {x}\n" for x in lines)
+        return f"({', '.join(parameters)}):\n" + "".join(f"    {x}\n" for x in lines)
 
     def can_overwrite(self) -> list[tuple[Value, Value]]:
         """Each is a result and an input. No thread can store an element before another loads it."""
@@ -201,11 +202,18 @@ class Source:
     def _load(self, value: Value, index: Index) -> _Variable:
         # With the offset in the pointer, slices at other places share the kernel.
         pointer = self.reads.setdefault((value, index.offset), f"in{len(self.reads)}")
-        chosen = [each for each in self._chosen if each.counters <= index.counters]
-        mask = self._mask(index.counters, *(each.name for each in chosen))
-        offsets = self._offsets(index._replace(offset=0))
         self._loads.setdefault(value, []).append(index)
-        loaded = self._assign(f"tl.load({pointer} + {offsets}, {mask})", counters=index.counters)
+        index = index._replace(offset=0)
+        if "column" in index.counters:
+            chosen = [each.name for each in self._chosen if each.counters <= index.counters]
+            text = f"tl.load({pointer} + {self._offsets(index)}, {self._mask(index.counters, *chosen)})"
+        elif "row" in index.counters:
+            # As a tile, it would be loaded once for each of a thread's columns.
+            offsets = index.text(self._extents).replace("row", "tile_rows")
+            text = f"tl.load({pointer} + {offsets}, tile_rows < rows)[:, None]"
+        else:
+            text = f"tl.broadcast_to(tl.load({pointer} + {index.text(self._extents)}), 1, 1)"
+        loaded = self._assign(text, counters=index.counters)
         return loaded._replace(arrays=frozenset([value]))
 
     def _choose_piece(self, value: Value, index: Index) -> _Work:

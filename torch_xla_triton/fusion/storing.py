@@ -14,6 +14,7 @@ from torch_xla_triton.fusion.roles import Role, Roles
 _MOST_RECOMPUTED = 96
 # The most steps from a small operand, such as a weight, to the array that it is read from.
 _MOST_SMALL_STEPS = 12
+_QUICK = frozenset(("add", "convert", "divide", "multiply", "negate", "power", "subtract"))
 # The costs for each element. Arithmetic mostly runs while the GPU waits for its memory.
 _BYTE, _OPERATION = 16, 1
 # A value that nothing else reads must also be written, and takes memory until it is read.
@@ -131,8 +132,8 @@ class Storage:
 def _is_cheap(value: Value) -> bool:
     if value.opcode == "slice":
         return value.operands[0].elements <= roles.MOST_ELEMENTS
-    is_known = value.opcode in VIEWS or operations.template(value) is not None
-    return is_known and value.elements < roles.LEAST_ELEMENTS
+    is_quick = value.opcode in _QUICK and operations.template(value) is not None
+    return (is_quick or value.opcode == "reshape") and value.elements < roles.LEAST_ELEMENTS
 
 
 def _adds_nothing(value: Value) -> bool:

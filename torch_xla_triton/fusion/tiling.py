@@ -1,4 +1,7 @@
-"""How a kernel's programs share its rows and columns."""
+"""How a kernel's programs share its rows and columns.
+
+The figures come from timing the kernels of the benchmark's models on an H100.
+"""
 
 from typing import NamedTuple
 
@@ -6,17 +9,20 @@ import triton
 
 from torch_xla_triton.fusion.groups import Space
 
-SETTINGS = dict(per_thread=8, warps=4, threads=1024, stages=1, width=256, single=8)
+_WARP = 32
+_MOST_WARPS = 16
+# A kernel with sums starts this many threads on each multiprocessor, and each walks many tiles.
+# More would write more partial sums, and would not all have registers at once.
+RESIDENT_THREADS = 512
 
 
 class Tiling(NamedTuple):
     # The size of a tile.
     rows: int
     columns: int
-    # How many tiles a program walks, one below the other.
-    steps: int
     warps: int
-    stages: int
+    # How many tiles a program walks, one below the other.
+    steps: int = 1
 
     def counts(self, space: Space) -> Space:
         """The number of programs along each side."""
@@ -24,16 +30,20 @@ class Tiling(NamedTuple):
         return Space(space.blocks, parts, triton.cdiv(space.columns, self.columns))
 
 
-def tiling_for(space: Space, holds_rows: bool, sums: int, multiprocessors: int) -> Tiling:
-    S = SETTINGS
-    columns = triton.next_power_of_2(space.columns)
-    if not holds_rows:
-        columns = min(columns, S["width"])
-    per_thread = S["per_thread"] if sums else S["single"]
-    warps = min(16, max(S["warps"], columns // (32 * per_thread)))
-    rows = max(1, 32 * warps * per_thread // columns)
-    if not sums:
-        return Tiling(rows, columns, 1, warps, 1)
-    programs = multiprocessors * max(1, S["threads"] // (32 * warps))
-    parts = max(1, programs // (space.blocks * triton.cdiv(space.columns, columns)))
-    return Tiling(rows, columns, triton.cdiv(space.rows, rows * parts), warps, S["stages"])
+def tile_for(space: Space, holds_rows: bool, has_sums: bool, is_turned: bool) -> Tiling:
+    width = triton.next_power_of_2(space.columns)
+    if holds_rows:
+        # Each sum takes as many registers as a tile.
+        for_each_thread, least_warps = (8, 1) if has_sums else (16, 2)
+        warps = min(max(width // (_WARP * for_each_thread), least_warps), _MOST_WARPS)
+        return Tiling(max(1, _WARP * warps * for_each_thread // width), width, warps)
+    if is_turned:
+        return Tiling(64, 64, 8)
+    width = min(width, 64 if space.columns % 128 == 64 else 128)
+    return Tiling(2048 // width, width, 4)
+
+
+def walking(tile: Tiling, space: Space, multiprocessors: int) -> Tiling:
+    programs = multiprocessors * RESIDENT_THREADS // (_WARP * tile.warps)
+    parts = max(1, programs // (space.blocks * tile.counts(space).columns))
+    return tile._replace(steps=triton.cdiv(space.rows, tile.rows * parts))
