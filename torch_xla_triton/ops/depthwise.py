@@ -1,7 +1,7 @@
 """The gradient of a depthwise convolution's weight, as in ConvNeXt and MobileNet.
 
 For large images cuDNN has only a direct kernel, which takes several times as long as the
-convolution. Here each program sums one row of the window over its share of the positions.
+convolution. Here each program sums the window over its share of the positions, for some channels.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ Pair = Sequence[int]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # A program keeps a tile of sums in registers for each column of the window.
-_POSITIONS, _CHANNELS, _WIDEST = 64, 32, 7
+_TILE_LINES, _CHANNELS, _WIDEST = 16, 32, 7
+# A run is a part of a row of results. Each pixel under it is loaded once, for all of those columns.
+_LONGEST_RUN = 14
+_WAVES, _WARPS = 4, 4
 # For a smaller gradient, compiling a kernel would not repay.
 _LEAST_ELEMENTS = 1 << 20
 
@@ -45,32 +48,46 @@ def depthwise_weight_gradient(
     TAPS: tl.constexpr,
     STRIDE: tl.constexpr,
     PADDING: tl.constexpr,
-    POSITIONS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    WINDOW_ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    window_row, part = tl.program_id(0), tl.program_id(2)
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    is_channel = channels < DEPTH
-    sums = (tl.zeros([POSITIONS, CHANNELS], tl.float32),) * TAPS
+    RUNS: tl.constexpr = TILE[0]
+    TILE_ROWS: tl.constexpr = TILE[1]
+    CHANNELS: tl.constexpr = TILE[2]
+    RUNS_IN_ROW: tl.constexpr = (COLUMNS + RUN - 1) // RUN
+    # Neighbouring rows of the window read nearly the same pixels, so they share a program.
+    window_row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :, None]
+    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, None, :]
+    part, is_own = tl.program_id(2), (channels < DEPTH) & (window_row < WINDOW_ROWS)
+    sums = (tl.zeros([RUNS, TILE_ROWS, CHANNELS], tl.float32),) * TAPS
 
-    for start in range(part * share, tl.minimum((part + 1) * share, count), POSITIONS):
-        positions = start + tl.arange(0, POSITIONS)[:, None]
-        row = positions // COLUMNS % ROWS * STRIDE[0] - PADDING[0] + window_row
-        left = positions % COLUMNS * STRIDE[1] - PADDING[1]
-        is_position = (positions < count) & is_channel[None, :]
-        factor = tl.load(grad + positions * DEPTH + channels[None, :], is_position, 0)
-        first = (positions // (ROWS * COLUMNS) * HEIGHT + row) * WIDTH + left
-        is_row = is_position & (row >= 0) & (row < HEIGHT)
-        updated = sums[:0]
-        for tap in tl.static_range(TAPS):
-            inside = is_row & (left + tap >= 0) & (left + tap < WIDTH)
-            pixel = tl.load(image + (first + tap) * DEPTH + channels[None, :], inside, 0)
-            updated += (sums[tap] + pixel.to(tl.float32) * factor.to(tl.float32),)
-        sums = updated
+    for start in range(part * share, tl.minimum((part + 1) * share, count), RUNS):
+        runs = start + tl.arange(0, RUNS)[:, None, None]
+        example, own_row = runs // (ROWS * RUNS_IN_ROW), runs % ROWS
+        column, is_run = runs // ROWS % RUNS_IN_ROW * RUN, is_own & (runs < count)
+        row, left = own_row * STRIDE[0] - PADDING[0] + window_row, column * STRIDE[1] - PADDING[1]
+        is_row = is_run & (row >= 0) & (row < HEIGHT)
+        first_pixel = image + ((example * HEIGHT + row) * WIDTH + left) * DEPTH + channels
+        first_factor = grad + ((example * ROWS + own_row) * COLUMNS + column) * DEPTH + channels
+        pixels = sums[:0]
+        for x in tl.static_range((RUN - 1) * STRIDE[1] + TAPS):
+            inside = is_row & (left + x >= 0) & (left + x < WIDTH)
+            pixels += (tl.load(first_pixel + x * DEPTH, inside, 0),)
+        for x in tl.static_range(RUN):
+            is_column = column + x < COLUMNS
+            factor = tl.load(first_factor + x * DEPTH, is_run & is_column, 0).to(tl.float32)
+            updated = sums[:0]
+            for tap in tl.static_range(TAPS):
+                pixel = pixels[x * STRIDE[1] + tap].to(tl.float32)
+                if COLUMNS % RUN:  # An infinite pixel times zero would be NaN.
+                    pixel = tl.where(is_column, pixel, 0)
+                updated += (sums[tap] + pixel * factor,)
+            sums = updated
 
-    parts += (part * tl.num_programs(0) + window_row) * TAPS * DEPTH + channels
+    parts += (part * WINDOW_ROWS + window_row) * TAPS * DEPTH + channels
     for tap in tl.static_range(TAPS):
-        tl.store(parts + tap * DEPTH, tl.sum(sums[tap], 0), is_channel)
+        tl.store(parts + tap * DEPTH, tl.sum(sums[tap], 0, keep_dims=True), is_own)
 
 
 @as_node
@@ -79,14 +96,25 @@ def weight_gradient(
 ) -> torch.Tensor:
     grad, image = (each.permute(0, 2, 3, 1).contiguous() for each in (grad, image))
     batch, rows, columns, depth = grad.shape
-    count, blocks = batch * rows * columns, ceil_div(depth, _CHANNELS)
-    wanted = max(4 * library.multiprocessors() // (window[0] * blocks), 1)
-    share = ceil_div(count, wanted * _POSITIONS) * _POSITIONS
+    runs_in_row = ceil_div(columns, max(1, _LONGEST_RUN // stride[1]))
+    count, tile_rows = batch * rows * runs_in_row, min(triton.next_power_of_2(window[0]), 8)
+    tile = _TILE_LINES // tile_rows, tile_rows, _CHANNELS
+    blocks = ceil_div(window[0], tile_rows), ceil_div(depth, _CHANNELS)
+    wanted = max(_WAVES * library.multiprocessors() // (blocks[0] * blocks[1]), 1)
+    share = ceil_div(count, wanted * tile[0]) * tile[0]
     parts = grad.new_empty(ceil_div(count, share), *window, depth, dtype=torch.float32)
-    depthwise_weight_gradient[window[0], blocks, len(parts)](
+    depthwise_weight_gradient[*blocks, len(parts)](
         *(image, grad, parts, count, share, depth, *image.shape[1:3], rows, columns),
-        *(window[1], tuple(stride), tuple(padding), _POSITIONS, _CHANNELS),
+        *(
+            window[1],
+            tuple(stride),
+            tuple(padding),
+            window[0],
+            ceil_div(columns, runs_in_row),
+            tile,
+        ),
         num_stages=1,
+        num_warps=_WARPS,
     )
     return parts.sum(0).to(grad.dtype).permute(2, 0, 1)[:, None].contiguous()
 
