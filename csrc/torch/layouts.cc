@@ -60,8 +60,12 @@ Tensor AsMeta(const Tensor& tensor) {
                  : Strided(tensor.sizes(), tensor.strides(), tensor.scalar_type());
 }
 
+// Its tensors are new, since a meta kernel resizes an `out=` argument, and views share a geometry.
 c10::IValue AsMeta(const c10::IValue& value) {
-  if (value.isTensor()) return value.toTensor().defined() ? AsMeta(value.toTensor()) : value;
+  if (value.isTensor() && value.toTensor().defined()) {
+    const Tensor geometry = AsMeta(value.toTensor());
+    return Strided(geometry.sizes(), geometry.strides(), geometry.scalar_type());
+  }
   if (!value.isList()) return value;
   c10::impl::GenericList items = value.toList().copy();
   for (size_t i = 0; i < items.size(); ++i) items.set(i, AsMeta(items.get(i)));

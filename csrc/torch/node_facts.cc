@@ -164,7 +164,10 @@ const ShapeFacts& ShapeOf(const Node& node, size_t output) {
   return output < shapes.size() ? shapes[output] : unknown;
 }
 
-torch::lazy::hash_t OwnHash(const Node& node) { return WholeNode(node).own_hash; }
+torch::lazy::hash_t OwnHash(const Node& node) {
+  CheckFieldsOf(node);
+  return WholeNode(node).own_hash;
+}
 
 void Rehash(const Node& node) {
   const torch::lazy::hash_t& own = WholeNode(node).own_hash;

@@ -109,6 +109,7 @@ bool MayUsePatterns() {
 }
 
 bool NodePattern::CanBeMadeOf(const NodePtr& node) {
+  CheckFieldsOf(*node);
   const XlaNode& whole = WholeNode(*node);
   return BytesOf(node) >= sizeof(XlaNode) && whole.dynamic_dims.empty() && whole.shardings.empty();
 }

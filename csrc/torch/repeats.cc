@@ -129,7 +129,7 @@ bool CallKey::AddValue(const Tensor& tensor) {
   Wrapper* wrapper = Followed(tensor);
   if (wrapper) wrapper->sync_();
   const View* view = wrapper ? ViewOf(*wrapper) : nullptr;
-  Add(uint64_t(bool(view)));
+  Add(uint64_t(bool(view)) << 1 | IsLikeBase(view));
   if (view) {
     Add(view->geometry.strides());
     Add(reinterpret_cast<uintptr_t>(UnknownSince(*wrapper)));

@@ -73,6 +73,11 @@ inline XlaNode& WholeNode(const Node& node) {
   return static_cast<XlaNode&>(const_cast<Node&>(node));
 }
 
+inline void CheckFieldsOf(const Node& node) {
+  TORCH_CHECK(WholeNode(node).graph_hash == node.shapeHash(),
+              "torch_xla_triton needs PyPI's build of torch_xla 2.9.0.");
+}
+
 inline bool IsInput(const Node& node) {
   static const c10::Symbol input = c10::Symbol::fromQualString("xla::device_data");
   return node.op().op == input;

@@ -122,6 +122,15 @@ def test_repeated_results_do_not_share_their_memory():
         assert_close(result[1:], x.t()[1:] * 2)
 
 
+def test_an_empty_view_that_grows_leaves_others_empty():
+    x = random(3, 4)
+    for _ in range(ROUNDS):
+        out = torch.zeros(32, device="xla")[:0]
+        assert out.shape == (0,)
+        torch.ops.aten.glu.out(x.to("xla").t(), 0, out=out)
+        assert_close(out, F.glu(x.t(), 0))
+
+
 def test_operands_that_were_one_may_then_differ():
     check(lambda x: x * x - x.clone(), matrix())
     check(lambda x, y: x * y - y.clone(), matrix(), matrix())

@@ -56,9 +56,12 @@ _own_operators: list[str] = []
 _watchers: set[str] = set()
 
 
-def add_own_operator(name: str) -> None:
-    """For an operator of ours, with its namespace, that gives new tensors or one list of them."""
-    _own_operators.append(name)
+def add_own_operator(operator: Any) -> None:
+    """For an operator of ours, whose results have to follow from its arguments and the modes."""
+    schema = operator._schema
+    gives_list = [str(result.type) for result in schema.returns] == ["List[Tensor]"]
+    if _gives_new_tensors(schema) or (gives_list and not schema.is_mutable):
+        _own_operators.append(operator.name())
 
 
 @registry.sweep(Stage.REPEAT)
@@ -93,9 +96,8 @@ def _is_pointwise(schema: Any) -> bool:
 
 
 def _gives_new_tensors(schema: Any) -> bool:
-    return not schema.is_mutable and all(
-        str(result.type) == "Tensor" and not result.alias_info for result in schema.returns
-    )
+    are_new = (str(result.type) == "Tensor" and not result.alias_info for result in schema.returns)
+    return bool(schema.returns) and not schema.is_mutable and all(are_new)
 
 
 def _note_watcher(name: str, is_watching: bool) -> None:

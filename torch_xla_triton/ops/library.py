@@ -32,7 +32,7 @@ def define(schema: str, body: Function, empty_results: Function) -> Any:
         _library.impl(name, kernel, key)
     operator = getattr(torch.ops.torch_xla_triton, name).default
     torch.library.register_fake(operator, empty_results, lib=_library)
-    repeats.add_own_operator(operator.name())
+    repeats.add_own_operator(operator)
     return operator
 
 
