@@ -74,9 +74,8 @@ def _group(stage: int, members: list[Value], roles: Roles) -> Group:
     across = {each: run for each in having(Role.ACROSS_ROWS) if (run := roles[each].run)}
     # A tile of a few whole rows would write its transpose in tiny parts.
     turned = [] if lengths else having(Role.TURNED)
-    columns = max(
-        lengths or [*(each.sizes[0] for each in turned), *(r.step for r in across.values()), 1]
-    )
+    widths = [*(each.sizes[0] for each in turned), *(run.step for run in across.values())]
+    columns = max(lengths or widths, default=1)
     if columns == 1 and _joins_arrays(members, roles):
         columns = _fastest_side(having(Role.LARGE)[-1], roles)
     span, taken = elements, set[Value]()

@@ -87,7 +87,7 @@ class Roles(dict[Value, Facts]):
         return max([self[each].stage for each in value.operands], default=0)
 
     def _fused(self, value: Value) -> Facts | None:
-        if value.dtype not in operations.TYPES or value.elements > MOST_ELEMENTS:
+        if value.dtype not in operations.TYPES or not 0 < value.elements <= MOST_ELEMENTS:
             return None
         if value.dtype in operations.FLOAT8 and self._capability < _FIRST_WITH_FLOAT8:
             return None
@@ -142,7 +142,7 @@ class Roles(dict[Value, Facts]):
     def _shift(self, value: Value) -> Facts | None:
         if value.operands[0].elements > MOST_ELEMENTS:
             return None
-        if value.opcode != "slice" and not pieces_of(value):
+        if value.opcode != "slice" and (value.dtype in operations.FLOAT8 or not pieces_of(value)):
             return None
         if all(self[each].role is Role.FREE for each in value.operands):
             return Facts(Role.FREE, self._latest(value), indices.row_major(value.sizes))

@@ -83,9 +83,8 @@ class Source:
         lines = [
             "program = tl.program_id(0)",
             f"line = program // {across}",
-            "block, part = line // parts, line % parts"
-            if self._space.blocks > 1
-            else "part = line",
+            "block = line // parts",
+            "part = line % parts" if self._space.blocks > 1 else "part = line",
             f"column = program % {across} * {tiling.columns}",
             f"column += tl.arange(0, {tiling.columns})[None, :]",
             *self._before,
@@ -122,9 +121,8 @@ class Source:
         role, strides = self._roles[value].role, self._roles[value].strides
         index = self._of_row if role is Role.OF_ROWS else self._of_element
         if role is Role.TURNED:
-            index = indices.moved(
-                index, value.sizes, self._roles[value.operands[0]].strides, strides
-            )
+            given = self._roles[value.operands[0]].strides
+            index = indices.moved(index, value.sizes, given, strides)
         name, mask = self._variable(value, index).name, self._mask(index.counters)
         return f"tl.store(out{number} + {self._offsets(index)}, {name}, {mask})"
 
@@ -206,7 +204,8 @@ class Source:
         index = index._replace(offset=0)
         if "column" in index.counters:
             chosen = [each.name for each in self._chosen if each.counters <= index.counters]
-            text = f"tl.load({pointer} + {self._offsets(index)}, {self._mask(index.counters, *chosen)})"
+            mask = self._mask(index.counters, *chosen)
+            text = f"tl.load({pointer} + {self._offsets(index)}, {mask})"
         elif "row" in index.counters:
             # As a tile, it would be loaded once for each of a thread's columns.
             offsets = index.text(self._extents).replace("row", "tile_rows")
@@ -239,12 +238,8 @@ class Source:
     def _reduce_rows(self, value: Value, index: Index, terms: _Variable) -> _Variable:
         facts, space = self._roles[value], self._space
         is_own = facts.run == (1, space.columns) and value.elements == space.blocks * space.rows
-        if not (
-            is_own
-            and not self._chosen
-            and index == self._of_row
-            and self._tiling.columns >= space.columns
-        ):
+        is_whole = self._tiling.columns >= space.columns and not self._chosen
+        if not (is_own and is_whole and index == self._of_row):
             raise Unfusable
         neutral, join = operations.REDUCTIONS[value.step.kind]
         text = f"tl.reduce({self._tile(value, terms)}, 1, {join}, keep_dims=True)"

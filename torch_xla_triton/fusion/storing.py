@@ -93,10 +93,7 @@ class Storage:
                     earlier.append(operand)
             work = _OPERATION * (value.opcode not in VIEWS)
             choices.append(_Choice(cost, work, tuple(numbers[each] for each in operands)))
-        inputs: set[Value] = set()
-        for number in _cheapest_reads(tuple(choices), wanted):
-            self._add_reads(earlier[number], inputs, _MOST_SMALL_STEPS)
-        return inputs
+        return self._arrays_behind(earlier[n] for n in _cheapest_reads(tuple(choices), wanted))
 
     def _cost_of_reading(self, value: Value) -> tuple[int | None, bool]:
         """With whether it may be computed again instead."""
@@ -111,22 +108,28 @@ class Storage:
             return read if self._readers[value] else read * 7 // 4 + _KEEPING, not is_once
         return read, False
 
-    def _add_reads(self, value: Value, inputs: set[Value], steps: int) -> None:
+    def _arrays_behind(self, values: Iterable[Value]) -> set[Value]:
         """Goes back through what costs a kernel nothing, and would cost XLA a kernel."""
-        if value.number is not None or value.opcode == "iota":
-            return
-        role, varying = self._roles[value].role, [o for o in value.operands if o.number is None]
-        if role is Role.FREE:
-            is_followed = steps > -_MOST_RECOMPUTED
-        elif role is Role.GIVEN:
-            is_followed = steps > 0 and len(varying) <= 1 and _is_cheap(value)
-            is_followed = is_followed and value not in self._roles.computed_once
-        else:
-            is_followed = _adds_nothing(value)
-        if not is_followed:
-            inputs.add(value)
-        for operand in varying if is_followed else ():
-            self._add_reads(operand, inputs, steps - 1)
+        # With the number of small steps that led to each.
+        waiting, arrays = [(each, 0) for each in values], set[Value]()
+        seen = {each for each, _ in waiting}
+        for value, steps in waiting:
+            role = self._roles[value].role
+            varying = [each for each in value.operands if each.number is None]
+            if role is Role.GIVEN:
+                steps += 1
+                is_short = steps <= _MOST_SMALL_STEPS and len(varying) <= 1
+                is_followed = (
+                    is_short and _is_cheap(value) and value not in self._roles.computed_once
+                )
+            else:
+                is_followed = role is Role.FREE or _adds_nothing(value)
+            if not is_followed:
+                arrays.add(value)
+                continue
+            waiting += [(each, steps) for each in varying if each not in seen]
+            seen.update(varying)
+        return arrays
 
 
 def _is_cheap(value: Value) -> bool:
