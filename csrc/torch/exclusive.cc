@@ -122,10 +122,11 @@ void GuardOperators() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
-    if (!op || name.getNamespace() != "aten") continue;
-    std::string short_name = c10::toString(name).substr(std::strlen("aten::"));
+    const bool is_ours = name.getNamespace() == "torch_xla_triton";
+    if (!op || (!is_ours && name.getNamespace() != "aten")) continue;
+    std::string short_name = c10::toString(name).substr(is_ours ? 0 : std::strlen("aten::"));
     if (op->hasKernelForDispatchKey(kKey)) Override(short_name, kKey, GuardCall);
-    if (op->hasKernelForDispatchKey(c10::DispatchKey::XLA) && TakesDevice(op->schema()))
+    if (!is_ours && op->hasKernelForDispatchKey(c10::DispatchKey::XLA) && TakesDevice(op->schema()))
       Override(short_name, c10::DispatchKey::XLA, GuardCall);
   }
   functionalizing =

@@ -23,7 +23,7 @@ std::atomic<bool> are_patterns_allowed = false;
 size_t BytesOf(const NodePtr& node) {
   auto* block = reinterpret_cast<char*>(node._M_refcount._M_pi);
   size_t start = reinterpret_cast<char*>(node.get()) - block, size = malloc_usable_size(block);
-  return start < size ? size - start : 0;
+  return start < size ? (size - start) / alignof(XlaNode) * alignof(XlaNode) : 0;
 }
 
 // Has `allocate_shared` leave room behind its object.
@@ -47,20 +47,28 @@ struct WithRoom {
   void** room;
 };
 
-// The fields that a copy has for itself. All others are the pattern's bytes, and never change.
+// The fields that a copy has for itself, besides its operands. All others are the pattern's bytes, and never change.
 template <typename Visit>
 void ForOwnFields(XlaNode& node, Visit visit) {
   if (IsInput(node)) visit(static_cast<XlaInputNode&>(node).buffer);
   visit(node.user_metadata_);
-  visit(node.operands_);
-  visit(node.operands_as_outputs_);
   visit(node.dynamic_dims);
   visit(node.shardings);
+}
+
+// Gives an empty list its room at `place`, so that a walk of the graph finds it beside its node.
+// The list must not outgrow that, nor be destroyed. Gives the room's end.
+template <typename Item>
+void* Lodge(std::vector<Item>& list, void* place, size_t capacity) {
+  auto& pointers = (new (&list) std::vector<Item>)->_M_impl;
+  pointers._M_start = pointers._M_finish = static_cast<Item*>(place);
+  return pointers._M_end_of_storage = pointers._M_start + capacity;
 }
 
 // Stands in for a copy's destructor, which would free what is the pattern's.
 struct OwnerOfCopy {
   ~OwnerOfCopy() {
+    copy->operands_.clear();
     ForOwnFields(*copy, [](auto& field) { std::destroy_at(&field); });
   }
 
@@ -122,22 +130,23 @@ void NodePattern::Detach() {
   if (IsInput(*node_)) static_cast<XlaInputNode&>(*node_).buffer = nullptr;
 }
 
-NodePtr NodePattern::Blank() const {
+NodePtr NodePattern::Blank(size_t operands) const {
   void* room;
-  auto owner = std::allocate_shared<OwnerOfCopy>(WithRoom<OwnerOfCopy>(bytes_, &room));
+  const size_t bytes = bytes_ + operands * (sizeof(NodePtr) + sizeof(torch::lazy::Output));
+  auto owner = std::allocate_shared<OwnerOfCopy>(WithRoom<OwnerOfCopy>(bytes, &room));
   std::memcpy(room, static_cast<const void*>(node_.get()), bytes_);
   XlaNode* copy = owner->copy = static_cast<XlaNode*>(room);
   owner->pattern = node_;
   ForOwnFields(*copy, [](auto& field) { new (&field) std::decay_t<decltype(field)>(); });
+  void* rest = Lodge(copy->operands_, static_cast<char*>(room) + bytes_, operands);
+  Lodge(copy->operands_as_outputs_, rest, operands);
   return NodePtr(owner, copy);
 }
 
 NodePtr NodePattern::Copy(const std::vector<torch::lazy::Value>& values,
                           c10::ArrayRef<uint32_t> operands, uint64_t number) const {
-  NodePtr copy = Blank();
+  NodePtr copy = Blank(operands.size());
   if (operands.empty()) return copy;
-  copy->operands_.reserve(operands.size());
-  copy->operands_as_outputs_.reserve(operands.size());
   for (uint32_t operand : operands) {
     copy->operands_.push_back(values[operand].node);
     copy->operands_as_outputs_.emplace_back(values[operand].node.get(), values[operand].index);
@@ -149,7 +158,7 @@ NodePtr NodePattern::Copy(const std::vector<torch::lazy::Value>& values,
 }
 
 NodePtr NodePattern::CopyInput(torch::lazy::BackendDataPtr buffer) const {
-  NodePtr copy = Blank();
+  NodePtr copy = Blank(0);
   static_cast<XlaInputNode&>(*copy).buffer = std::move(buffer);
   return copy;
 }

@@ -28,7 +28,7 @@ class NodePattern {
   torch::lazy::NodePtr CopyInput(torch::lazy::BackendDataPtr buffer) const;
 
  private:
-  torch::lazy::NodePtr Blank() const;
+  torch::lazy::NodePtr Blank(size_t operands) const;
 
   torch::lazy::NodePtr node_;
   size_t bytes_;

@@ -139,6 +139,14 @@ void DeleteBlock(void* memory) {
   capacity <= kLargestBlock ? blocks->Keep(memory, capacity) : std::free(memory);
 }
 
+// Spares a look at the block, which may have left the CPU's caches.
+void DeleteBlockOfSize(void* memory, size_t size) {
+  // Whoever has allocated it, glibc has rounded its size up to such a class.
+  if (size > CapacityOf(kExactClasses - 1)) return DeleteBlock(memory);
+  FreeBlocks* blocks = memory ? ThisThreadsBlocks() : nullptr;
+  blocks ? blocks->Keep(memory, CapacityOf(ClassFor(size))) : std::free(memory);
+}
+
 template <typename Function>
 std::string FileOf(Function* function) {
   Dl_info library{};
@@ -162,9 +170,10 @@ void ReuseSmallBlocks(std::vector<std::string> libraries) {
   for (const std::string& path : libraries) {
     for (const char* name : {"_Znwm", "_Znam"})
       ReplaceImport(path, name, reinterpret_cast<void*>(NewBlock));
-    // Two of these are also given the size, in a register that `DeleteBlock` ignores.
-    for (const char* name : {"_ZdlPv", "_ZdlPvm", "_ZdaPv", "_ZdaPvm"})
+    for (const char* name : {"_ZdlPv", "_ZdaPv"})
       ReplaceImport(path, name, reinterpret_cast<void*>(DeleteBlock));
+    for (const char* name : {"_ZdlPvm", "_ZdaPvm"})
+      ReplaceImport(path, name, reinterpret_cast<void*>(DeleteBlockOfSize));
   }
 }
 

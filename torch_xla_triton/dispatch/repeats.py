@@ -77,7 +77,7 @@ def _repeat_calls() -> None:
     for name in [*_REWRITTEN.split(), *_own_operators]:
         _tensors.repeat_calls(name, "AutogradXLA")
     for name in _own_operators:
-        _tensors.repeat_calls(name, "XLA")
+        _tensors.repeat_calls(name, "Functionalize")
 
 
 @registry.sweep(Stage.REPEAT)
