@@ -47,7 +47,8 @@ struct WithRoom {
   void** room;
 };
 
-// The fields that a copy has for itself, besides its operands. All others are the pattern's bytes, and never change.
+// The fields that a copy has for itself, besides its operands. All others are the pattern's bytes,
+// and never change.
 template <typename Visit>
 void ForOwnFields(XlaNode& node, Visit visit) {
   if (IsInput(node)) visit(static_cast<XlaInputNode&>(node).buffer);

@@ -314,6 +314,15 @@ def test_our_own_operators_are_repeated():
         assert count >= 2
 
 
+def test_the_body_of_our_own_operator_is_left_out(monkeypatch):
+    inputs = [torch.randn(1, 2, 16, 16).half().to("xla").requires_grad_() for _ in range(3)]
+    expected = [flash_attention(*inputs) for _ in range(ROUNDS)][0]
+    monkeypatch.delattr("torch_xla_triton.tensors.storage.on_wrappers")
+    output = flash_attention(*inputs)
+    monkeypatch.undo()
+    assert_equal(output, expected)
+
+
 def test_a_node_takes_new_operands_each_time():
     node = as_node(lambda x, y: (x - y, (x * y).long()))
     for step in range(ROUNDS):

@@ -203,3 +203,16 @@ def adapt_new_operators(register_kernel: Function) -> Function:
         return register if fn is None else register(fn)
 
     return wrapper
+
+
+@patch(torch._library.utils, "fill_defaults")
+def skip_absent_defaults(fill_defaults: Function) -> Function:
+    """PyTorch copies the schema for each argument, which outlasts tracing the operator itself."""
+
+    @functools.wraps(fill_defaults)
+    def wrapper(schema: Any, args: Any, kwargs: Any) -> Any:
+        arguments = schema.arguments
+        is_complete = len(args) == len(arguments) and not (arguments and arguments[-1].kwarg_only)
+        return (tuple(args), {}) if is_complete else fill_defaults(schema, args, kwargs)
+
+    return wrapper
