@@ -316,7 +316,7 @@ def test_our_own_operators_are_repeated():
 
 def test_the_body_of_our_own_operator_is_left_out(monkeypatch):
     inputs = [torch.randn(1, 2, 16, 16).half().to("xla").requires_grad_() for _ in range(3)]
-    expected = [flash_attention(*inputs) for _ in range(ROUNDS)][0]
+    expected, *_ = [flash_attention(*inputs) for _ in range(ROUNDS)]
     monkeypatch.delattr("torch_xla_triton.tensors.storage.on_wrappers")
     output = flash_attention(*inputs)
     monkeypatch.undo()
