@@ -24,11 +24,12 @@ from torch_xla_triton.tensors import storage
 Pair = Sequence[int]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-# A program keeps a tile of sums in registers for each column of the window.
+# A program keeps a tile of sums in registers for each column of the window. The tile's lines are
+# some runs, times the rows of the window.
 _TILE_LINES, _CHANNELS, _WIDEST = 16, 32, 7
 # A run is a part of a row of results. Each pixel under it is loaded once, for all of those columns.
 _LONGEST_RUN = 14
-_WAVES, _WARPS = 4, 4
+_PROGRAMS_A_MULTIPROCESSOR = 4
 # For a smaller gradient, compiling a kernel would not repay.
 _LEAST_ELEMENTS = 1 << 20
 
@@ -100,7 +101,9 @@ def weight_gradient(
     count, tile_rows = batch * rows * runs_in_row, min(triton.next_power_of_2(window[0]), 8)
     tile = _TILE_LINES // tile_rows, tile_rows, _CHANNELS
     blocks = ceil_div(window[0], tile_rows), ceil_div(depth, _CHANNELS)
-    wanted = max(_WAVES * library.multiprocessors() // (blocks[0] * blocks[1]), 1)
+    wanted = max(
+        _PROGRAMS_A_MULTIPROCESSOR * library.multiprocessors() // (blocks[0] * blocks[1]), 1
+    )
     share = ceil_div(count, wanted * tile[0]) * tile[0]
     parts = grad.new_empty(ceil_div(count, share), *window, depth, dtype=torch.float32)
     depthwise_weight_gradient[*blocks, len(parts)](
@@ -114,7 +117,6 @@ def weight_gradient(
             tile,
         ),
         num_stages=1,
-        num_warps=_WARPS,
     )
     return parts.sum(0).to(grad.dtype).permute(2, 0, 1)[:, None].contiguous()
 
