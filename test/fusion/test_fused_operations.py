@@ -138,6 +138,34 @@ def test_a_long_chain_compiles_a_bounded_number_of_kernels(monkeypatch):
     assert_close(fused(balance, x, kernels=2), balance(x))
 
 
+def test_xla_does_the_work_if_triton_cannot_write_its_cache(monkeypatch, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    x = torch.randn(30, 104)
+    assert_close(fused(lambda x: x.softmax(1), x, kernels=0), x.softmax(1))
+    assert "TRITON_CACHE_DIR" in caplog.text
+
+
+def test_a_thread_that_outlives_the_main_one(run_program):
+    program = """
+        import threading, torch, torch_xla_triton
+        from torch_xla_triton.fusion import roles
+
+        torch_xla_triton.init()
+        import torch_xla.debug.metrics as metrics
+
+        def work():
+            threading.main_thread().join()
+            found = on_xla.softmax(1).cpu()
+            print(torch.allclose(found, x.softmax(1)), metrics.counter_value("TritonFusedKernels"))
+
+        roles.LEAST_ELEMENTS, x = 1500, torch.randn(50, 40)
+        on_xla = x.to("xla")
+        threading.Thread(target=work).start()
+    """
+    assert run_program(program).stdout == "True 1\n"
+
+
 @pytest.mark.parametrize("setting", ["off", " FALSE "])
 def test_it_can_be_turned_off(setting, monkeypatch):
     monkeypatch.setenv("TORCH_XLA_TRITON_FUSION", setting)

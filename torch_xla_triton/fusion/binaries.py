@@ -3,6 +3,10 @@
 import functools
 import hashlib
 import itertools
+import os
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import triton
@@ -27,6 +31,14 @@ class Recipe(NamedTuple):
     # Each one's type, and whether it is a multiple of `ALIGNMENT`.
     parameters: tuple[tuple[str, bool], ...]
     warps: int
+
+
+def compile_all(recipes: Iterable[Recipe]) -> list[Binary]:
+    """Side by side, since Triton compiles without the GIL."""
+    if not threading.main_thread().is_alive():  # Python's pools take no more work by then.
+        return list(map(binary_of, recipes))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(binary_of, recipes))
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,11 +1,13 @@
 """Puts fused kernels into a program. See Note [Fusion]."""
 
 import contextlib
+import functools
+import logging
 import math
-import os
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import triton
 
 from torch_xla_triton.fusion import binaries, calls, groups, roles, tiling
 from torch_xla_triton.fusion.graph import Graph
@@ -18,7 +20,7 @@ from torch_xla_triton.launch import device
 from torch_xla_triton.passes import pipeline
 from torch_xla_triton.runtime import backend, options
 
-# Each takes about half a second to compile, the first time.
+# Each takes about a third of a second to compile, the first time.
 _MOST_KERNELS = 48
 
 
@@ -26,21 +28,33 @@ def fuse_reductions(module: Any) -> None:
     # The host back end would interpret the kernels, which only tests want.
     if not options.flag(options.FUSION, default=backend.current().on_gpu):
         return
-    if not _is_worth_reading(module):
+    if triton.knobs.runtime.interpret or not _is_worth_reading(module):
         return
     graph = Graph(module)
     chosen = _most_used(plan_calls(graph, device.gpu()))
     if not chosen:
         return
-    # Triton compiles without the GIL.
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(binaries.binary_of, {call.recipe for call in chosen}))
+    try:
+        binaries.compile_all({call.recipe for call in chosen})
+    except OSError as error:
+        # A program with no kernel of its own must not need Triton's cache.
+        _warn_once(error.strerror)
+        return
     program = Program(graph, chosen)
     program.reuse_buffers()
     program.write(module)
 
 
 pipeline.PASSES.append(pipeline.Pass("fusion", fuse_reductions, needs="reduce"))
+
+
+@functools.lru_cache(maxsize=16)
+def _warn_once(reason: str) -> None:
+    logging.getLogger("torch_xla_triton").warning(
+        "Norms and large sums run unfused, since Triton cannot compile here: %s. Set"
+        " TRITON_CACHE_DIR to a folder that can be written, or %s=off.",
+        *(reason, options.FUSION),
+    )
 
 
 def _is_worth_reading(module: Any) -> bool:
