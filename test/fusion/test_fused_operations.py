@@ -138,6 +138,16 @@ def test_a_long_chain_compiles_a_bounded_number_of_kernels(monkeypatch):
     assert_close(fused(balance, x, kernels=2), balance(x))
 
 
+def test_a_kernel_that_reads_nothing_beside_an_empty_array():
+    def sums(x):
+        places = torch.arange(50 * 56, dtype=torch.int32, device=x.device).view(50, 56)
+        return (places & 5).float().sum(0), x.T[:0].reshape(0, 8).exp().sum(1)
+
+    x = torch.randn(64, 32)
+    for own, wanted in zip(fused(torch.compile(sums), x), sums(x), strict=True):
+        assert_equal(own, wanted)
+
+
 def test_xla_does_the_work_if_triton_cannot_write_its_cache(monkeypatch, tmp_path, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))

@@ -10,7 +10,7 @@ all of that in one pass. This rewrite works on HLO, so it serves any model, comp
 2. roles.py gives each value a role, a stage, and the layout that XLA is expected to choose.
 3. groups.py joins the connected values of a stage. Each group with a reduction may become a kernel.
 4. storing.py chooses what a group reads of earlier ones, and what it computes again.
-5. source.py prints each kernel, and rewriting.py compiles it and puts its call into the program.
+5. source.py prints each kernel, binaries.py compiles it, and program.py puts its call in place.
 
 A kernel takes values of the program and gives values of the program. All other instructions stay,
 and XLA drops those that nothing needs. So a poor choice in steps 2 to 4 costs only time or memory.

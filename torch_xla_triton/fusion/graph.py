@@ -149,9 +149,8 @@ def _is_single(broadcast: Value) -> bool:
 
 
 def _reshape_like(step: Step) -> Step:
-    return Step(
-        proto.Instruction(name="reshape", opcode="reshape", shape=step.instruction.shape), {}
-    )
+    instruction = proto.Instruction(name="reshape", opcode="reshape", shape=step.instruction.shape)
+    return Step(instruction, {})
 
 
 def _same_as(step: Step, operands: tuple[Value, ...]) -> Value | None:

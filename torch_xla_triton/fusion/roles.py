@@ -129,10 +129,9 @@ class Roles(dict[Value, Facts]):
         if value.opcode != "add":
             return False
         products = sum(map(self._is_unshared_product, value.operands))
+        has_bias = any(each.opcode == "broadcast" for each in value.operands)
         # It adds a bias, or overwrites a matrix. One that is needed later would be copied first.
-        return products == 2 or (
-            products == 1 and "broadcast" in (o.opcode for o in value.operands)
-        )
+        return products == 2 or (products == 1 and has_bias)
 
     def _is_unshared_product(self, term: Value) -> bool:
         while term.opcode == "reshape" and self._users[term] == 1:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_xla_triton.fusion import indices, operations
-from torch_xla_triton.fusion.graph import Value
+from torch_xla_triton.fusion.graph import VIEWS, Value
 from torch_xla_triton.fusion.groups import Space
 from torch_xla_triton.fusion.indices import Index, Unfusable
 from torch_xla_triton.fusion.pieces import pieces_of
@@ -190,9 +190,11 @@ class Source:
         operands = []
         for each in value.operands:
             operands.append((yield each, self._index_in(each, value, index)))
+        if value.opcode in VIEWS or value.opcode in ("broadcast", "slice"):
+            return operands[0]
         template = operations.template(value)
         if template is None:
-            return operands[0]
+            raise Unfusable
         pairs = zip(operands, value.operands, strict=True)
         text = template.format(*(operations.widened(own.name, each.dtype) for own, each in pairs))
         return self._assign(operations.narrowed(text, value.dtype), *operands)
