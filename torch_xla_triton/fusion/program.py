@@ -76,12 +76,9 @@ class Program:
                 results = node.add_to(body, [written[each] for each in node.operands], new_ids)
                 written.update(zip(node.results, results, strict=True))
             elif node not in written:
-                copy = written[node] = proto.Instruction()
-                copy.CopyFrom(node.step.instruction)
-                copy.id = next(new_ids)
-                copy.name = inlining.renamed(copy.name, copy.id)
-                copy.operand_ids[:] = [written[each].id for each in node.operands]
-                body.append(copy)
+                operands = (written[each] for each in node.operands)
+                written[node] = inlining.copied(node.step.instruction, next(new_ids), operands)
+                body.append(written[node])
         entry = proto.entry_of(module)
         entry.root_id = written[self._root].id
         proto.replace_instructions(entry, body)

@@ -1,6 +1,6 @@
 """Inlines the calls that lead to chosen instructions, so that each of those runs in one place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch_xla_triton.xla import proto
@@ -27,7 +27,7 @@ def flattened(module: Any, is_chosen: Callable[[Any], bool], new_ids: Iterator[i
         flat: dict[int, Any] = {}
         root, own_id = copy(old, None, flat), next(new_ids)
         new = proto.Module().computations.add(
-            name=renamed(old.name, own_id),
+            name=_renamed(old.name, own_id),
             id=own_id,
             instructions=flat.values(),
             root_id=root.id,
@@ -45,11 +45,7 @@ def flattened(module: Any, is_chosen: Callable[[Any], bool], new_ids: Iterator[i
             elif old.opcode == "call" and inner:
                 new = copy(inner, operands, flat)
             else:
-                new = proto.Instruction()
-                new.CopyFrom(old)
-                new.id = next(new_ids)
-                new.name = renamed(old.name, new.id)
-                new.operand_ids[:] = [each.id for each in operands]
+                new = copied(old, next(new_ids), operands)
                 if inner:
                     new.called_computation_ids[0] = add_copy(inner).id
                 flat[new.id] = new
@@ -75,5 +71,13 @@ def with_computations(module: Any, computations: Sequence[Any]) -> Any:
     return new
 
 
-def renamed(name: str, own_id: int) -> str:
+def copied(instruction: Any, own_id: int, operands: Iterable[Any]) -> Any:
+    copy = proto.Instruction()
+    copy.CopyFrom(instruction)
+    copy.id, copy.name = own_id, _renamed(instruction.name, own_id)
+    copy.operand_ids[:] = [each.id for each in operands]
+    return copy
+
+
+def _renamed(name: str, own_id: int) -> str:
     return f"{name.partition('.')[0]}.{own_id}"
