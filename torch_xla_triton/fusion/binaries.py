@@ -45,7 +45,7 @@ def compile_all(recipes: Iterable[Recipe]) -> list[Binary]:
 def binary_of(recipe: Recipe) -> Binary:
     name = f"fused_{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
     scope = {"tl": tl, "libdevice": libdevice, "operations": operations}
-    function = triton.jit(sources.define(f"def {name}{recipe.text}", name, scope))
+    function = sources.define(f"def {name}{recipe.text}", name, scope)
     types, are_aligned = zip(*recipe.parameters, strict=True)
     signature = dict(zip(function.arg_names, (*types, "constexpr"), strict=True))
     aligned = itertools.compress(itertools.count(), are_aligned)

@@ -80,12 +80,12 @@ def _build(
     def having(test: Callable[[Any], bool]) -> list[int]:
         return [parameter.num for parameter in function.params if test(parameter)]
 
-    return triton.jit(
-        sources.define("\n".join(lines), name, scope),
+    decorate = triton.jit(
         do_not_specialize=having(lambda p: p.do_not_specialize),
         do_not_specialize_on_alignment=having(lambda p: p.do_not_specialize_on_alignment),
         debug=function.debug,
     )
+    return sources.define("\n".join(lines), name, scope, decorate)
 
 
 def _annotation(parameter: Any, scope: dict[str, Any]) -> str:

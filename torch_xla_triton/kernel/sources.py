@@ -10,6 +10,8 @@ import hashlib
 import importlib
 import linecache
 import operator
+import threading
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -29,15 +31,24 @@ _OPTIONS = (
     "num_warps",
     "sanitize_overflow",
 )
+# Two threads may define the same text.
+_defining = threading.Lock()
 
 
-def define(text: str, name: str, scope: dict[str, Any]) -> Any:
-    """The Python function that `text` defines, such that Triton can read its source."""
+def define(
+    text: str, name: str, scope: dict[str, Any], decorate: Callable[[Any], Any] = triton.jit
+) -> Any:
+    """The function that `text` defines, after one of Triton's decorators."""
     file = f"<{name} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
-    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     scope, defined = {"__name__": __name__, **scope}, dict[str, Any]()
     exec(compile(text, file, "exec"), scope, defined)
-    return defined[name]
+    # The decorator reads the source through `inspect`, and keeps a copy.
+    with _defining:
+        linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+        try:
+            return decorate(defined[name])
+        finally:
+            linecache.cache.pop(file, None)
 
 
 def describe(compiled: Any) -> dict[str, Any] | None:
@@ -61,7 +72,7 @@ def recompile(description: dict[str, Any], target: Any) -> Any:
     for function in description["functions"]:
         scope = {name: _read(value, functions) for name, value in function["scope"].items()}
         decorate = triton.constexpr_function if function["is_constexpr"] else triton.jit
-        functions.append(decorate(define(function["text"], function["name"], scope)))
+        functions.append(define(function["text"], function["name"], scope, decorate))
     kernel, signature, constants = _read(description["kernel"], functions)
     source = ASTSource(kernel, dict(signature), dict(constants))
     return triton.compile(source, target, description["options"])

@@ -5,15 +5,14 @@ An exported program holds the steps, so only numbers and the tables' texts reach
 
 import functools
 import hashlib
-import linecache
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from torch_xla_triton.kernel import sources
 from torch_xla_triton.ops.attention.flex import elements
 from torch_xla_triton.ops.attention.flex.mods import INPUTS, KEY, SCORE, UPSTREAM, Mods
 
@@ -134,15 +133,8 @@ def _returning(mods: Mods, result: int, parameters: str) -> Any:
 def _function(parameters: str, statements: tuple[str, ...]) -> Any:
     rest = f"({parameters}):\n" + "".join(f"    {statement}\n" for statement in statements)
     name = f"mod_{hashlib.sha256(rest.encode()).hexdigest()[:16]}"
-    source, file = f"def {name}{rest}", f"<flex_attention {name}>"
-    scope: Any = {"__name__": __name__, "tl": tl, "libdevice": libdevice, "elements": elements}
-    exec(compile(source, file, "exec"), scope)
-    # Triton reads a function's source at once, through `inspect`.
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    try:
-        return triton.jit(scope[name])
-    finally:
-        linecache.cache.pop(file, None)
+    scope = {"__name__": __name__, "tl": tl, "libdevice": libdevice, "elements": elements}
+    return sources.define(f"def {name}{rest}", name, scope)
 
 
 def functions_of(mods: Mods) -> Functions:
