@@ -8,13 +8,13 @@
 #include <future>
 #include <map>
 
-#include "csrc/linking/imports.h"
 #include "csrc/torch/boundaries.h"
 #include "csrc/torch/cuts.h"
 #include "csrc/torch/exclusive.h"
 #include "csrc/torch/graph_hash.h"
 #include "csrc/torch/node_facts.h"
 #include "csrc/torch/positions.h"
+#include "csrc/torch/required_imports.h"
 #include "csrc/torch/split.h"
 #include "csrc/torch/traces.h"
 #include "csrc/torch/wrappers.h"
@@ -236,36 +236,34 @@ std::string MessageOf(const std::exception& failure) {
 void InstallAttempts(const std::string& torch_xla, const std::string& libtorch,
                      SetExecutionRequest* set_request) {
   set_execution_request = set_request;
-  auto replace = [](const std::string& path, const std::string& name, auto function) {
-    TORCH_CHECK(ReplaceImport(path, name.c_str(), reinterpret_cast<void*>(function)),
-                "torch_xla_triton needs the official builds of torch 2.9 and torch_xla 2.9.0, "
-                "which ",
-                path, " is not.");
-  };
   const std::string prefix = "_ZN5torch4lazy17LazyGraphExecutor";
-  replace(torch_xla,
-          prefix + "18DeviceContextArena14RegisterTensorESt10shared_ptrINS0_10LazyTensor4DataEE",
-          Register);
-  replace(torch_xla, prefix + "18DeviceContextArena16UnregisterTensorEPNS0_10LazyTensor4DataE",
-          Unregister);
-  replace(torch_xla,
-          prefix +
-              "18DeviceContextArena20ForAllDeviceContextsERKSt8functionIFvPNS2_"
-              "13DeviceContextEEEPKNS0_13BackendDeviceE",
-          ForAllDeviceContexts);
-  replace(torch_xla,
-          prefix + "12RunPostOrderERKSt6vectorINS0_5ValueESaIS3_EEPNS1_20SyncTensorCollectionE",
-          RunPostOrder);
-  replace(torch_xla,
-          prefix +
-              "5AsyncC2EPNS1_20SyncTensorCollectionESt6vectorISt10shared_ptrINS0_"
-              "11BackendDataEESaIS8_EESA_S6_INS1_17CachedComputationEE",
-          ConstructAsync);
-  replace(torch_xla, "_ZN5torch4lazy9MultiWait9CompleterESt8functionIFvvEE", Completer);
+  ReplaceRequiredImport(
+      torch_xla,
+      prefix + "18DeviceContextArena14RegisterTensorESt10shared_ptrINS0_10LazyTensor4DataEE",
+      Register);
+  ReplaceRequiredImport(torch_xla,
+                        prefix + "18DeviceContextArena16UnregisterTensorEPNS0_10LazyTensor4DataE",
+                        Unregister);
+  ReplaceRequiredImport(torch_xla,
+                        prefix +
+                            "18DeviceContextArena20ForAllDeviceContextsERKSt8functionIFvPNS2_"
+                            "13DeviceContextEEEPKNS0_13BackendDeviceE",
+                        ForAllDeviceContexts);
+  ReplaceRequiredImport(
+      torch_xla,
+      prefix + "12RunPostOrderERKSt6vectorINS0_5ValueESaIS3_EEPNS1_20SyncTensorCollectionE",
+      RunPostOrder);
+  ReplaceRequiredImport(torch_xla,
+                        prefix +
+                            "5AsyncC2EPNS1_20SyncTensorCollectionESt6vectorISt10shared_ptrINS0_"
+                            "11BackendDataEESaIS8_EESA_S6_INS1_17CachedComputationEE",
+                        ConstructAsync);
+  ReplaceRequiredImport(torch_xla, "_ZN5torch4lazy9MultiWait9CompleterESt8functionIFvvEE",
+                        Completer);
   for (const std::string& path : {torch_xla, libtorch})
-    replace(path, "_ZNK5torch4lazy13BackendDevice8toStringB5cxx11Ev", NameOfDevice);
-  replace(libtorch, "_ZN2at17functionalization21FunctionalStorageImpl13apply_updatesEv",
-          ApplyUpdates);
+    ReplaceRequiredImport(path, "_ZNK5torch4lazy13BackendDevice8toStringB5cxx11Ev", NameOfDevice);
+  ReplaceRequiredImport(
+      libtorch, "_ZN2at17functionalization21FunctionalStorageImpl13apply_updatesEv", ApplyUpdates);
 }
 
 void AllowQueueingInCaller(double within_seconds) {

@@ -2,7 +2,7 @@
 
 #include <ATen/native/CPUFallback.h>
 
-#include "csrc/linking/imports.h"
+#include "csrc/torch/required_imports.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -29,8 +29,7 @@ void WatchCpuTrips(const std::string& torch_xla, std::function<void(std::string,
   const char* cpu_fallback =
       "_ZN2at6native12cpu_fallbackERKN3c1014OperatorHandleEPSt6vectorINS1_6IValueESaIS6_EEbNS1_"
       "11DispatchKeyE";
-  TORCH_CHECK(ReplaceImport(torch_xla, cpu_fallback, reinterpret_cast<void*>(FallBackForTorchXla)),
-              "torch_xla_triton needs the official build of torch_xla 2.9.0.");
+  ReplaceRequiredImport(torch_xla, cpu_fallback, FallBackForTorchXla);
 }
 
 void RunOnCpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -1,8 +1,8 @@
 #include "csrc/torch/graph_hash.h"
 
-#include "csrc/linking/imports.h"
 #include "csrc/torch/modes.h"
 #include "csrc/torch/node_facts.h"
+#include "csrc/torch/required_imports.h"
 
 namespace torch_xla_triton::tensors {
 namespace {
@@ -55,9 +55,7 @@ void SaltNodeHashes(const std::string& kind, const std::optional<std::string>& s
 }
 
 void AllowSaltedNodes(const std::string& path) {
-  TORCH_CHECK(
-      ReplaceImport(path, "_ZNK5torch4lazy6OpKind4hashEv", reinterpret_cast<void*>(HashOfKind)),
-      "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
+  ReplaceRequiredImport(path, "_ZNK5torch4lazy6OpKind4hashEv", HashOfKind);
 }
 
 }  // namespace torch_xla_triton::tensors

@@ -6,9 +6,9 @@
 #include <atomic>
 #include <mutex>
 
-#include "csrc/linking/imports.h"
 #include "csrc/torch/kernels.h"
 #include "csrc/torch/node_facts.h"
+#include "csrc/torch/required_imports.h"
 
 // Its header would add a third to the time of the build.
 namespace torch::jit {
@@ -170,8 +170,7 @@ void MarkDeterminism(torch::lazy::Node& node) {
 }
 
 void MarkDeterministicNodes(const std::string& path) {
-  TORCH_CHECK(ReplaceImport(path, NODE_CONSTRUCTOR, reinterpret_cast<void*>(ConstructMarkedNode)),
-              "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
+  ReplaceRequiredImport(path, NODE_CONSTRUCTOR, ConstructMarkedNode);
 }
 
 Determinism NoteDeterminism(const std::vector<const torch::lazy::Node*>& nodes) {

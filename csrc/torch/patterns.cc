@@ -4,10 +4,10 @@
 #include <torch/csrc/lazy/core/config.h>
 #include <torch/csrc/lazy/core/metrics.h>
 
-#include "csrc/linking/imports.h"
 #include "csrc/torch/modes.h"
 #include "csrc/torch/node_facts.h"
 #include "csrc/torch/pending.h"
+#include "csrc/torch/required_imports.h"
 #include "csrc/torch/words.h"
 
 namespace torch_xla_triton::tensors {
@@ -240,8 +240,7 @@ const torch::lazy::Value* NodeOf(XlaValue& value) {
 void MakeInputsAfterPatterns(const std::string& path) {
   const char* method =
       "_ZNK5torch4lazy10LazyTensor16CreateTensorNodeERKSt10shared_ptrINS0_11BackendDataEEb";
-  TORCH_CHECK(ReplaceImport(path, method, reinterpret_cast<void*>(InputNode)),
-              "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
+  ReplaceRequiredImport(path, method, InputNode);
 }
 
 }  // namespace torch_xla_triton::tensors

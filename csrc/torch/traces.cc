@@ -3,9 +3,9 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/util/flat_hash_map.h>
 
-#include "csrc/linking/imports.h"
 #include "csrc/torch/node_facts.h"
 #include "csrc/torch/pending.h"
+#include "csrc/torch/required_imports.h"
 #include "csrc/torch/wrappers.h"
 
 namespace torch_xla_triton::tensors {
@@ -69,8 +69,7 @@ Tracing::~Tracing() { innermost_tracing = outer; }
 void Tracing::WatchNumbers(const std::string& path) {
   auto replace = [&](const std::string& method, auto function) {
     std::string name = "_ZN5torch4lazy17LazyGraphExecutor" + method + "RKNS0_13BackendDeviceE";
-    TORCH_CHECK(ReplaceImport(path, name.c_str(), reinterpret_cast<void*>(function)),
-                "torch_xla_triton needs PyPI's build of torch_xla 2.9.0, which ", path, " is not.");
+    ReplaceRequiredImport(path, name, function);
   };
   replace("13GetDeviceDataERKN2at6TensorE", BufferOfTensor);
   replace("13GetDeviceDataERKN3c106ScalarENS2_10ScalarTypeE", BufferOfScalar);
