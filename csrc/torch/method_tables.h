@@ -1,7 +1,7 @@
 // Replaces a virtual method for all objects of a class that is not ours.
 #pragma once
 
-#include <c10/core/TensorImpl.h>
+#include <c10/util/Exception.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,7 +9,8 @@
 
 namespace torch_xla_triton::tensors {
 
-inline void** MethodTable(const c10::TensorImpl& object) {
+template <typename Object>
+void** MethodTable(const Object& object) {
   return *reinterpret_cast<void** const*>(&object);
 }
 

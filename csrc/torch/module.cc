@@ -26,6 +26,7 @@
 #include "csrc/torch/modes.h"
 #include "csrc/torch/optimizer_bindings.h"
 #include "csrc/torch/padding_bindings.h"
+#include "csrc/torch/rebuilt_views.h"
 #include "csrc/torch/repeats.h"
 #include "csrc/torch/shortcut.h"
 #include "csrc/torch/signature.h"
@@ -286,6 +287,7 @@ PYBIND11_MODULE(_tensors, module) {
   module.def("install_answers", InstallAnswers);
   module.def("take_overrides", TakeOverrides);
   module.def("install_view_kernels", InstallViewKernels);
+  module.def("copy_gradients_of_rebuilt_views", CopyGradientsOfRebuiltViews);
   module.def("install_empty_kernels", InstallEmptyKernels);
   module.def("divert_complex", DivertComplex);
   module.def("repair_complex_copies", RepairComplexCopies);

@@ -38,6 +38,7 @@
 #include "csrc/torch/promotion.cc"
 #include "csrc/torch/python_stack.cc"
 #include "csrc/torch/read_kernels.cc"
+#include "csrc/torch/rebuilt_views.cc"
 #include "csrc/torch/repeats.cc"
 #include "csrc/torch/repetitions.cc"
 #include "csrc/torch/resizing_kernels.cc"

@@ -1,4 +1,4 @@
-"""Chooses the thread in which a backward pass on XLA runs."""
+"""Where autograd would treat XLA tensors otherwise than CUDA tensors."""
 
 import functools
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch_xla
 
-from torch_xla_triton.patching import Function, patch
+from torch_xla_triton import _tensors
+from torch_xla_triton.patching import Function, at_init, patch
 from torch_xla_triton.xla import xlac
 
 
@@ -29,3 +30,12 @@ def _choose_thread(run_backward: Function) -> Function:
             return run_backward(outputs, *args, **kwargs)
 
     return wrapper
+
+
+@at_init()
+def _copy_gradients_of_rebuilt_views() -> None:
+    """A leaf's `grad` could share memory with a tensor where on CUDA it does not.
+
+    See csrc/torch/rebuilt_views.h.
+    """
+    _tensors.copy_gradients_of_rebuilt_views()
