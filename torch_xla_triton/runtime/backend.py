@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from torch_xla_triton import _C
 from torch_xla_triton.kernel.compiled import Binary
-from torch_xla_triton.passes import early_results, pipeline, reports, spoiling
+from torch_xla_triton.passes import convolution_graphs, early_results, pipeline, reports, spoiling
 from torch_xla_triton.runtime import cache, discovery, libraries, options
 from torch_xla_triton.xla import memory_needs, proto, xlac
 
@@ -104,15 +104,19 @@ def _adopt(backend: Backend, machine: str, one_at_a_time: bool = False) -> None:
     global _current
     environment = f"{backend.file.package} {backend.file.version} {machine}"
     skipped = ["batching", "early-results"] if _is_blocking() else []
+    may_capture = backend.on_gpu and not _is_blocking()
 
     def changes(program: bytes, room: int, rehearsal: _C.Rehearsal) -> "_C.Changes":
         module = pipeline.rewrite(program, skipped)
-        if proto.CompileOptions.FromString(rehearsal.options).build.partitions > 1:
+        is_sharded = proto.CompileOptions.FromString(rehearsal.options).build.partitions > 1
+        if is_sharded:
             for rewrite in spmd_rewrites:
                 rewrite(module, rehearsal)
         flags = options.for_program(backend.name, program)
         if backend.on_gpu and memory_needs.for_tuning(module) > room:
             flags += options.without_tuning()
+        elif may_capture and not is_sharded and convolution_graphs.can_capture(program, module):
+            flags += options.with_captured_convolutions(program)
         results, early = memory_needs.results(module), early_results.positions(module)
         return module.SerializeToString(), flags, results, reports.length_of(module), early
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,6 +34,12 @@ _ONE_KERNEL_AT_A_TIME: dict[str, dict[str, Any]] = {
     "xla_gpu_command_buffer_scheduling_mode": {"text": "SERIALIZE"},
     "xla_gpu_disable_async_collectives": {"text": "ALLCOLLECTIVES"},
 }
+# What XLA puts into command buffers. A compile option replaces this list, and cannot add to it.
+_CAPTURED_BY_DEFAULT = (
+    *("CONDITIONAL", "CUBLAS", "CUBLASLT", "CUDNN"),
+    *("CUSTOM_CALL", "DYNAMIC_SLICE_FUSION", "FUSION"),
+)
+_TUNING_FLAGS = re.compile("autotune_level|deterministic_ops")
 FUSION = "TORCH_XLA_TRITON_FUSION"
 _BOOLEANS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -126,6 +133,15 @@ def _harmful_passes(program: bytes) -> list[str]:
 def without_tuning() -> bytes:
     """For a program whose trials would not fit in memory. XLA waits ten seconds on each of them."""
     return _serialized({"xla_gpu_autotune_level": {"number": 0}})
+
+
+def with_captured_convolutions(program: bytes) -> bytes:
+    """For a program whose convolutions can be in CUDA graphs. They take the host half as long."""
+    name, chosen = "xla_gpu_enable_command_buffer", os.environ.get("XLA_FLAGS", "")
+    # An algorithm that was not chosen by timing may be one that cannot be captured.
+    if name in chosen or _TUNING_FLAGS.search(chosen) or modes.must_be_deterministic(program):
+        return b""
+    return _serialized({name: {"text": ",".join((*_CAPTURED_BY_DEFAULT, "CONVOLUTION"))}})
 
 
 def _serialized(flags: dict[str, dict[str, Any]]) -> bytes:
