@@ -25,6 +25,16 @@ def test_the_negative_tail_is_as_exact_as_float32_allows():
     assert (error / last_place).max() < 0.6
 
 
+def test_a_bfloat16_gradient_rounds_as_the_formula_with_tanh_does():
+    """Liger's tests need the two to agree in the last bit, where the slope is large."""
+    x = torch.linspace(0, 6, 2000).bfloat16().unique()
+    x, grad = torch.meshgrid(x, (1 + torch.arange(128) / 128).bfloat16(), indexing="ij")
+    x, grad = x.contiguous(), grad.contiguous()
+    backward = torch.ops.aten.gelu_backward
+    expected = backward(grad.float(), x.float(), approximate="tanh").bfloat16()
+    assert_equal(backward(grad.to("xla"), x.to("xla"), approximate="tanh"), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(), (0, 3), (40, 50)])
 def test_values_and_gradients(shape, dtype):

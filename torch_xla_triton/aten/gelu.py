@@ -26,8 +26,10 @@ def _tanh_gelu(x: torch.Tensor) -> torch.Tensor:
 
 @as_node
 def _tanh_gelu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    gate, inner_slope = _inverse_gate(x).reciprocal(), 6 * _SCALE * _CUBIC * (x * x) + 2 * _SCALE
-    return grad * (gate + x * (gate * (1 - gate)) * inner_slope)
+    """It rounds where CUDA's formula does. By the sigmoid, some 16-bit results would differ."""
+    size = 1 - 2 / ((2 * _SCALE * (x + _CUBIC * (x * x * x))).abs().exp() + 1)
+    tanh, inner_slope = torch.where(x < 0, -size, size), _SCALE * (1 + 3 * _CUBIC * (x * x))
+    return grad * (0.5 * (1 + tanh) + 0.5 * x * (1 - tanh * tanh) * inner_slope)
 
 
 @as_node
