@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.outcomes import ERROR, MEMORY_BOUND, ExpectedFailure
+from conformance.outcomes import ERROR, MEMORY_BOUND, WRONG_VALUE, ExpectedFailure
 
 _UNUSED = shutil.ignore_patterns("resources", "docs", "examples", "benchmark", "tutorials")
 
@@ -69,6 +69,20 @@ _LIGER_FAILURES = (
         ERROR,
         "takes 0 positional arguments",
         "It replaces torch.is_autocast_enabled with an old form, which cannot be asked about XLA.",
+    ),
+    ExpectedFailure(
+        "test/ops/test_fused_linear_cross_entropy.py::TestFusedLinearCrossEntropyAddmm"
+        "::test_buffer_amp_gates_preserve_matmul_and_bias_semantics",
+        WRONG_VALUE,
+        r"absolute difference: [\d.]+e-0[5-9] [\s\S]*for item \[2\]",
+        "It wants equal bits from two graphs, of which one adds a product before rounding it.",
+    ),
+    ExpectedFailure(
+        "test/ops/test_fused_linear_cross_entropy.py::TestFusedLinearCrossEntropyAddmm"
+        "::test_reduction_none_reenters_with_reusable_buffers",
+        WRONG_VALUE,
+        r"absolute difference: 0\.000\d+ [\s\S]*for item \[0\]\[0\]",
+        "It wants equal logits from two graphs, of which one adds the bias before rounding.",
     ),
 )
 
