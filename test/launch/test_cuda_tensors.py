@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
+import triton.language as tl
 from support import assert_equal, copy, counter, xla
 
 from torch_xla_triton.launch import driver
@@ -46,3 +47,27 @@ def test_routing_with_a_stand_in_for_tritons_driver(monkeypatch):
     kernel[(1,)](xla(x) * 2, on_xla, 8, BLOCK=8)
     assert native.launcher_cls.return_value.call_count == 1
     assert_equal(on_xla, x * 2)
+
+
+@triton.jit
+def double_at(address, others):
+    pointer = (address + others[0]).to(tl.pointer_type(tl.float32)) + tl.arange(0, 4)
+    tl.store(pointer, 2 * tl.load(pointer))
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        lambda at: double_at[(1,)](at, (16,)),
+        lambda at: double_at[(1,)](others=(16,), address=at),
+        lambda at: double_at[(1,)](16, (at,)),
+    ],
+    ids=["positional", "named", "in a tuple"],
+)
+def test_an_xla_address_makes_a_launch_ours_beside_cuda_tensors(launch, monkeypatch):
+    monkeypatch.setattr(driver, "_has_cuda_tensors", True)
+    values = torch.randn(8)
+    x = xla(values)
+    launch(x.data_ptr())
+    assert_equal(x, torch.cat([values[:4], 2 * values[4:]]))
+    assert not driver.is_ours([values.data_ptr(), (16,)], {})

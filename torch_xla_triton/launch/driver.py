@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 from triton.backends.nvidia.driver import ty_to_cpp
 
+from torch_xla_triton import _tensors
 from torch_xla_triton.kernel import arguments, jit
 from torch_xla_triton.launch import device, pointers, streams
 from torch_xla_triton.patching import at_init
@@ -55,7 +56,7 @@ def tensors_of(args: Iterable[Any], kwargs: dict[str, Any]) -> list[torch.Tensor
     return list(arguments.tensors_in(pointers.resolved(itertools.chain(args, kwargs.values()))))
 
 
-def is_ours(args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
+def is_ours(args: Collection[Any], kwargs: dict[str, Any]) -> bool:
     """Whether a launch with these arguments goes to XLA, not to Triton's own driver."""
     global _has_cuda_tensors
     tensors = tensors_of(args, kwargs)
@@ -63,7 +64,18 @@ def is_ours(args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
         return True
     # PyTorch's allocator does not know of pinned tensors, or those of another library.
     _has_cuda_tensors = _has_cuda_tensors or any(t.is_cuda or t.is_pinned() for t in tensors)
-    return not cuda_in_use()
+    return not cuda_in_use() or _has_xla_address((*args, *kwargs.values()))
+
+
+def _has_xla_address(values: tuple[Any, ...]) -> bool:
+    """A kernel may get its tensors only as integers. On CUDA, ours would make it fault."""
+    first, end = _tensors.issued_addresses()
+    return any(
+        _has_xla_address(value)
+        if isinstance(value, tuple)
+        else isinstance(value, int) and first <= value < end
+        for value in values
+    )
 
 
 def _is_native() -> bool:
