@@ -35,10 +35,21 @@ class Recipe(NamedTuple):
 
 def compile_all(recipes: Iterable[Recipe]) -> list[Binary]:
     """Side by side, since Triton compiles without the GIL."""
+    _hash_helpers()
     if not threading.main_thread().is_alive():  # Python's pools take no more work by then.
         return list(map(binary_of, recipes))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return list(pool.map(binary_of, recipes))
+
+
+@functools.cache
+def _hash_helpers() -> list[str]:
+    """Triton's hash of a kernel has the constants of only those helpers that are already hashed.
+
+    It would depend on which kernel comes first, and so would the graph's key in the cache.
+    """
+    helpers = (each for each in vars(operations).values() if isinstance(each, triton.JITFunction))
+    return [helper.cache_key for helper in helpers]
 
 
 @functools.lru_cache(maxsize=256)
