@@ -24,7 +24,7 @@ def _draw_ratios(axes: Axes, figures: dict[str, Any]) -> None:
     )
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlim=(0.3, max(ratios) + 0.2), xlabel="ours / peer (lower is better)")
+    axes.set(xlim=(min(ratios) - 0.15, max(ratios) + 0.2), xlabel="ours / peer (lower is better)")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(y=0.01)
     axes.invert_yaxis()

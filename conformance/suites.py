@@ -74,8 +74,14 @@ _LIGER_FAILURES = (
         "test/ops/test_fused_linear_cross_entropy.py::TestFusedLinearCrossEntropyAddmm"
         "::test_buffer_amp_gates_preserve_matmul_and_bias_semantics",
         WRONG_VALUE,
-        r"absolute difference: [\d.]+e-0[5-9] [\s\S]*for item \[2\]",
+        r"[aA]bsolute difference: [\d.]+e-0[5-9]\b[\s\S]*for item \[[02]\]",
         "It wants equal bits from two graphs, of which one adds a product before rounding it.",
+    ),
+    ExpectedFailure(
+        "test/transformers/test_attn_res.py::test_attn_res_int32_offset_overflow",
+        WRONG_VALUE,
+        r"mismatched elements: 5\s+Mismatch at index \(0, 29129, 261\)",
+        "Its reference errs in one token of XLA's random data, as it does on CUDA with that data.",
     ),
     ExpectedFailure(
         "test/ops/test_fused_linear_cross_entropy.py::TestFusedLinearCrossEntropyAddmm"
