@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from torch_xla_triton import collecting
 from torch_xla_triton.passes import (
     batching,
     captures,
@@ -56,6 +57,7 @@ PASSES = [
 ]
 
 
+@collecting.rarely()
 def rewrite(program: bytes, skipped: Collection[str] = ()) -> Any:
     """Parses an HloModuleProto, and applies all passes but those named in `skipped`."""
     module = proto.Module.FromString(program)

@@ -1,7 +1,6 @@
 """Takes AOTAutograd's stages one by one, to skip those that are cached. See Note [Tracing]."""
 
 import contextlib
-import gc
 import logging
 import os
 from pathlib import Path
@@ -14,13 +13,13 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import aot_autograd as stages
 from torch._functorch._aot_autograd import graph_compile, schemas
 
+from torch_xla_triton import collecting
 from torch_xla_triton.compile.tracing import keys, repeats, stored
 from torch_xla_triton.launch import symbolic
 from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.runtime import cache
 from torch_xla_triton.xla import counters
 
-_YOUNG_OBJECTS = 200_000
 _log = logging.getLogger("torch_xla_triton")
 
 
@@ -75,13 +74,8 @@ def collect_less(compile_frame: Function) -> Function:
     """Tracing makes many objects that stay, so the collector would search the whole heap often."""
 
     def wrapper(*args: Any, skip: int = 0, **kwargs: Any) -> Any:
-        thresholds = gc.get_threshold()
-        if symbolic.allowed.get() and thresholds[0]:
-            gc.set_threshold(_YOUNG_OBJECTS, *thresholds[1:])
-        try:
+        with collecting.rarely() if symbolic.allowed.get() else contextlib.nullcontext():
             return compile_frame(*args, skip=skip + 1, **kwargs)
-        finally:
-            gc.set_threshold(*thresholds)
 
     return wrapper
 
