@@ -14,14 +14,10 @@ from torch_xla_triton.tensors import storage
 _SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
-def _inverse_gate(x: torch.Tensor) -> torch.Tensor:
-    """`2 / (1 + tanh(y))` is `1 + exp(-2 * y)`, which cancels no digits and is quicker."""
-    return 1 + (x * (-2 * _SCALE * _CUBIC * (x * x) - 2 * _SCALE)).exp()
-
-
 @as_node
 def _tanh_gelu(x: torch.Tensor) -> torch.Tensor:
-    return x / _inverse_gate(x)
+    """`2 / (1 + tanh(y))` is `1 + exp(-2 * y)`, which cancels no digits and is quicker."""
+    return x / (1 + (x * (-2 * _SCALE * _CUBIC * (x * x) - 2 * _SCALE)).exp())
 
 
 @as_node

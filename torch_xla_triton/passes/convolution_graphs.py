@@ -1,7 +1,7 @@
 """Finds out whether a program's convolutions can be part of XLA's CUDA graphs.
 
 XLA launches each convolution by itself, which also cuts the CUDA graph around it. It can capture
-them instead, but cuDNN sets itself up in a first call, which must not be a captured one. XLA runs a
+them instead, but cuDNN may set itself up in a first call, which a capture can forbid. XLA runs a
 CUDA graph's work uncaptured for a first time only if that work has a custom call, such as a launch.
 So every CUDA graph of the program needs a launch.
 """
