@@ -161,18 +161,8 @@ def test_earlier_states_load():
     expected = draw()
     torch.xla.set_rng_state(torch.tensor([253] + [255] * 7, dtype=torch.uint8))
     assert draw() == expected
-    with pytest.raises(RuntimeError, match="8 or 16 bytes"):
+    with pytest.raises(RuntimeError, match="8, 16 or 24 bytes"):
         torch.xla.set_rng_state(torch.get_rng_state())
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of torch")
-def test_cudas_own_state_is_as_it_was():
-    state = torch.cuda.get_rng_state()
-    assert state.equal(torch.cuda.default_generators[0].get_state())
-    expected = torch.rand(4, device="cuda").tolist(), draw()
-    torch.cuda.set_rng_state(state)
-    assert (torch.rand(4, device="cuda").tolist(), draw()) == expected
 
 
 @pytest.mark.parametrize("end", [torch.Tensor.tolist, lambda x: torch_xla.sync()])

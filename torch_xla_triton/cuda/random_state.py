@@ -1,10 +1,11 @@
 """Programs seed, save and restore random state through `torch.cuda`, which does not reach XLA's.
 
-Where there is no CUDA device, the state that they get here is XLA's. Where there is one, it has to
-be the bytes that CUDA's generators take, so XLA's state goes with it as an attribute.
+Where there is no CUDA device, the state that they get here is XLA's. Where there is one, it is
+CUDA's bytes and then XLA's. Anything but bytes would be lost by a copy, or by a load into a tensor.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,11 +13,7 @@ import torch
 from torch_xla_triton.cuda.queries import is_xla
 from torch_xla_triton.device import seeding
 from torch_xla_triton.patching import Function, patch
-
-_ATTRIBUTE = "xla_rng_state"
-_MAX_REMEMBERED = 64
-# `clone()` drops the attribute, so XLA's state is also remembered by the bytes of CUDA's.
-_remembered: dict[tuple[Any, ...], int] = {}
+from torch_xla_triton.xla import xlac
 
 
 def _patch(name: str) -> Function:
@@ -55,14 +52,8 @@ def _get_both(get_rng_state: Function) -> Function:
         index = _counterpart(device)
         if not torch.cuda.is_available():
             return seeding.get_rng_state(index)
-        state, own = get_rng_state(device), seeding.get_state(index)
-        setattr(state, _ATTRIBUTE, own)
-        key = index, *state.tolist()
-        _remembered.pop(key, None)
-        _remembered[key] = own
-        if len(_remembered) > _MAX_REMEMBERED:
-            del _remembered[next(iter(_remembered))]
-        return state
+        cudas = bytes(get_rng_state(device).tolist())
+        return seeding.as_tensor(cudas + seeding.state_bytes(index))
 
     return wrapper
 
@@ -71,23 +62,34 @@ def _get_both(get_rng_state: Function) -> Function:
 def _set_both(set_rng_state: Function) -> Function:
     @functools.wraps(set_rng_state)
     def wrapper(new_state: torch.Tensor, device: Any = "cuda") -> None:
-        index = device if is_xla(device) else _counterpart(device)
-        own = getattr(new_state, _ATTRIBUTE, None)
-        if torch.cuda.is_available() and not is_xla(device):
-            set_rng_state(new_state, device)
-            if new_state.numel() > 8 and own is None:
-                own = _remembered.get((index, *new_state.tolist()))
-                if own is None:
-                    return  # It is CUDA's alone. A checkpoint restores XLA's by itself.
-        if own is None:
-            seeding.set_rng_state(new_state, index)
-        else:
-            seeding.set_state(own, index)
+        if is_xla(device):
+            return seeding.set_rng_state(new_state, device)
+        if torch.cuda.is_available():
+            cudas, xlas = seeding.parts_of(new_state)
+            set_rng_state(seeding.as_tensor(cudas or xlas), device)
+            if not xlas:
+                return  # It is from a program without XLA.
+        seeding.set_rng_state(new_state, _counterpart(device))
+
+    return wrapper
+
+
+@_patch("set_rng_state_all")
+def _set_all(set_rng_state_all: Function) -> Function:
+    @functools.wraps(set_rng_state_all)
+    def wrapper(new_states: Iterable[torch.Tensor]) -> None:
+        new_states = list(new_states)
+        if not torch.cuda.is_available():
+            return seeding.set_rng_state_all(new_states)
+        # Until XLA starts, its devices share one state.
+        if len({seeding.parts_of(each)[1] for each in new_states}) > 1:
+            xlac.start_runtime()
+        set_rng_state_all(new_states)
 
     return wrapper
 
 
 for _name in ("manual_seed", "manual_seed_all", "seed", "seed_all"):
     _patch(_name)(functools.partial(_also, getattr(seeding, _name)))
-for _name in ("get_rng_state_all", "set_rng_state_all", "initial_seed"):
+for _name in ("get_rng_state_all", "initial_seed"):
     _patch(_name)(functools.partial(_without_cuda, getattr(seeding, _name)))

@@ -79,19 +79,34 @@ def initial_seed() -> int:
     return _stream(None).initial_seed if xlac.runtime_is_initialized() else get_state()
 
 
+def state_bytes(device: Device) -> bytes:
+    return struct.pack("<Q", get_state(device))
+
+
+def as_tensor(state: bytes) -> torch.Tensor:
+    """`torch.tensor` would give a fake tensor while `torch.compile` traces."""
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def parts_of(state: torch.Tensor) -> tuple[bytes, bytes]:
+    """CUDA's seed and offset, and XLA's seed. Either may be missing."""
+    if state.dtype != torch.uint8 or state.numel() not in (8, 16, 24):
+        raise RuntimeError(
+            "set_rng_state takes the 8, 16 or 24 bytes that get_rng_state gives, not"
+            f" {state.numel()} of {state.dtype}."
+        )
+    whole = bytes(state.flatten().tolist())
+    return (b"", whole) if len(whole) == 8 else (whole[:16], whole[16:])
+
+
 def get_rng_state(device: Device = None) -> torch.Tensor:
-    return torch.tensor(list(struct.pack("<Q", get_state(device))), dtype=torch.uint8, device="cpu")
+    return as_tensor(state_bytes(device))
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
-    """Takes XLA's state, which is a seed, or CUDA's, which is a seed and an offset."""
-    if new_state.dtype != torch.uint8 or new_state.numel() not in (8, 16):
-        raise RuntimeError(
-            "set_rng_state takes the 8 or 16 bytes that get_rng_state gives, not"
-            f" {new_state.numel()} of {new_state.dtype}."
-        )
-    state, offset = struct.unpack("<QQ", bytes(new_state.flatten().tolist()).ljust(16, b"\0"))
-    set_state(state + offset * random_state.STRIDE, device)
+    cudas, xlas = parts_of(new_state)
+    seed, offset = struct.unpack("<QQ", (xlas or cudas).ljust(16, b"\0"))
+    set_state(seed + offset * random_state.STRIDE, device)
 
 
 @torch.compiler.disable
