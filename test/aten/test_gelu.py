@@ -35,6 +35,14 @@ def test_a_bfloat16_gradient_rounds_as_the_formula_with_tanh_does():
     assert_equal(backward(grad.to("xla"), x.to("xla"), approximate="tanh"), expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA tensors as its reference")
+def test_bfloat16_gives_cudas_bits():
+    x = torch.arange(2**16).to(torch.int16).view(torch.bfloat16)
+    x = x[x.abs() < 1e4]
+    assert_equal(gelu(x.to("xla")), gelu(x.cuda()).cpu())
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(), (0, 3), (40, 50)])
 def test_values_and_gradients(shape, dtype):

@@ -14,17 +14,20 @@ from torch_xla_triton.tensors import storage
 _SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
+def _tanh_of_cubic(x: torch.Tensor) -> torch.Tensor:
+    """It rounds as CUDA's `tanh` does near -1. By the sigmoid, some 16-bit results would differ."""
+    size = 1 - 2 / ((2 * _SCALE * (x + _CUBIC * (x * x * x))).abs().exp() + 1)
+    return torch.where(x < 0, -size, size)
+
+
 @as_node
 def _tanh_gelu(x: torch.Tensor) -> torch.Tensor:
-    """`2 / (1 + tanh(y))` is `1 + exp(-2 * y)`, which cancels no digits and is quicker."""
-    return x / (1 + (x * (-2 * _SCALE * _CUBIC * (x * x) - 2 * _SCALE)).exp())
+    return 0.5 * x * (1 + _tanh_of_cubic(x))
 
 
 @as_node
 def _tanh_gelu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """It rounds where CUDA's formula does. By the sigmoid, some 16-bit results would differ."""
-    size = 1 - 2 / ((2 * _SCALE * (x + _CUBIC * (x * x * x))).abs().exp() + 1)
-    tanh, inner_slope = torch.where(x < 0, -size, size), _SCALE * (1 + 3 * _CUBIC * (x * x))
+    tanh, inner_slope = _tanh_of_cubic(x), _SCALE * (1 + 3 * _CUBIC * (x * x))
     return grad * (0.5 * (1 + tanh) + 0.5 * x * (1 - tanh * tanh) * inner_slope)
 
 
