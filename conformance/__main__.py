@@ -125,8 +125,13 @@ def _check(name: str, suite: Suite, root: Path, options: argparse.Namespace) -> 
         deadline=time.time() + options.budget,
     )
     on_xla = _run(job, root, options.processes)
-    crowded = [test for test, record in on_xla.items() if record["outcome"] in outcomes.CROWDED]
-    on_xla |= _rerun(job, crowded, "xla-alone", root, processes=1)
+    disturbed = [
+        test
+        for test, record in on_xla.items()
+        if record["outcome"]
+        in (outcomes.FAILURES if test.startswith(suite.untidy) else outcomes.CROWDED)
+    ]
+    on_xla |= _rerun(job, disturbed, "xla-alone", root, processes=1)
     failed = [
         test
         for test, record in on_xla.items()

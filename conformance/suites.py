@@ -23,6 +23,8 @@ class Suite(NamedTuple):
     # Modules that make tensors for the tests, apart from those in the folder.
     helpers: tuple[str, ...]
     expected_failures: tuple[ExpectedFailure, ...] = ()
+    # Files whose tests leave changes behind, which can fail a later one on any device.
+    untidy: tuple[str, ...] = ()
 
     def fetch(self, downloads: Path) -> Path:
         version = importlib.metadata.version(self.distribution)
@@ -97,6 +99,11 @@ SUITES = {
         "triton", _from_conda_forge, ("test/unit/language",), ("triton._internal_testing",)
     ),
     "liger": Suite(
-        "liger-kernel", _from_sdist, ("test/transformers", "test/ops"), (), _LIGER_FAILURES
+        "liger-kernel",
+        _from_sdist,
+        ("test/transformers", "test/ops"),
+        (),
+        _LIGER_FAILURES,
+        untidy=("test/transformers/test_monkey_patch.py",),
     ),
 }

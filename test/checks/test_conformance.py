@@ -39,15 +39,26 @@ def test_crowded_once():
         mark.touch()
         raise OutOfMemoryError
 """
+UNTIDY_TESTS = """
+import pytest
+
+patched = []
+
+@pytest.mark.parametrize("name", "ab")
+def test_patch(name):
+    patched.append(name)
+    assert patched == [name]
+"""
 BOUNDED = "test/test_it.py::test_bounded"
 LISTED = (outcomes.ExpectedFailure(BOUNDED, MEMORY_BOUND, r"peak 2\d\d", "Whole blocks."),)
-SUITE = Suite("it", None, ("test",), (), LISTED)
+SUITE = Suite("it", None, ("test",), (), LISTED, untidy=("test/test_untidy.py",))
 
 
 @pytest.mark.subprocess
 def test_a_run_tells_its_failures_apart(tmp_path, monkeypatch, capsys):
     (tmp_path / "test").mkdir()
     (tmp_path / "test" / "test_it.py").write_text(TESTS)
+    (tmp_path / "test" / "test_untidy.py").write_text(UNTIDY_TESTS)
     # These tests have no tensors, and a worker for CUDA starts much sooner than one for XLA.
     monkeypatch.setattr(conformance, "Job", lambda **fields: Job(**fields | {"device": "cuda"}))
     monkeypatch.setattr(conformance, "_has_cuda", lambda: False)
@@ -62,7 +73,7 @@ def test_a_run_tells_its_failures_apart(tmp_path, monkeypatch, capsys):
         "UNEXPECTED wrong value: test/test_it.py::test_peak_of_a_curve",
         "UNEXPECTED error: test/test_it.py::test_raises",
     ]
-    assert lines[-1].startswith("it: 2 of 6 pass")
+    assert lines[-1].startswith("it: 4 of 8 pass")
 
 
 def records(**tests):
