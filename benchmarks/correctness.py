@@ -68,7 +68,9 @@ def gradient_errors(comparisons: Mapping[str, Sequence[float]]) -> dict[str, flo
     return errors
 
 
-def loss_error(losses: list[float], eager: list[float], has_dropout: bool) -> float:
+def loss_error(
+    losses: list[float], eager: list[float], has_dropout: bool, in_float8: bool = False
+) -> float:
     """The difference from eager's losses as a share of what is allowed."""
     gaps = [abs(loss - other) / eager[0] for loss, other in zip(losses, eager, strict=True)]
     if not math.isfinite(sum(gaps)):
@@ -76,8 +78,8 @@ def loss_error(losses: list[float], eager: list[float], has_dropout: bool) -> fl
     if has_dropout:
         # From about the sixth step, some masks make GPT-2's loss spike, in eager PyTorch too.
         return max(max(gaps[:5]) / 0.03, statistics.median(gaps) / 0.05)
-    # Rounding differences grow as training goes on.
-    return max(max(gaps[:20]) / 0.03, max(gaps) / 0.1)
+    # Rounding differences grow as training goes on, and sooner in float8.
+    return max(max(gaps[: 5 if in_float8 else 20]) / 0.03, max(gaps) / 0.1)
 
 
 def job_error(losses: list[float], eager: list[float], has_dropout: bool) -> float:
@@ -137,7 +139,8 @@ def verdicts(figures: Figures) -> dict[str, Verdict]:
         errors = gradient_errors(figures[f"{name}:comparisons"])
         worst = max(errors, key=errors.__getitem__)
         losses = figures[f"{name}:losses"], figures[f"{_eager_of(name)}:losses"]
-        of_losses = loss_error(*losses, figures[f"{name}:has_dropout"])
+        in_float8 = figures.get(f"{name}:in_float8", False)
+        of_losses = loss_error(*losses, figures[f"{name}:has_dropout"], in_float8)
         found[name] = Verdict(worst, errors[worst], of_losses)
     return found
 

@@ -40,7 +40,10 @@ class Loop:
             mode = "reduce-overhead" if "graphs" in parts else None
             self._forward = torch.compile(self.model, mode=mode)
         self._losses: list[torch.Tensor] = []
-        self._evidence: dict[str, Any] = {"has_dropout": workload.has_dropout}
+        self._evidence: dict[str, Any] = {
+            "has_dropout": workload.has_dropout,
+            "in_float8": workload.float8,
+        }
         if way == "eager":
             self._evidence["nudged_gradients"] = gradients.with_nudged_weights(
                 self.model, lambda model: self._loss(model, batches[0])

@@ -156,8 +156,11 @@ def test_losses():
     assert correctness.loss_error(spiked, eager, has_dropout=False) > 1
     stalled = [max(loss, 8) for loss in eager]
     for losses in stalled, [*eager[:-1], math.nan], [eager[0] + 0.5, *eager[1:]]:
-        for has_dropout in False, True:
-            assert correctness.loss_error(losses, eager, has_dropout) > 1
+        for has_dropout, in_float8 in (False, False), (True, False), (False, True):
+            assert correctness.loss_error(losses, eager, has_dropout, in_float8) > 1
+    drifted = [*eager[:6], *(loss + 0.5 for loss in eager[6:])]
+    assert correctness.loss_error(drifted, eager, has_dropout=False, in_float8=True) < 1
+    assert correctness.loss_error(drifted, eager, has_dropout=False) > 1
 
 
 def test_a_job_is_judged_as_far_as_it_got():
