@@ -27,12 +27,25 @@ class PretendedGenerator:
 
 
 def pretend_gpus(monkeypatch, count):
-    generators = [PretendedGenerator() for _ in range(count)]
+    """As with real ones, there are no generators until CUDA starts, and calls wait for that."""
+    generators, waiting = [], []
+
+    def start():
+        if not generators:
+            generators.extend(PretendedGenerator() for _ in range(count))
+        while waiting:
+            waiting.pop(0)()
+
+    def when_started(call, **options):
+        waiting.append(call)
+        if generators:
+            start()
+
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "default_generators", generators)
-    monkeypatch.setattr(torch.cuda.random, "_lazy_init", lambda: None)
-    monkeypatch.setattr(torch.cuda.random, "_lazy_call", lambda call, **options: call())
-    monkeypatch.setattr(torch.cuda.random, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda.random, "_lazy_init", start)
+    monkeypatch.setattr(torch.cuda.random, "_lazy_call", when_started)
+    monkeypatch.setattr(torch.cuda.random, "is_initialized", lambda: bool(generators))
     monkeypatch.setattr(torch.cuda.random, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda.random, "device_count", lambda: count)
 
@@ -91,9 +104,8 @@ def test_any_copy_of_a_state_repeats_both_devices_draws(name, tmp_path):
 
 
 def test_cudas_own_state_leaves_xlas_alone():
-    generator = torch.cuda.default_generators[0]
     state = torch.cuda.get_rng_state()
-    assert state[:16].equal(generator.get_state())
+    assert state[:16].equal(torch.cuda.default_generators[0].get_state())
     expected = on_cuda(), on_xla(), on_xla()
     torch.cuda.set_rng_state(state)
     on_cuda(), on_xla()
