@@ -82,8 +82,8 @@ def loss_error(
     return max(max(gaps[: 5 if in_float8 else 20]) / 0.03, max(gaps) / 0.1)
 
 
-def job_error(losses: list[float], eager: list[float], has_dropout: bool) -> float:
-    """Like `loss_error`, for a job. A peer may have been stopped before its end."""
+def job_error(losses: list[float], eager: list[float], has_dropout: bool) -> float | None:
+    """Like `loss_error`, for a job. None if it was stopped with too few losses to compare."""
     eager = eager[: len(losses)]
     if has_dropout:
         # Masks move the loss of a small batch by several percent.
@@ -94,7 +94,7 @@ def job_error(losses: list[float], eager: list[float], has_dropout: bool) -> flo
             ]
             for run in (losses, eager)
         )
-    return loss_error(losses, eager, has_dropout=False) if losses else 0.0
+    return loss_error(losses, eager, has_dropout=False) if losses else None
 
 
 def _eager_of(name: str) -> str:
@@ -146,11 +146,12 @@ def verdicts(figures: Figures) -> dict[str, Verdict]:
 
 
 def job_errors(figures: Figures) -> dict[str, float]:
-    return {
+    errors = {
         name: job_error(figures[f"{name}:job_losses"], eager, figures[f"{name}:has_dropout"])
         for name in _having(figures, "job_losses")
         if (eager := figures.get(f"{_eager_of(name)}:job_losses"))
     }
+    return {name: error for name, error in errors.items() if error is not None}
 
 
 def unchecked(figures: Figures) -> list[str]:

@@ -176,6 +176,16 @@ def test_a_job_is_judged_as_far_as_it_got():
     assert [status(noisy, False), status([0.7] * 200, True), status([math.nan], False)] == [1, 1, 1]
 
 
+@pytest.mark.parametrize(("batches", "has_dropout"), [(0, False), (1, True)])
+def test_a_job_with_nothing_to_compare_has_no_error(batches, has_dropout):
+    figures = {}
+    for way, count in ("eager", 200), ("xla", 200), ("compile", batches):
+        figures[f"jobs/sft/{way}:job_losses"] = [0.5 + 0.9**step for step in range(count)]
+        figures[f"jobs/sft/{way}:has_dropout"] = has_dropout
+    errors = correctness.job_errors(figures)
+    assert errors["jobs/sft/xla"] == 0 and "jobs/sft/compile" not in errors
+
+
 @pytest.mark.parametrize(
     "name", ["embed", *(pytest.param(n, marks=pytest.mark.sweep) for n in ("classify", "sft"))]
 )
