@@ -73,6 +73,7 @@ struct DeterminismMark final : torch::lazy::UserMetaData {};
 auto& convolutions_mark = *new std::shared_ptr<DeterminismMark>(new DeterminismMark);
 auto& everything_mark = *new std::shared_ptr<DeterminismMark>(new DeterminismMark);
 std::atomic<Determinism> determinism_of_last_graph = Determinism::kNothing;
+std::atomic<bool> must_be_portable = false;
 
 void ConstructMarkedNode(torch::lazy::Node* node, torch::lazy::OpKind kind,
                          torch::lazy::OpList operands, std::vector<torch::lazy::Shape>&& shapes,
@@ -131,6 +132,10 @@ bool MustFillNewMemory() {
   return context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory();
 }
 
+bool MustBePortable() { return must_be_portable; }
+
+bool SetPortable(bool wanted) { return must_be_portable.exchange(wanted); }
+
 uint64_t OperatorModes() {
   at::Context& context = at::globalContext();
   uint64_t modes = uint64_t(c10::get_default_dtype_as_scalartype());
@@ -140,7 +145,7 @@ uint64_t OperatorModes() {
         context.deterministicAlgorithmsWarnOnly(), context.deterministicCuDNN(),
         MustFillNewMemory(), context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(),
         context.userEnabledCuDNNSDP(), context.userEnabledMathSDP(),
-        context.allowFP16BF16ReductionMathSDP()}) {
+        context.allowFP16BF16ReductionMathSDP(), MustBePortable()}) {
     modes = modes << 1 | flag;
   }
   // PyTorch reorders the others by itself, when it first runs attention on some GPUs.

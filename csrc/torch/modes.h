@@ -28,6 +28,11 @@ void DivertConvolution(const std::string& name, pybind11::object function);
 // Whether `torch.empty` and its relatives must give NaNs, or the largest integer.
 bool MustFillNewMemory();
 
+// Whether what is traced is meant for other runtimes, which lack our kernels.
+bool MustBePortable();
+// Gives the earlier setting.
+bool SetPortable(bool wanted);
+
 // What must repeat to the bit.
 enum class Determinism { kNothing, kConvolutions, kEverything };
 // From then on, each lazy node remembers what was asked for when it was traced. `path` is

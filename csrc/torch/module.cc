@@ -192,6 +192,7 @@ void BindStorage(py::module_& module) {
   DefineLocked(module, "drop_old_values", [](py::handle tensor) { DropOldValues(Unpack(tensor)); });
   DefineLocked(module, "discard", [](py::handle tensor) { Discard(UnpackWrapper(tensor)); });
   DefineLocked(module, "settle_deferred", SettleDeferred);
+  module.def("set_deferring", SetDeferring);
 }
 
 // For a use of a view that takes its storage's value and an offset.
@@ -229,6 +230,8 @@ void BindModes(py::module_& module) {
   module.attr("operator_modes") =
       Builtin<0>("operator_modes", [] { return py::int_(OperatorModes()); });
   module.def("products_may_use_tf32", ProductsMayUseTf32);
+  module.def("must_be_portable", MustBePortable);
+  module.def("set_portable", SetPortable);
   module.def("override_tf32", OverrideTf32);
   module.def("divert_product", DivertProduct);
   module.def("divert_convolution", DivertConvolution);

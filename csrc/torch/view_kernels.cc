@@ -6,6 +6,7 @@
 #include <ATen/TensorUtils.h>
 #include <ATen/WrapDimUtils.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 
 #include <numeric>
 
@@ -357,7 +358,7 @@ void InstallViewKernels() {
 
   // torch_xla 2.9's kernel takes the values of the views that it ends with, without deriving them.
   Override("convolution_backward", c10::DispatchKey::XLA, [](const OperatorCall& call) {
-    Undeferred undeferred;
+    auto restore = c10::make_scope_exit([before = SetDeferring(false)] { SetDeferring(before); });
     call.PassOn();
   });
 }

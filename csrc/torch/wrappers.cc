@@ -8,6 +8,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "csrc/torch/answers.h"
 #include "csrc/torch/edges.h"
@@ -24,7 +25,7 @@ constexpr size_t kNeverCurrent = SIZE_MAX;
 // More pieces of one tensor than this are likely to be used one at a time, as batches are.
 constexpr size_t kMaxPiecesAtOnce = 16;
 
-thread_local int undeferred_depth = 0;
+thread_local bool is_deferring = true;
 
 // Stands where a value would, and has only its sizes, type and device.
 struct Hollow final : c10::TensorImpl {
@@ -192,8 +193,7 @@ Tensor As(const Tensor& value, at::ScalarType type) {
 
 }  // namespace
 
-Undeferred::Undeferred() { ++undeferred_depth; }
-Undeferred::~Undeferred() { --undeferred_depth; }
+bool SetDeferring(bool wanted) { return std::exchange(is_deferring, wanted); }
 
 Tensor Alias(const Wrapper& source, ViewPtr view, size_t pieces) {
   static const std::shared_ptr<ViewMeta> placeholder = std::make_shared<Allocation>();
@@ -227,7 +227,7 @@ Tensor Alias(const Wrapper& source, ViewPtr view, size_t pieces) {
                                 ? c10::VariableVersion(c10::VariableVersion::DISABLED)
                                 : c10::VariableVersion(0);
   NoteAliases(source, *alias);
-  if (undeferred_depth) alias->sync_();
+  if (!is_deferring) alias->sync_();
   return Tensor(std::move(alias));
 }
 
@@ -291,7 +291,7 @@ Tensor Empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type
   StorageOf(*empty).updates_.push_back({hollow, {allocation}});
   if (geometry.defined())
     SetLayout(*empty, std::make_shared<View>(View::kLayout, nullptr, geometry));
-  if (undeferred_depth) empty->sync_();
+  if (!is_deferring) empty->sync_();
   return Tensor(std::move(empty));
 }
 

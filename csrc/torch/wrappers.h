@@ -63,12 +63,8 @@ void SettleDeferred();
 // [Positions].
 void ReleasePieces(const std::vector<Tensor>& except_for = {});
 
-// While it lives, the new tensors of this thread get their values at once.
-class Undeferred {
- public:
-  Undeferred();
-  ~Undeferred();
-};
+// With false, the new tensors of this thread get their values at once. Gives the earlier setting.
+bool SetDeferring(bool wanted);
 
 // A strong reference, or null if `target` is being destroyed.
 template <typename Target>

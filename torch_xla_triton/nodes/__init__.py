@@ -115,6 +115,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
     with (
         exclusive,
         dispatch.as_in_a_new_thread(),
+        storage.deferring(),
         argument_checks.checking(False),
         graphs.default_device(device),
         graphs.numbers_as_constants(),

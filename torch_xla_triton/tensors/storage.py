@@ -145,6 +145,16 @@ def map_tensors(change: Function, value: Any) -> Any:
 
 
 @contextlib.contextmanager
+def deferring() -> Iterator[None]:
+    """Inside `convolution_backward`, no value is deferred. See Note [Deferred values]."""
+    before = _tensors.set_deferring(True)
+    try:
+        yield
+    finally:
+        _tensors.set_deferring(before)
+
+
+@contextlib.contextmanager
 def functionalization_enabled() -> Iterator[None]:
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
         yield

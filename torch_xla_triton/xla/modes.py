@@ -12,17 +12,21 @@ and shape checks skip operators, and use `of_operators`. Recordings skip Python 
 """
 
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch.utils import _device
 
 from torch_xla_triton import _tensors
 from torch_xla_triton._tensors import Determinism
+from torch_xla_triton.patching import Function, patch
 from torch_xla_triton.xla import proto
+from torch_xla_triton.xla.locking import exclusive
 
 # _tensors.pyi describes these.
 of_operators = _tensors.operator_modes
 products_may_use_tf32 = _tensors.products_may_use_tf32
+must_be_portable = _tensors.must_be_portable
 
 
 def of_python() -> dict[str, Hashable]:
@@ -60,3 +64,18 @@ def must_be_deterministic(program: bytes) -> bool:
         return asked == Determinism.EVERYTHING
     computations = proto.Module.FromString(program).computations
     return any(each.opcode == "convolution" for c in computations for each in c.instructions)
+
+
+@patch("torch_xla.stablehlo", "_exported_program_to_stablehlo_bundle")
+def _trace_portably(export: Function) -> Function:
+    """StableHLO has no room for kernels, so a convolution in it has to stay one."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with exclusive:
+            before = _tensors.set_portable(True)
+            try:
+                return export(*args, **kwargs)
+            finally:
+                _tensors.set_portable(before)
+
+    return wrapper

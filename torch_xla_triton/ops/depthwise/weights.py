@@ -1,37 +1,24 @@
-"""The gradient of a depthwise convolution's weight, as in ConvNeXt and MobileNet.
+"""The gradient of a depthwise convolution's weight.
 
 For large images cuDNN has only a direct kernel, which takes several times as long as the
 convolution. Here each program sums the window over its share of the positions, for some channels.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
-import torch_xla
 import triton
 import triton.language as tl
 
-from torch_xla_triton.dispatch import Stage, override
 from torch_xla_triton.nodes import as_node
 from torch_xla_triton.ops import library
+from torch_xla_triton.ops.depthwise.images import Pair
 from torch_xla_triton.ops.library import ceil_div
-from torch_xla_triton.patching import Function
-from torch_xla_triton.runtime import backend
-from torch_xla_triton.tensors import storage
 
-# For the height, and the width.
-Pair = Sequence[int]
-
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # A program keeps a tile of sums in registers for each column of the window. The tile's lines are
 # some runs, times the rows of the window.
-_TILE_LINES, _CHANNELS, _WIDEST = 16, 32, 7
+_TILE_LINES, _CHANNELS = 16, 32
 # A run is a part of a row of results. Each pixel under it is loaded once, for all of those columns.
 _LONGEST_RUN = 14
 _PROGRAMS_A_MULTIPROCESSOR = 4
-# For a smaller gradient, compiling a kernel would not repay.
-_LEAST_ELEMENTS = 1 << 20
 
 
 @triton.jit
@@ -119,33 +106,3 @@ def weight_gradient(
         num_stages=1,
     )
     return parts.sum(0).to(grad.dtype).permute(2, 0, 1)[:, None].contiguous()
-
-
-@override("convolution_backward_overrideable", Stage.ACCELERATE)
-def _convolution_backward(kernel: Function, *args: Any) -> tuple[torch.Tensor, ...]:
-    """XLA drops the gradient of the weight that `kernel` gives, since nothing uses it."""
-    grad, image, weight, stride, padding, dilation, is_transposed, _, groups, is_needed = args
-    of_image, of_weight, of_bias = kernel(*args)
-    if (
-        image.dim() == 4
-        and groups == image.shape[1] == grad.shape[1] >= _CHANNELS
-        and is_needed[1]
-        and not is_transposed
-        and set(dilation) == {1}
-        and len(stride) == len(padding) == 2
-        and weight.shape[3] <= _WIDEST
-        and grad.dtype in _DTYPES
-        and grad.numel() >= _LEAST_ELEMENTS
-        # Its offsets have 32 bits, and start in the padding.
-        and max(grad.numel(), image.numel()) < 1 << 30
-        and _is_worthwhile()
-    ):
-        of_weight = storage.unwrap(
-            weight_gradient(grad, image, [*weight.shape[2:]], stride, padding)
-        )
-    return of_image, of_weight, of_bias
-
-
-def _is_worthwhile() -> bool:
-    """The host would interpret the kernel, and under SPMD it would gather the batch."""
-    return backend.current().on_gpu and not torch_xla.runtime.is_spmd()
