@@ -28,6 +28,7 @@ _LEAST_ELEMENTS = 1 << 20
 
 @override("convolution_overrideable", Stage.ACCELERATE)
 def _convolution(kernel: Function, *args: Any) -> torch.Tensor:
+    """cuDNN would compile a depthwise kernel for each layer, in each process."""
     image, weight, bias, stride, padding, dilation, is_transposed, _, groups = args
     if is_transposed or not _is_ours(image, weight, stride, padding, dilation, groups):
         return kernel(*args)
