@@ -39,7 +39,8 @@ def test_the_python_in_the_docs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert any("assert" in block for block in blocks)
     program = tmp_path / "page.py"
-    program.write_text("\n".join(blocks))
+    # Its kernels keep its globals, and a shared tensor there would make later tests' syncs wait.
+    program.write_text("\n".join([*blocks, "globals().clear()"]))
     runpy.run_path(str(program))
 
 
