@@ -146,7 +146,7 @@ def map_tensors(change: Function, value: Any) -> Any:
 
 @contextlib.contextmanager
 def deferring() -> Iterator[None]:
-    """Inside `convolution_backward`, no value is deferred. See Note [Deferred values]."""
+    """Defers values again, which `convolution_backward` turns off. See Note [Deferred values]."""
     before = _tensors.set_deferring(True)
     try:
         yield
