@@ -48,15 +48,11 @@ def probabilities():
     return [torch.cat([spread(-300, 0), 1 - spread(-9, 0), line()])]
 
 
-def off_poles():
-    return [(x := line())[(x > 0) | (x - x.round()).abs().gt(1e-3)]]
-
-
 # The function, its arguments, and the relative error of the CPU's own float64 kernel.
 FUNCTIONS = {
     "lgamma": (torch.lgamma, lambda: [line()], 1e-11),
     "digamma": (torch.digamma, lambda: [line()], 1e-9),
-    "trigamma": (lambda x: x.polygamma(1), off_poles, 1e-8),
+    "trigamma": (lambda x: x.polygamma(1), lambda: [line()], 1e-8),
     "polygamma": (lambda x: x.polygamma(3), lambda: [line()], 1e-11),
     "zeta": (special.zeta, lambda: with_edges(1 + spread(-3, 1), spread(-3, 5)), 1e-11),
     "igamma": (torch.igamma, tails, 1e-8),
@@ -100,6 +96,8 @@ def test_to_the_last_digits(name, dtype):
     args = [x.masked_fill(x.abs().lt(limits.tiny) & (x != 0), 1).to(dtype) for x in arguments()]
     if name in ("polygamma", "zeta"):  # At an infinity, the CPU gives NaN and we give the limit.
         args = [x.masked_fill(x == math.inf, 1) for x in args]
+    if name == "trigamma":  # At a pole, the CPU gives what its rounding of pi leaves, not infinity.
+        args = [x[(x > 0) | (x - x.round()).abs().gt(1e-3)] for x in args]
     expected = function(*(arg.double() for arg in args)).to(dtype)
     torch.testing.assert_close(
         on_device(function, *args),

@@ -217,7 +217,8 @@ def test_cross_entropy_of_padded_classes():
     inputs = [torch.randn(BATCH, LENGTH), torch.tensor([4, LENGTH, LENGTH - 1])]
     torch.testing.assert_close(padded(losses, inputs)[0], run(losses, inputs, "cpu")[0])
     inputs[1][0] = LENGTH + 1
-    assert padded(losses, inputs)[0][0].isnan().tolist() == [True, False, False]
+    with pytest.raises(RuntimeError, match=f"{LENGTH + 1} is out of bounds for {LENGTH} classes"):
+        padded(losses, inputs)
 
 
 @pytest.mark.parametrize("needs_gradient", [True, False])

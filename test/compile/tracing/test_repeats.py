@@ -180,9 +180,13 @@ def test_the_graphs_have_the_operators_of_a_whole_trace(kind, dynamic, monkeypat
     how, _, kind = kind.rpartition(" ")
     config = getattr(transformers, f"{kind}Config")(**architectures.TEXT, use_cache=False)
     model = getattr(transformers, f"{kind}Model")(config).to("xla")
+    ids, seen, partition = architectures.tokens()["input_ids"].to("xla"), [], partitioning.partition
     if how:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    ids, seen, partition = architectures.tokens()["input_ids"].to("xla"), [], partitioning.partition
+    if how and dynamic:
+        # `dynamic=True` would give each checkpoint its own symbols for floats, so none repeats.
+        torch._dynamo.mark_dynamic(ids, [0, 1])
+        dynamic = None
 
     def counted(*args, **kwargs):
         for module in (graphs := partition(*args, **kwargs)):
@@ -204,5 +208,8 @@ def test_the_graphs_have_the_operators_of_a_whole_trace(kind, dynamic, monkeypat
             torch.compile(model, dynamic=dynamic)(ids)
         monkeypatch.setattr(repeats, "gather", lambda module: [])
     assert counter("TritonCopiedTraces") > before
-    for copied, whole in zip(seen[:2], seen[2:], strict=True):
-        assert not (differences := [*(copied - whole).items(), *(whole - copied)]), str(differences)
+    forward, backward, whole_forward, whole_backward = seen
+    assert forward + backward == whole_forward + whole_backward
+    # A view costs nothing, so the partitioner may put it in either graph.
+    moved = (forward - whole_forward) + (whole_forward - forward)
+    assert all(target.is_view for target, *_ in moved), moved
