@@ -83,7 +83,7 @@ KNOWN = [
     ),
     Known(
         "A function has no slope at a NaN or an infinity, and the CPU and CUDA disagree on it.",
-        "*hardswish *hardshrink *softshrink *hardtanh *.elu logit *prod *pdist",
+        "*hardswish *hardshrink *softshrink *hardtanh *.elu *.[cs]elu logit *prod *pdist",
         "special",
         "gradient NaN*",
     ),
